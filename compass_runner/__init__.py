@@ -1,0 +1,1 @@
+"""Run coding agents and commands in containers, concurrently, losing nothing."""

@@ -1,0 +1,1 @@
+"""Agents hold one conversation inside a container."""

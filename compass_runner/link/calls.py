@@ -1,0 +1,100 @@
+"""Requests that await their replies, matched by id in any order."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from typing import Any, Generic
+
+import trio
+from attrs import Factory, define
+
+from ..protocol import frames
+from ..protocol.errors import Code, CompassError
+from ..protocol.fields import R, Request
+from ..protocol.limits import MAX_UNANSWERED
+
+
+def new_id() -> str:
+    """An id that is unique for ever, also across restarts."""
+    return secrets.token_hex(12)
+
+
+@define(eq=False)
+class Pending(Generic[R]):
+    """One request. Any number of tasks may wait for its result."""
+
+    body: Request[R]
+    frame: str
+    bulk: bool
+    _done: trio.Event = Factory(trio.Event)
+    _outcome: Any = None
+
+    def settle(self, outcome: R | CompassError) -> None:
+        self._outcome = outcome
+        self._done.set()
+
+    async def result(self) -> R:
+        """Wait for the reply. Cancelling this leaves the request running."""
+        await self._done.wait()
+        if isinstance(self._outcome, CompassError):
+            raise CompassError(self._outcome.code, self._outcome.message)
+        result: R = self._outcome
+        return result
+
+
+class Calls:
+    """The unanswered requests of one end.
+
+    A table may outlive a link: given to the next, it sends them again in their first order.
+    """
+
+    def __init__(self, role: frames.Role) -> None:
+        self._id_key = role.asks
+        self._pending: dict[str, Pending[Any]] = {}
+        self._send: Callable[[Pending[Any]], None] | None = None
+
+    def __iter__(self) -> Iterator[Request[Any]]:
+        return (pending.body for pending in self._pending.values())
+
+    def submit(
+        self, body: Request[R], request_id: str | None = None, *, bulk: bool = False
+    ) -> Pending[R]:
+        """Queue a request, or join the unanswered one that has this id.
+
+        This never blocks, so requests go out in the order of the calls to it.
+        """
+        request_id = request_id or new_id()
+        if (pending := self._pending.get(request_id)) is not None:
+            if pending.body != body:
+                raise CompassError(Code.INVALID_ARGUMENT, "this id is in use for another request")
+            return pending
+        if len(self._pending) >= MAX_UNANSWERED:
+            raise CompassError(
+                Code.RESOURCE_EXHAUSTED, f"{MAX_UNANSWERED} requests are unanswered; retry later"
+            )
+        pending = Pending(body, frames.write_request(self._id_key, request_id, body), bulk)
+        self._pending[request_id] = pending
+        if self._send is not None:
+            self._send(pending)
+        return pending
+
+    def resolve(self, reply: frames.Answered) -> None:
+        """Hand a reply to whoever waits for it. One for an unknown id is ignored."""
+        if (pending := self._pending.pop(reply.id, None)) is not None:
+            pending.settle(frames.read_reply(reply.frame, type(pending.body)))
+
+    def fail_all(self, error: CompassError) -> None:
+        """Give up on every unanswered request."""
+        failed, self._pending = self._pending, {}
+        for pending in failed.values():
+            pending.settle(error)
+
+    def attach(self, send: Callable[[Pending[Any]], None]) -> None:
+        """Send through `send` from now on, beginning with everything unanswered."""
+        self._send = send
+        for pending in self._pending.values():
+            send(pending)
+
+    def detach(self, send: Callable[[Pending[Any]], None]) -> None:
+        """Undo `attach`, unless a newer link has taken over."""
+        if self._send == send:
+            self._send = None

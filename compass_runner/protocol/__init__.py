@@ -1,0 +1,1 @@
+"""What travels on the wire: messages, their codec, error codes and limits. No I/O."""

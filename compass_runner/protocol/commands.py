@@ -1,0 +1,143 @@
+"""What a server sends to a runner: commands, their results, and signals."""
+
+import enum
+
+from attrs import Factory, field, frozen
+
+from .fields import Count, Done, Name, PromptText, Request, Signal, Value, Variable
+
+
+class State(enum.StrEnum):
+    """What a session is doing, as its runner sees it."""
+
+    STARTING = "STARTING"
+    READY = "READY"
+    WORKING = "WORKING"
+    ERRORED = "ERRORED"
+
+
+@frozen
+class SessionStatus:
+    session_id: Name
+    container_name: Name
+    state: State
+
+
+@frozen
+class Provisioned:
+    container_name: Name
+
+
+@frozen
+class Started:
+    session_id: Name
+
+
+@frozen
+class Prompted:
+    turn_id: str
+
+
+@frozen
+class Statuses:
+    statuses: tuple[SessionStatus, ...]
+
+
+@frozen
+class Provision(Request[Provisioned]):
+    """Make a container. Succeeds unchanged if it exists."""
+
+    kind = "provision"
+    container_name: Name
+
+
+@frozen
+class Start(Request[Started]):
+    """Begin a lifetime: of a new session, or of an old one with its history."""
+
+    kind = "start"
+    container_name: Name
+    session_id: Name | None = None
+    resume_session_id: Name | None = None
+    agent: Name = "shell"
+    env: dict[Variable, Value] = Factory(dict)
+
+    def __attrs_post_init__(self) -> None:
+        if (self.session_id is None) == (self.resume_session_id is None):
+            raise ValueError("give exactly one of session_id and resume_session_id")
+
+    @property
+    def session(self) -> str:
+        """Whichever of the two ids was given."""
+        return self.session_id or self.resume_session_id or ""
+
+
+@frozen
+class Prompt(Request[Prompted]):
+    """Queue a turn. Its outcome is the `turn_end` entry of the transcript."""
+
+    kind = "prompt"
+    session_id: Name
+    text: PromptText
+    checkpoint: bool = field(default=False, kw_only=True)
+
+
+@frozen
+class Cancel(Request[Done]):
+    """End the running and the queued turns. The session lives."""
+
+    kind = "cancel"
+    session_id: Name
+
+
+@frozen
+class Stop(Request[Done]):
+    """End a session's processes. An unknown session succeeds."""
+
+    kind = "stop"
+    session_id: Name
+
+
+@frozen
+class Reload(Request[Started]):
+    """End a session's lifetime and resume it in place."""
+
+    kind = "reload"
+    session_id: Name
+
+
+@frozen
+class Remove(Request[Done]):
+    """Stop a container's session and delete the container. An unknown container succeeds."""
+
+    kind = "remove"
+    container_name: Name
+
+
+@frozen
+class Status(Request[Statuses]):
+    """Report one session, or all."""
+
+    kind = "status"
+    session_id: Name | None = None
+
+
+@frozen
+class ConfigVersion(Signal):
+    """The config bundle has changed. The version is a hint: the runner fetches the newest."""
+
+    kind = "config_version"
+    version: Count | str
+
+
+@frozen
+class SecretsVersion(Signal):
+    """A session's secrets have changed. The version is a hint: the runner fetches the newest."""
+
+    kind = "secrets_version"
+    session_id: Name
+    version: Count | str
+
+
+Command = Provision | Start | Prompt | Cancel | Stop | Reload | Remove | Status
+SIGNALS = (ConfigVersion, SecretsVersion)

@@ -1,0 +1,18 @@
+"""Sizes, in UTF-8 bytes, and counts that both ends rely on."""
+
+KiB = 1024
+MiB = 1024 * KiB
+
+MAX_MESSAGE_BYTES = 16 * MiB
+MAX_PROMPT_BYTES = 2 * MiB
+MAX_ID_LENGTH = 128
+
+MAX_WAITING_PROVISIONS = 4096
+MAX_QUEUED_TURNS = 1024
+# Requests that one end may have unanswered. A peer that has twice as many loses its link.
+MAX_UNANSWERED = 16384
+
+MAX_SECRET_BYTES = 64 * KiB
+MAX_CONFIG_ARCHIVE_BYTES = 8 * MiB
+MAX_CONFIG_BYTES = 32 * MiB
+MAX_CONFIG_FILES = 2000
