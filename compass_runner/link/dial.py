@@ -1,0 +1,210 @@
+"""The dialling end of a websocket.
+
+`trio_websocket.open_websocket` can hang on exit, leak its socket or a `Cancelled`, and report a
+bad certificate as a timeout, so each phase is done here, under its own deadline.
+"""
+
+import os
+import re
+import ssl
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from functools import cache, partial
+from urllib.parse import quote, urlsplit
+
+import h11
+import trio
+from attrs import frozen
+from trio_websocket import WebSocketConnection, wrap_client_stream
+from wsproto import ConnectionType
+
+from ..protocol.errors import Code, CompassError
+from ..protocol.frames import SUBPROTOCOL
+from ..protocol.limits import MAX_MESSAGE_BYTES
+from .errors import ConnectionLost, DialFailed, SendFailed, TokenRefused
+from .heads import CHALLENGE, printable, read_head
+from .transport import Transport
+from .websocket import QUEUE_SIZE, open_transport
+from .wire import BROKEN, Wire
+
+_PHASE_SECONDS = 10
+_BODY_SECONDS = 1
+_BODY_BYTES = 300
+_SECURE = {"ws": False, "http": False, "wss": True, "https": True}
+
+
+@frozen
+class _Address:
+    secure: bool
+    host: str
+    port: int
+    prefix: str
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == (443 if self.secure else 80) else f"{host}:{self.port}"
+
+
+def _parse(url: str) -> _Address:
+    def bad(problem: str) -> CompassError:  # The URL is not repeated: it may hold a secret.
+        return CompassError(
+            Code.INVALID_ARGUMENT,
+            f"the server URL {problem}; write it like wss://HOST[:PORT][/PREFIX] or ws://HOST:PORT",
+        )
+
+    if " " in url or not url.isprintable():
+        raise bad("holds a space or a control character")
+    try:
+        parts = urlsplit(url)
+        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+    except ValueError:
+        raise bad("has a malformed host or port") from None
+    if parts.scheme not in _SECURE:
+        raise bad("must begin with ws://, wss://, http:// or https://")
+    if not re.fullmatch(r"[\w.:%-]+", host) or port == 0:
+        raise bad("has no usable host and port")
+    if parts.username is not None:
+        raise bad("cannot hold a user name or password, as the token is given separately")
+    if parts.query or parts.fragment:
+        raise bad("cannot have a query or a fragment")
+    secure = _SECURE[parts.scheme]
+    prefix = quote(parts.path.rstrip("/"), safe="/%:@!$&'()*+,;=")
+    return _Address(secure, host, port or (443 if secure else 80), prefix)
+
+
+def check_url(url: str) -> None:
+    """Raise `INVALID_ARGUMENT` if `dial` could never use this URL."""
+    _parse(url)
+
+
+@asynccontextmanager
+async def dial(
+    url: str,
+    door: str,
+    token: str,
+    *,
+    keepalive: float = 10,
+    ssl_context: ssl.SSLContext | None = None,
+) -> AsyncIterator[Transport]:
+    """Connect to one of a server's doors. Raises `DialFailed` or `TokenRefused`.
+
+    Leaving the block closes within a second: with 1000, 1001 if cancelled, or 1011 after an error.
+    """
+    address = _parse(url)
+    if not re.fullmatch(r"[!-~]{1,8192}", token):
+        raise CompassError(
+            Code.INVALID_ARGUMENT,
+            "the token must be one word of at most 8192 printable ASCII characters;"
+            " copy it again from `compass-runner token create`",
+        )
+    async with AsyncExitStack() as stack:
+        with _phase(f"cannot connect to {address}"):
+            # Trio sets TCP_NODELAY, and keeps the kernel's queue of unsent bytes short.
+            stream: trio.abc.Stream = await trio.open_tcp_stream(address.host, address.port)
+        stack.push_async_callback(_drop, stream)
+        if address.secure:
+            with _phase(f"cannot set up TLS with {address}"):
+                context = ssl_context or await trio.to_thread.run_sync(
+                    _default_context, abandon_on_cancel=True
+                )
+                stream = trio.SSLStream(
+                    stream, context, server_hostname=address.host, https_compatible=True
+                )
+                await stream.do_handshake()
+        wire = Wire(stream, ConnectionType.CLIENT, partial(_read_answer, stream, address))
+        handshake = partial(_upgrade, wire, address, door, token)
+        try:
+            transport = await stack.enter_async_context(
+                open_transport(wire, handshake, keepalive=keepalive)
+            )
+        except (ConnectionLost, SendFailed) as error:
+            raise DialFailed(f"cannot open a websocket to {address}: {error}") from None
+        yield transport
+
+
+async def _drop(stream: trio.abc.Stream) -> None:
+    with trio.CancelScope(shield=True):  # A forceful close never waits.
+        await trio.aclose_forcefully(stream)
+
+
+@cache
+def _default_context() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+@contextmanager
+def _phase(failure: str) -> Iterator[None]:
+    try:
+        with trio.fail_after(_PHASE_SECONDS):
+            yield
+    except trio.TooSlowError:
+        raise DialFailed(f"{failure}: no answer in {_PHASE_SECONDS} s") from None
+    except (OSError, *BROKEN) as error:
+        raise DialFailed(f"{failure}: {_explain(error)}") from None
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return _explain(error.exceptions[0])
+    if error.__cause__ is not None:
+        return _explain(error.__cause__)
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({error.verify_message}); see SSL_CERT_FILE"
+    if isinstance(error, ssl.SSLError):
+        return f"{error.reason or 'it hung up'}; if it does not speak TLS, use ws://"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
+    return str(error) or "the connection broke"
+
+
+async def _upgrade(
+    wire: Wire, address: _Address, door: str, token: str, nursery: trio.Nursery
+) -> WebSocketConnection:
+    with _phase(f"cannot open a websocket to {address}"):
+        socket = await wrap_client_stream(
+            nursery,
+            wire,  # type: ignore[arg-type]  # Any stream will do.
+            str(address),
+            address.prefix + door,
+            subprotocols=[SUBPROTOCOL],
+            extra_headers=[(b"Authorization", f"Bearer {token}".encode())],
+            message_queue_size=QUEUE_SIZE,
+            max_message_size=MAX_MESSAGE_BYTES,
+        )
+    if socket.subprotocol != SUBPROTOCOL:
+        raise DialFailed(f"{address} does not speak {SUBPROTOCOL}; check the URL")
+    return socket
+
+
+async def _read_answer(stream: trio.abc.Stream, address: _Address) -> tuple[bytes, bytes]:
+    """Let only a 101 through: trio-websocket hangs on an EOF here, and keeps a body of any size."""
+    http = h11.Connection(h11.CLIENT)
+    # h11 reads a response only after a request like the one that trio-websocket sends.
+    http.send(h11.Request(method="GET", target="/", headers=[("Host", "-"), ("Upgrade", "-")]))
+    http.send(h11.EndOfMessage())
+    try:
+        answer, head, beyond = await read_head(stream, http)
+    except (h11.RemoteProtocolError, *BROKEN):
+        answer = None
+    if not isinstance(answer, h11.InformationalResponse | h11.Response):
+        raise DialFailed(f"{address} hung up or did not answer in HTTP; check the scheme and port")
+    if answer.status_code == 101:
+        return head, beyond
+    words = printable(await _read_body(stream, http), _BODY_BYTES)
+    detail = f": {words}" if words else ""
+    if answer.status_code == 401 and (b"www-authenticate", CHALLENGE) in answer.headers:
+        raise TokenRefused(f"{address} refused the token{detail}")
+    raise DialFailed(f"{address} answered with HTTP {answer.status_code}, not a websocket{detail}")
+
+
+async def _read_body(stream: trio.abc.Stream, http: h11.Connection) -> bytes:
+    body = b""
+    with trio.move_on_after(_BODY_SECONDS), suppress(h11.RemoteProtocolError, *BROKEN):
+        while len(body) < _BODY_BYTES:
+            if (event := http.next_event()) is h11.NEED_DATA:
+                http.receive_data(await stream.receive_some())
+            elif isinstance(event, h11.Data):
+                body += event.data
+            else:
+                break
+    return body

@@ -1,0 +1,216 @@
+"""The listening end: one HTTP request a connection, answered or upgraded to a websocket.
+
+`trio_websocket.serve_websocket` dies whole of one connection's exception, and cannot answer
+plain HTTP.
+"""
+
+import errno
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from typing import Any
+
+import h11
+import trio
+import wsproto
+from attrs import field, frozen
+from trio_websocket import WebSocketConnection, wrap_server_stream
+from wsproto.events import AcceptConnection
+from wsproto.utilities import LocalProtocolError, RemoteProtocolError
+
+from ..protocol.frames import SUBPROTOCOL
+from ..protocol.limits import MAX_MESSAGE_BYTES
+from .errors import LinkError
+from .heads import CHALLENGE, printable, read_head
+from .transport import Transport
+from .websocket import QUEUE_SIZE, open_transport
+from .wire import BROKEN, Wire, linger
+
+log = logging.getLogger(__name__)
+
+_STEP_SECONDS = 10
+_MAX_STRANGERS = 256
+_MAX_ROUTING = 256
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
+
+
+@frozen
+class HttpRequest:
+    method: str
+    # Without the query.
+    path: str
+    token: str | None = field(repr=False)
+
+
+@frozen
+class HttpResponse:
+    status: int
+    body: bytes
+    content_type: str = "text/plain; charset=utf-8"
+
+
+@frozen
+class Upgrade:
+    """Accept the websocket. It is closed when `handle` ends."""
+
+    handle: Callable[[Transport], Awaitable[None]]
+
+
+Route = Callable[[HttpRequest], Awaitable[HttpResponse | Upgrade]]
+
+
+async def serve_http(
+    listeners: Iterable[trio.abc.Listener[Any]], route: Route, *, keepalive: float = 10
+) -> None:
+    """Serve until cancelled, then close the listeners, and every websocket with 1001."""
+    server = _Server(route, keepalive)
+    async with trio.open_nursery() as nursery:
+        for listener in listeners:
+            nursery.start_soon(server.accept, listener, nursery)
+
+
+class _Server:
+    def __init__(self, route: Route, keepalive: float) -> None:
+        self._route = route
+        self._keepalive = keepalive
+        self._strangers: dict[trio.CancelScope, None] = {}
+        self._routing = trio.CapacityLimiter(_MAX_ROUTING)
+
+    async def accept(self, listener: trio.abc.Listener[Any], nursery: trio.Nursery) -> None:
+        # Unlike `trio.serve_listeners`, this makes room in a shortage, and logs it only once.
+        async with listener:
+            warned_until = trio.current_time()
+            while True:
+                try:
+                    nursery.start_soon(self._serve, await listener.accept())
+                except OSError as error:
+                    if error.errno not in _SHORTAGES:
+                        raise
+                    if trio.current_time() >= warned_until:
+                        log.warning("cannot accept connections: %s; see ulimit -n", error.strerror)
+                        warned_until = trio.current_time() + 60
+                    await trio.sleep(0.001 if self._evict() else 0.1)
+
+    @contextmanager
+    def _waiting_on_stranger(self) -> Iterator[None]:
+        """The oldest wait makes way for the newest. Refusing would let idle sockets bar all."""
+        if len(self._strangers) >= _MAX_STRANGERS:
+            self._evict()
+        with trio.move_on_after(_STEP_SECONDS) as scope:
+            self._strangers[scope] = None
+            try:
+                yield
+            finally:
+                self._strangers.pop(scope, None)
+
+    def _evict(self) -> bool:
+        if (oldest := next(iter(self._strangers), None)) is not None:
+            del self._strangers[oldest]
+            oldest.cancel()
+        return oldest is not None
+
+    async def _serve(self, stream: trio.abc.Stream) -> None:
+        try:
+            try:
+                await self._converse(stream)
+            except* LinkError as ended:
+                log.info("a link ended: %s", _first(ended))
+        except* Exception:
+            log.exception("a connection's handler failed")
+        finally:
+            await trio.aclose_forcefully(stream)
+
+    async def _converse(self, stream: trio.abc.Stream) -> None:
+        http = h11.Connection(h11.SERVER)
+        request = None
+        try:
+            with self._waiting_on_stranger(), suppress(*BROKEN):
+                request, head, beyond = await read_head(stream, http)
+        except h11.RemoteProtocolError as error:
+            problem = "its head is too long" if error.error_status_hint == 431 else "it is not HTTP"
+            refusal = _text(error.error_status_hint, f"cannot read the request: {problem}")
+            await self._respond(stream, refusal)
+        if not isinstance(request, h11.Request):
+            return
+        answer = await self._decide(request)
+        if isinstance(answer, Upgrade):
+            answer = _refuse_upgrade(head) or answer
+        if isinstance(answer, HttpResponse):
+            await self._respond(stream, answer, with_body=request.method != b"HEAD")
+        else:
+            await self._upgrade(stream, head, beyond, answer)
+
+    async def _decide(self, request: h11.Request) -> HttpResponse | Upgrade:
+        scheme, _, token = dict(request.headers).get(b"authorization", b"").partition(b" ")
+        bearer = token.strip().decode("latin-1") if scheme.lower() == b"bearer" else ""
+        path = request.target.partition(b"?")[0].decode("latin-1")
+        if self._routing.statistics().tasks_waiting < _MAX_ROUTING:
+            try:
+                with trio.move_on_after(_STEP_SECONDS):
+                    async with self._routing:
+                        asked = HttpRequest(request.method.decode(), path, bearer or None)
+                        return await self._route(asked)
+            except Exception:
+                log.exception("cannot route %.200a", path)
+                return _text(500, "the server failed; its log has the cause")
+        return _text(503, "the server is too busy; try again")
+
+    async def _respond(
+        self, stream: trio.abc.Stream, response: HttpResponse, *, with_body: bool = True
+    ) -> None:
+        headers = [
+            (b"Content-Type", response.content_type.encode()),
+            (b"Content-Length", b"%d" % len(response.body)),
+            (b"X-Content-Type-Options", b"nosniff"),
+            (b"Connection", b"close"),
+        ]
+        if response.status == 401:
+            headers.append((b"WWW-Authenticate", CHALLENGE))
+        if response.status == 426:
+            headers += [(b"Upgrade", b"websocket"), (b"Sec-WebSocket-Version", b"13")]
+        reason = HTTPStatus(response.status).phrase
+        head = h11.Connection(h11.SERVER).send(
+            h11.Response(status_code=response.status, headers=headers, reason=reason)
+        )
+        with self._waiting_on_stranger(), suppress(*BROKEN):
+            await stream.send_all(head + response.body if with_body else head)
+            await linger(stream)
+
+    async def _upgrade(
+        self, stream: trio.abc.Stream, head: bytes, beyond: bytes, upgrade: Upgrade
+    ) -> None:
+        async def replay() -> tuple[bytes, bytes]:
+            return head, beyond
+
+        # The head is whole and was rehearsed, and the wire never blocks, so this cannot hang.
+        async def handshake(nursery: trio.Nursery) -> WebSocketConnection:
+            request = await wrap_server_stream(nursery, wire, QUEUE_SIZE, MAX_MESSAGE_BYTES)
+            return await request.accept(subprotocol=SUBPROTOCOL)
+
+        wire = Wire(stream, wsproto.ConnectionType.SERVER, replay)
+        async with open_transport(wire, handshake, keepalive=self._keepalive) as transport:
+            await upgrade.handle(transport)
+
+
+def _refuse_upgrade(head: bytes) -> HttpResponse | None:
+    """Rehearse the handshake, since trio-websocket crashes on some bad ones."""
+    rehearsal = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
+    try:
+        rehearsal.receive_data(head)
+        rehearsal.send(AcceptConnection(subprotocol=SUBPROTOCOL))
+    except RemoteProtocolError as error:
+        return _text(426, f"this path takes only a websocket: {printable(str(error).encode())}")
+    except LocalProtocolError:
+        return _text(400, f"ask for the websocket subprotocol {SUBPROTOCOL}")
+    except (UnicodeError, h11.ProtocolError):
+        return _text(400, "the websocket request has a malformed header")
+    return None
+
+
+def _text(status: int, line: str) -> HttpResponse:
+    return HttpResponse(status, f"{line}\n".encode())
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
