@@ -1,0 +1,30 @@
+"""The shell agent: each prompt is a `sh` script. Between turns it has no process."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from attrs import frozen
+
+from ..engines.interface import Container
+from .interface import Conversation, Outcome, Surroundings, Turn
+from .turns import ProcessTurns, open_process_turns
+
+_SCRIPT = "prompt.sh"
+
+
+class ShellAgent:
+    @asynccontextmanager
+    async def launch(self, surroundings: Surroundings) -> AsyncIterator[Conversation]:
+        async with open_process_turns(surroundings) as turns:
+            yield _Shell(surroundings.container, turns)
+
+
+@frozen
+class _Shell:
+    container: Container
+    turns: ProcessTurns
+
+    async def take_turn(self, turn: Turn) -> Outcome:
+        # A file, since every user can read argv and an argument holds only 128 KiB.
+        await self.container.put(_SCRIPT, turn.text.encode())
+        return await self.turns.run(turn, ["/bin/sh", str(self.container.paths.files / _SCRIPT)])

@@ -1,0 +1,72 @@
+"""Run one process as one turn."""
+
+import signal
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+import trio
+
+from ..engines.interface import Process
+from .interface import Outcome, Surroundings, Turn
+from .pipes import Pump, attend, last_words
+
+
+class ProcessTurns:
+    """Runs the turns of one lifetime, and listens to what they leave running."""
+
+    def __init__(self, surroundings: Surroundings, nursery: trio.Nursery) -> None:
+        self._surroundings = surroundings
+        self._nursery = nursery
+
+    async def run(self, turn: Turn, argv: Sequence[str], stdin: bytes = b"") -> Outcome:
+        """Record the process's `output` until it exits. Cancelling ends all that it started.
+
+        A child that outlives it keeps its pipes, and what comes later is recorded as `background`.
+        """
+        surroundings, recorder = self._surroundings, self._surroundings.recorder
+        process = await surroundings.container.spawn(argv, surroundings.env)
+        pumps = {
+            name: Pump(output, recorder.text("output", turn_id=turn.id, stream=name), recorder.room)
+            for name, output in (("stdout", process.stdout), ("stderr", process.stderr))
+        }
+        both = list(pumps.values())
+        try:
+            code = await attend(process, both, surroundings.grace, stdin)
+        except BaseException:
+            _close(process, both)
+            raise
+        if all(pump.at_end for pump in both):
+            _close(process, both)
+        else:
+            for name, pump in pumps.items():
+                pump.redirect(recorder.text("background", turn_id=turn.id, stream=name))
+            self._nursery.start_soon(_listen, process, both)
+        if code < 0:
+            return Outcome("error", None, f"killed by signal {-code} ({signal.strsignal(-code)})")
+        return Outcome("end_turn", code)
+
+
+@asynccontextmanager
+async def open_process_turns(surroundings: Surroundings) -> AsyncIterator[ProcessTurns]:
+    """Leaving records what background processes last wrote. It does not end them."""
+    async with trio.open_nursery() as nursery:
+        yield ProcessTurns(surroundings, nursery)
+        nursery.cancel_scope.cancel()
+
+
+async def _listen(process: Process, pumps: Sequence[Pump]) -> None:
+    try:
+        async with trio.open_nursery() as nursery:
+            for pump in pumps:
+                nursery.start_soon(pump.run)
+    finally:
+        try:
+            await last_words(pumps)
+        finally:
+            _close(process, pumps)
+
+
+def _close(process: Process, pumps: Sequence[Pump]) -> None:
+    process.close()
+    for pump in pumps:
+        pump.close()

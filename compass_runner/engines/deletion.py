@@ -1,0 +1,68 @@
+"""Delete a tree that an agent made. It may be read-only, endlessly deep and full of links.
+
+`shutil.rmtree` recurses, and holds a descriptor for each level. This holds one folder at a time.
+"""
+
+import errno
+import os
+import stat
+from pathlib import Path
+
+
+def delete(path: Path) -> None:
+    """Delete `path`, whatever it is, and nothing outside it. Blocks. A missing path is fine."""
+    try:
+        here = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    except FileNotFoundError:
+        return
+    names = [path.name]
+    # For each folder above `here`: what it is, and the names in it that are still to go.
+    above: list[tuple[os.stat_result, list[str]]] = []
+    try:
+        while names or above:
+            if not names:
+                parent, names = above.pop()
+                here = _step(here, "..")
+                if not os.path.samestat(parent, os.fstat(here)):
+                    raise OSError(errno.EBUSY, "a folder in it was moved meanwhile", str(path))
+                os.rmdir(names.pop(), dir_fd=here)
+            elif _remove(names[-1], here):
+                names.pop()
+            else:
+                above.append((os.fstat(here), names))
+                here = _step(here, names[-1])
+                names = _unlock_and_list(here)
+    finally:
+        os.close(here)
+
+
+def _remove(name: str, folder: int) -> bool:
+    """False for a folder that must be emptied first."""
+    try:
+        try:
+            os.unlink(name, dir_fd=folder)
+        except IsADirectoryError:
+            # A mount point fails here with EBUSY, so we never walk into one.
+            os.rmdir(name, dir_fd=folder)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        return False
+    return True
+
+
+def _step(folder: int, name: str) -> int:
+    """Trade `folder` for the folder `name` in it. O_PATH needs no permission on the latter."""
+    entered = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+    os.close(folder)
+    return entered
+
+
+def _unlock_and_list(folder: int) -> list[str]:
+    # An O_PATH descriptor can be neither changed nor read, except by its name in /proc.
+    path = f"/proc/self/fd/{folder}"
+    if os.fstat(folder).st_mode & stat.S_IRWXU != stat.S_IRWXU:
+        os.chmod(path, stat.S_IRWXU)
+    return os.listdir(path)

@@ -1,0 +1,209 @@
+"""A container's place on disk: `<name>/{workspace,home,files}` and a small record.
+
+The record is `pending.json` while the container is being made or destroyed, and `container.json`
+in between. Only a folder that says it is pending is ever deleted unasked.
+"""
+
+import json
+import logging
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self, TypeVar
+
+import trio
+
+from ..protocol.bundle import File
+from ..protocol.errors import Code, CompassError
+from ..protocol.fields import NAME
+from .deletion import delete
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+VERSION = 1
+TAG_BITS = 42
+_PENDING = "pending.json"
+_COMMITTED = "container.json"
+
+
+class Folder:
+    """An operation that has begun runs to its end and returns, even if it is cancelled."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.workspace = path / "workspace"
+        self.home = path / "home"
+        self.files = path / "files"
+        # Random, and stored: an engine marks what it starts with it, to find it after a restart.
+        self.tag = secrets.randbits(TAG_BITS)
+        self.committed = False
+        # Not Trio's shared limiter, which a few huge deletions could fill.
+        self._thread = trio.CapacityLimiter(1)
+
+    @classmethod
+    async def create(cls, root: Path, name: str) -> Self:
+        if not NAME.allows(name):
+            raise CompassError(Code.INVALID_ARGUMENT, f"a container's name is {NAME.expected}")
+        folder = cls(root.absolute() / name)  # noqa: ASYNC240 - it does not touch the disk
+        await folder._in_thread(folder._create)
+        return folder
+
+    @classmethod
+    async def find_all(cls, root: Path) -> list[Self]:
+        """The folders under `root`. One that cannot be used is reported and left as it is."""
+
+        def find() -> list[Self]:
+            found = []
+            for path in sorted(root.absolute().iterdir()) if root.exists() else ():
+                if NAME.allows(path.name) and path.is_dir() and not path.is_symlink():
+                    folder = cls(path)
+                    try:
+                        if folder._load():
+                            found.append(folder)
+                    except (OSError, CompassError) as error:
+                        logger.error("left the container in %s alone: %s", path, error)
+            return found
+
+        return await trio.to_thread.run_sync(find)
+
+    async def put(self, name: str, data: bytes) -> None:
+        await self._in_thread(lambda: _replace(_within(self.files, name), data))
+
+    async def append(self, name: str, data: bytes) -> None:
+        await self._in_thread(lambda: _write(_within(self.files, name), data, os.O_APPEND))
+
+    async def put_tree(self, name: str, files: Mapping[str, File]) -> None:
+        await self._in_thread(lambda: _replace_tree(_within(self.files, name), files))
+
+    async def commit(self) -> None:
+        if not self.committed:
+            await self._in_thread(lambda: os.rename(self.path / _PENDING, self.path / _COMMITTED))
+            self.committed = True
+
+    async def delete(self) -> None:
+        await self._in_thread(self._delete)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(work, limiter=self._thread)
+
+    def _record(self) -> bytes:
+        return json.dumps({"version": VERSION, "tag": self.tag}).encode()
+
+    def _create(self) -> None:
+        try:
+            self.path.mkdir(0o700, parents=True)
+        except FileExistsError:
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                f"{self.path} exists but is not a container this runner can use; "
+                "move it away or choose another name",
+            ) from None
+        try:
+            _write(self.path / _PENDING, self._record(), os.O_CREAT | os.O_EXCL)
+            for part in (self.workspace, self.home, self.files):
+                part.mkdir(0o700)
+        except OSError:
+            delete(self.path)
+            raise
+
+    def _load(self) -> bool:
+        """Read the record, mending it if need be. False if there was only an empty folder."""
+        names = os.listdir(self.path)
+        if not names:
+            self.path.rmdir()
+            return False
+        self.committed = _COMMITTED in names or _PENDING not in names
+        record = self.path / (_COMMITTED if self.committed else _PENDING)
+        if (tag := _read_tag(record)) is not None:
+            self.tag = tag
+        elif self.committed:
+            if self.workspace.name not in names:
+                raise CompassError(Code.FAILED_PRECONDITION, "it has no record and no workspace")
+            logger.warning("%s is missing or damaged; keeping the workspace with a new one", record)
+            with suppress(FileNotFoundError):
+                record.replace(record.with_suffix(".damaged"))
+            _replace(record, self._record())
+        return True
+
+    def _delete(self) -> None:
+        # The record goes last, so that a restart finishes a deletion that was cut short.
+        with suppress(FileNotFoundError):
+            os.rename(self.path / _COMMITTED, self.path / _PENDING)
+        self.committed = False
+        for path in (self.workspace, self.home, self.files, self.path):
+            delete(path)
+
+
+def _read_tag(record: Path) -> int | None:
+    try:
+        fields = json.loads(record.read_bytes())
+    except (FileNotFoundError, ValueError, RecursionError):
+        return None
+    match fields:
+        case {"version": int(version)} if version > VERSION:
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                f"its format is version {version} and this runner knows {VERSION}; "
+                "upgrade compass-runner to use it",
+            )
+        case {"version": int(), "tag": int(tag)} if 0 <= tag < 1 << TAG_BITS:
+            return tag
+    return None
+
+
+def _within(folder: Path, name: str) -> Path:
+    """The path for `name`, with the folders between made."""
+    *between, last = parts = name.split("/")
+    if "\0" in name or any(part in ("", ".", "..") for part in parts):
+        raise CompassError(Code.INVALID_ARGUMENT, f"{name!r} is not a plain relative path")
+    for part in between:
+        folder /= part
+        folder.mkdir(0o700, exist_ok=True)
+    return folder / last
+
+
+def _write(path: Path, data: bytes, flags: int, mode: int = 0o600) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | flags, mode)
+    try:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(fd, rest) :]
+    finally:
+        os.close(fd)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+
+
+def _replace(path: Path, data: bytes) -> None:
+    draft = _beside(path)
+    try:
+        _write(draft, data, os.O_CREAT | os.O_EXCL)
+        draft.replace(path)
+    except OSError:
+        delete(draft)
+        raise
+
+
+def _replace_tree(path: Path, files: Mapping[str, File]) -> None:
+    """A folder cannot be renamed over another, so `path` is a link and the link is replaced."""
+    tree, link = _beside(path), _beside(path)
+    old = os.readlink(path) if path.is_symlink() else ""
+    try:
+        tree.mkdir(0o700)
+        for name, file in files.items():
+            mode = 0o700 if file.executable else 0o600
+            _write(_within(tree, name), file.data, os.O_CREAT | os.O_EXCL, mode)
+        # Relative, so that it also holds where the folder is mounted under another path.
+        link.symlink_to(tree.name)
+        link.replace(path)
+    except (OSError, CompassError):
+        delete(tree)
+        delete(link)
+        raise
+    if old.startswith(f".{path.name}.") and "/" not in old:
+        delete(path.with_name(old))

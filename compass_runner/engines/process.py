@@ -1,0 +1,173 @@
+"""The process engine: a container is a folder, and ordinary processes that start in it.
+
+It is not a sandbox. Its processes can do whatever the runner's user can.
+"""
+
+import fcntl
+import logging
+import os
+import struct
+import subprocess
+import termios
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+import trio
+
+from ..protocol.bundle import File
+from ..protocol.errors import Code, CompassError
+from . import tags
+from .folder import Folder
+from .interface import Container, Paths, Process
+
+logger = logging.getLogger(__name__)
+
+_INHERITED = ("PATH", "LANG", "LANGUAGE", "TZ", "USER", "LOGNAME", "SHELL", "TMPDIR")
+# Holds a child until it is tagged. If the runner dies first, the read fails and nothing runs.
+_GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
+_ORPHAN_GRACE = 2
+
+
+class ProcessEngine:
+    """Keeps its containers under `root`."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._inherited = {"PATH": os.defpath} | {
+            name: value
+            for name, value in os.environ.items()
+            if name in _INHERITED or name.startswith("LC_")
+        }
+
+    async def create(self, name: str) -> Container:
+        return _Container(await Folder.create(self._root, name), self._inherited)
+
+    async def recover(self) -> Sequence[Container]:
+        async def tidy(folder: Folder) -> None:
+            try:
+                await tags.end(tags.of_container(folder.tag), _ORPHAN_GRACE)
+                if not folder.committed:
+                    await folder.delete()
+            except (OSError, CompassError) as error:
+                logger.error("could not clean up the container in %s: %s", folder.path, error)
+
+        folders = await Folder.find_all(self._root)
+        async with trio.open_nursery() as nursery:
+            for folder in folders:
+                nursery.start_soon(tidy, folder)
+        return [_Container(folder, self._inherited) for folder in folders if folder.committed]
+
+
+class _Container:
+    def __init__(self, folder: Folder, inherited: Mapping[str, str]) -> None:
+        self.name = folder.path.name
+        self.paths = Paths(*map(PurePosixPath, (folder.workspace, folder.home, folder.files)))
+        self._folder = folder
+        self._env = {**inherited, "HOME": str(folder.home), "COMPASS_CONTAINER": self.name}
+        self._tags = tags.of_container(folder.tag)
+        self._children: set[trio.Process] = set()
+        self._next_tag = 0
+        # While these are equal there is no process, and /proc need not be read.
+        self._spawned = self._ended = 0
+        self._destroyed = False
+
+    async def spawn(self, argv: Sequence[str], env: Mapping[str, str]) -> Process:
+        tag = self._tags[self._next_tag % len(self._tags)]
+        self._next_tag += 1
+        try:
+            child = await trio.lowlevel.open_process(
+                [*_GATE, *argv],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                cwd=self._folder.workspace,
+                env={**self._env, **env, **tags.environment(tag)},
+                # Off the runner's terminal, whose Ctrl-C is for the runner alone.
+                start_new_session=True,
+            )
+        except ValueError as error:
+            raise CompassError(
+                Code.INVALID_ARGUMENT, f"bad argument or variable: {error}"
+            ) from None
+        except FileNotFoundError as error:
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                f"{error.filename} is gone; remove the container and provision it again",
+            ) from None
+
+        process = _Process(child, tag)
+        try:
+            if self._destroyed:
+                raise CompassError(Code.NOT_FOUND, f"the container {self.name} was removed")
+            self._children -= {old for old in self._children if old.poll() is not None}
+            self._children.add(child)
+            self._spawned += 1
+            tags.attach(child.pid, tag)
+            os.write(process.stdin.fileno(), b"\n")
+        except BaseException:
+            process.close()
+            child.kill()
+            with trio.move_on_after(5, shield=True):
+                await child.wait()
+            raise
+        return process
+
+    async def put(self, name: str, data: bytes) -> None:
+        await self._folder.put(name, data)
+
+    async def append(self, name: str, data: bytes) -> None:
+        await self._folder.append(name, data)
+
+    async def put_tree(self, name: str, files: Mapping[str, File]) -> None:
+        await self._folder.put_tree(name, files)
+
+    async def commit(self) -> None:
+        await self._folder.commit()
+
+    async def end_processes(self, grace: float) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while self._ended != (spawned := self._spawned):
+            await tags.end(self._tags, grace, self._children)
+            self._ended = spawned
+        await trio.lowlevel.cancel_shielded_checkpoint()
+
+    async def destroy(self) -> None:
+        self._destroyed = True
+        await self.end_processes(0)
+        await self._folder.delete()
+
+
+def _pipe(stream: object) -> trio.lowlevel.FdStream:
+    assert isinstance(stream, trio.lowlevel.FdStream)
+    return stream
+
+
+class _Output:
+    def __init__(self, pipe: trio.lowlevel.FdStream) -> None:
+        self._pipe = pipe
+
+    async def receive_some(self, max_bytes: int) -> bytes:
+        return await self._pipe.receive_some(max_bytes)
+
+    def unread(self) -> int:
+        count: int = struct.unpack("i", fcntl.ioctl(self._pipe, termios.FIONREAD, bytes(4)))[0]
+        return count
+
+
+class _Process:
+    def __init__(self, child: trio.Process, tag: int) -> None:
+        self._child = child
+        self._tag = tag
+        self.stdin = _pipe(child.stdin)
+        self.stdout = _Output(_pipe(child.stdout))
+        self.stderr = _Output(_pipe(child.stderr))
+
+    async def wait(self) -> int:
+        return await self._child.wait()
+
+    async def end(self, grace: float) -> None:
+        await tags.end(range(self._tag, self._tag + 1), grace, [self._child])
+
+    def close(self) -> None:
+        for stream in (self._child.stdin, self._child.stdout, self._child.stderr):
+            _pipe(stream).close()
