@@ -40,10 +40,10 @@ async def test_ending_reaches_every_descendant(container, script):
 
 
 async def test_the_grace_is_for_cleaning_up(container):
-    script = f"trap 'sleep 0.1 && echo tidy; exit 3' TERM; {IDLE}"
+    script = f"trap 'echo a; sleep 0.1 && echo b; exit 3' TERM; {IDLE}"
     with closing(await start(container, script)) as process:
         await process.end(30)
-        assert (await process.wait(), await read_all(process.stdout)) == (3, b"tidy\n")
+        assert (await process.wait(), await read_all(process.stdout)) == (3, b"a\nb\n")
 
 
 async def test_a_stopped_process_is_woken_for_its_term(container):
