@@ -202,7 +202,7 @@ async def _read_body(stream: trio.abc.Stream, http: h11.Connection) -> bytes:
     with trio.move_on_after(_BODY_SECONDS), suppress(h11.RemoteProtocolError, *BROKEN):
         while len(body) < _BODY_BYTES:
             if (event := http.next_event()) is h11.NEED_DATA:
-                http.receive_data(await stream.receive_some())
+                http.receive_data(bytes(await stream.receive_some()))
             elif isinstance(event, h11.Data):
                 body += event.data
             else:

@@ -21,7 +21,7 @@ async def read_head(stream: trio.abc.Stream, http: h11.Connection) -> tuple[obje
             raise h11.RemoteProtocolError(f"the head is over {MAX_HEAD_BYTES} bytes", 431)
         data = await stream.receive_some(MAX_HEAD_BYTES - len(raw))
         raw += data
-        http.receive_data(data)
+        http.receive_data(bytes(data))
     beyond = http.trailing_data[0]
     return event, bytes(raw[: len(raw) - len(beyond)]), beyond
 

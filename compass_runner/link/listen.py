@@ -115,7 +115,7 @@ class _Server:
             try:
                 await self._converse(stream)
             except* LinkError as ended:
-                log.info("a link ended: %s", _first(ended))
+                log.warning("a link ended: %s", _first(ended))
         except* Exception:
             log.exception("a connection's handler failed")
         finally:

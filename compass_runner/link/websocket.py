@@ -133,6 +133,8 @@ class _WebSocket(Transport):
             if now >= max(self._wire.alive_at, listening_since) + limit:
                 self._wire.fail(PeerSilent(f"nothing heard from the peer for {limit:g} s"))
                 self._life.cancel()
+            if self._wire.failure is not None:  # Also when it is a ping or a pong that got stuck.
+                self._hang_up()
                 if isinstance(cause := self._end(), LinkError):
                     raise cause
                 return

@@ -1,0 +1,137 @@
+import ssl
+from contextlib import asynccontextmanager
+
+import pytest
+import trio
+import trio.testing
+import trustme
+
+from compass_runner.link.dial import check_url, dial
+from compass_runner.link.errors import DialFailed, TokenRefused
+from compass_runner.link.listen import HttpRequest, HttpResponse, Upgrade
+from compass_runner.protocol.errors import CompassError
+
+from .ends import always, background, echo, hang, serving
+
+
+async def knock(url, token="t", **options):
+    async with dial(url, "/v1/runner", token, **options) as transport:
+        await transport.send(["hi"])
+        return await transport.receive()
+
+
+@pytest.fixture
+def far(monkeypatch):
+    """The other end of the memory stream that `dial` is given for a socket."""
+    near, far = trio.testing.memory_stream_pair()
+
+    async def connect(host, port):
+        return near
+
+    monkeypatch.setattr(trio, "open_tcp_stream", connect)
+    return far
+
+
+@asynccontextmanager
+async def answering(far, answer):
+    async def respond():
+        await far.receive_some()
+        await far.send_all(answer)
+        await far.send_eof()
+
+    async with background(respond):
+        yield
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["", "h:80", "ftp://h", "ws://", "ws://h:x", "ws://[", "ws://u:p@h", "ws://h?q", "ws://h\n"],
+)
+def test_a_bad_url_is_refused_with_the_fix(url):
+    with pytest.raises(CompassError, match=r"INVALID_ARGUMENT.*write it like"):
+        check_url(url)
+
+
+@pytest.mark.parametrize("token", ["", "a b", "a\r\nX: y", "é", "a\n"])
+async def test_a_token_must_fit_in_a_header(far, token):
+    with pytest.raises(CompassError, match=r"INVALID_ARGUMENT.*token"):
+        await knock("ws://127.0.0.1", token)
+
+
+async def test_the_prefix_and_the_token_reach_the_server():
+    async def route(request):
+        assert request == HttpRequest("GET", "/pre/%C3%A9/v1/runner", "t")
+        return Upgrade(echo)
+
+    async with serving(route) as port:
+        assert await knock(f"http://127.0.0.1:{port}/pre/é/") == "hi"
+
+
+async def test_tls_works_and_a_bad_certificate_is_named():
+    authority = trustme.CA()
+    server, client = (
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+    )
+    authority.issue_cert("127.0.0.1").configure_cert(server)
+    authority.configure_trust(client)
+    async with serving(always(Upgrade(echo)), server) as port:
+        assert await knock(f"https://127.0.0.1:{port}", ssl_context=client) == "hi"
+        with pytest.raises(DialFailed, match="certificate is not trusted"):
+            await knock(f"wss://127.0.0.1:{port}")
+
+
+async def test_a_refused_connection_is_plain():
+    with trio.socket.socket() as deaf:
+        await deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(DialFailed, match=r"Connection refused$"):
+            await knock(f"ws://127.0.0.1:{deaf.getsockname()[1]}")
+
+
+async def test_the_servers_401_refuses_the_token_in_safe_words():
+    async with serving(always(HttpResponse(401, b"revoked\x1b[2J\n" + b"x" * 9999))) as port:
+        with pytest.raises(TokenRefused, match=r"revoked\?\[2J x{1,300}$"):
+            await knock(f"ws://127.0.0.1:{port}")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b"",
+        b"SSH-2.0\r\n\r\n",
+        b"HTTP/1.1 401 No\r\nWWW-Authenticate: Basic\r\n\r\n",
+        b'HTTP/1.1 403 No\r\nWWW-Authenticate: Bearer realm="compass"\r\n\r\n',
+        b"HTTP/1.1 101 Yes\r\nUpgrade: websocket\r\nConnection: upgrade\r\n\r\n",
+        b"HTTP/1.1 101 Yes\r\nSec-WebSocket-Protocol: \xff\r\n\r\n",
+    ],
+)
+async def test_any_other_answer_fails_the_dial_at_once(far, autojump_clock, answer):
+    async with answering(far, answer):
+        with pytest.raises(DialFailed):
+            await knock("ws://127.0.0.1")
+    assert trio.current_time() == 0
+
+
+async def test_connecting_has_a_deadline(monkeypatch, autojump_clock):
+    monkeypatch.setattr(trio, "open_tcp_stream", hang)
+    with pytest.raises(DialFailed, match=r"connect.*10 s"):
+        await knock("ws://127.0.0.1")
+
+
+@pytest.mark.parametrize(("scheme", "phase"), [("wss", "TLS"), ("ws", "websocket")])
+async def test_each_handshake_has_a_deadline_and_closes_the_stream(
+    far, autojump_clock, scheme, phase
+):
+    with pytest.raises(DialFailed, match=rf"{phase}.*10 s"):
+        await knock(f"{scheme}://127.0.0.1", ssl_context=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    with pytest.raises(trio.BrokenResourceError):
+        await far.send_all(b"x")
+
+
+@pytest.mark.parametrize("scheme", ["ws", "wss"])
+async def test_cancelling_a_handshake_is_prompt_and_closes_the_stream(far, autojump_clock, scheme):
+    with trio.move_on_after(1):
+        await knock(f"{scheme}://127.0.0.1", ssl_context=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    assert trio.current_time() == 1
+    with pytest.raises(trio.BrokenResourceError):
+        await far.send_all(b"x")
