@@ -63,9 +63,11 @@ async def test_pings_are_answered_while_messages_wait(autojump_clock):
 
 async def test_pongs_for_a_peer_that_does_not_read_are_bounded(autojump_clock):
     async with transport_and_peer() as (_, peer):
+        await peer.say(Ping())
+        await wait_all_tasks_blocked()
         await peer.say(*[Ping()] * 1500)
         await trio.sleep(1)
-        assert len(await peer.hear()) + len(await peer.hear()) <= 1025
+        assert [len(await peer.hear()) for _ in range(2)] == [1, 1024]
 
 
 async def test_reading_pauses_while_too_much_waits_and_that_is_not_silence(autojump_clock):
