@@ -1,6 +1,19 @@
 """The one error that crosses the wire."""
 
 import enum
+import errno
+import logging
+
+log = logging.getLogger(__name__)
+
+_EXHAUSTED = {
+    errno.ENOSPC: "the disk is full; free some space",
+    errno.EDQUOT: "the disk quota is used up; free some space",
+    errno.EFBIG: "the disk will not let a file grow; raise `ulimit -f`",
+    errno.EMFILE: "too many files are open; raise `ulimit -n`",
+    errno.EAGAIN: "too many processes are running; raise `ulimit -u`",
+    errno.ENOMEM: "memory has run out",
+}
 
 
 class Code(enum.StrEnum):
@@ -33,3 +46,22 @@ class CompassError(Exception):
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
+
+
+def as_refusal(error: BaseException, doing: str) -> CompassError:
+    """Any exception as an error fit to send. One that points to a bug is logged in full.
+
+    The result is always a new object, with no traceback to keep frames alive.
+    """
+    cause = error
+    while isinstance(cause, BaseExceptionGroup):
+        cause = cause.exceptions[0]
+    if isinstance(cause, CompassError):
+        return CompassError(cause.code, cause.message)
+    if isinstance(cause, OSError) and cause.errno in _EXHAUSTED:
+        return CompassError(
+            Code.RESOURCE_EXHAUSTED, f"{doing}: {_EXHAUSTED[cause.errno]} ({cause})"
+        )
+    if not isinstance(cause, OSError):
+        log.error("%s failed", doing, exc_info=error)
+    return CompassError(Code.INTERNAL, f"{doing} failed: {type(cause).__name__}: {cause}")

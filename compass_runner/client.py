@@ -1,0 +1,214 @@
+"""A typed client for a server."""
+
+import json
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import trio
+from attrs import frozen
+
+from ._nursery import open_service_nursery
+from .config_folder import read_folder
+from .link import discovery
+from .link.calls import Calls
+from .link.dial import dial
+from .link.errors import LinkError, TokenRefused
+from .link.link import Link
+from .link.redial import Dial, redial
+from .link.transport import Transport
+from .protocol import api, bundle, commands
+from .protocol.errors import Code, CompassError
+from .protocol.fields import R, Request
+from .protocol.frames import CLIENT_DOOR
+
+# Seconds for which requests wait for a server that has gone to come back.
+_PATIENCE = 60
+
+
+@frozen
+class Entry:
+    """One entry of a transcript. `data` is its JSON object, which has a `type`."""
+
+    seq: int
+    data: dict[str, Any]
+    checkpoint: bool = False
+
+
+class Client:
+    """Made by `open_client`. Any number of tasks may use one at once.
+
+    Every method raises `CompassError`. Cancelling one stops the waiting, not the work. If the link
+    breaks, the client dials again and repeats what was unanswered, and none of it runs twice.
+    """
+
+    def __init__(self) -> None:
+        self._calls = Calls(api.CLIENT)
+        self._closed: CompassError | None = None
+
+    async def _ask(self, request: Request[R], request_id: str | None = None) -> R:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._closed is not None:
+            raise CompassError(self._closed.code, self._closed.message)
+        return await self._calls.submit(request, request_id).result()
+
+    async def provision(self, container: str, *, runner: str | None = None) -> None:
+        """Make a container, unless it exists."""
+        await self._ask(api.NewContainer(container, runner))
+
+    async def start(
+        self, container: str, *, agent: str = "shell", env: Mapping[str, str] | None = None
+    ) -> str:
+        """Start a session in a container, and return its id."""
+        return (await self._ask(api.NewSession(container, agent, dict(env or {})))).session_id
+
+    async def prompt(
+        self, session: str, text: str, *, checkpoint: bool = False, request_id: str | None = None
+    ) -> str:
+        """Queue a turn, waking the session if it is stopped, and return the turn's id.
+
+        With `checkpoint`, a later resume gets no history from before this prompt. Calls with the
+        same `request_id` make one turn, even from different processes.
+        """
+        prompt = commands.Prompt(session, text, checkpoint=checkpoint)
+        return (await self._ask(prompt, request_id)).turn_id
+
+    async def wait(self, session: str, turn: str) -> api.TurnEnd:
+        """Wait for a turn to end."""
+        while (end := (await self._ask(api.WaitTurn(session, turn))).end) is None:
+            pass
+        return end
+
+    async def cancel(self, session: str) -> None:
+        """End the running and the queued turns. The session lives."""
+        await self._ask(commands.Cancel(session))
+
+    async def stop(self, session: str) -> None:
+        """End the session's processes. Its container and transcript stay."""
+        await self._ask(commands.Stop(session))
+
+    async def resume(self, session: str, *, container: str | None = None) -> None:
+        """Start a stopped session again, with its history. A missing container is made anew."""
+        await self._ask(api.Resume(session, container))
+
+    async def reload(self, session: str) -> None:
+        """Restart the session's agent in place, with its history."""
+        await self._ask(commands.Reload(session))
+
+    async def remove(self, container: str) -> None:
+        """Stop the container's session and delete the container. Transcripts stay."""
+        await self._ask(commands.Remove(container))
+
+    async def status(
+        self, session: str | None = None, *, recent: int = 50
+    ) -> list[api.SessionInfo]:
+        """One session; or the `recent` newest that are over, and all that are live."""
+        return list((await self._ask(api.ListSessions(session, recent))).statuses)
+
+    async def transcript(
+        self, session: str, *, after: int = 0, follow: bool = False, turn: str | None = None
+    ) -> AsyncIterator[Entry]:
+        """The stored entries, in order. With `follow`, go on until the session stops.
+
+        With `turn`, only that turn's entries, and nothing after its `turn_end`.
+        """
+        while True:
+            page = await self._ask(api.ReadTranscript(session, after, follow, turn))
+            for stored in page.entries:
+                after = stored.entry_seq
+                entry = Entry(after, json.loads(stored.entry_json), stored.checkpoint)
+                if turn is None or entry.data.get("turn_id") == turn:
+                    yield entry
+                    if turn is not None and entry.data["type"] == "turn_end":
+                        return
+            if not (page.more or (follow and page.live)):
+                return
+
+    async def prune(self, older_than: float) -> int:
+        """Delete the sessions that have been over for this many seconds. Returns how many."""
+        return (await self._ask(api.Prune(int(older_than)))).sessions
+
+    async def push_config(self, folder: str | os.PathLike[str]) -> int:
+        """Make a folder the config bundle, and return its version. Live sessions are reloaded."""
+        archive = await trio.to_thread.run_sync(lambda: bundle.pack(read_folder(Path(folder))))
+        return (await self._ask(api.PushConfig(archive))).version
+
+    async def set_secret(self, name: str, value: str) -> None:
+        await self._ask(api.SetSecret(name, value))
+
+    async def remove_secret(self, name: str) -> None:
+        await self._ask(api.RemoveSecret(name))
+
+    async def secret_names(self) -> list[str]:
+        return list((await self._ask(api.ListSecrets())).names)
+
+    async def _stay_linked(self, dial: Dial, task_status: trio.TaskStatus[None]) -> None:
+        """The first dial must work. After that, a server that is away for a while is waited for."""
+        patience = trio.CancelScope()
+
+        async def serve(transport: Transport) -> None:
+            patience.deadline = float("inf")
+            link = Link(transport, api.CLIENT)
+            link.adopt(self._calls)
+            try:
+                async with link.running():
+                    async for _ in link:
+                        pass
+            finally:
+                patience.relative_deadline = _PATIENCE
+
+        began = False
+        try:
+            with patience:
+                try:
+                    async with dial() as transport:
+                        began = True
+                        task_status.started()
+                        await serve(transport)
+                except LinkError as error:
+                    if not began or isinstance(error, TokenRefused):
+                        raise
+                await redial(dial, serve)
+            self._close(
+                CompassError(Code.UNAVAILABLE, f"the server has been gone for {_PATIENCE} s")
+            )
+        except LinkError as error:
+            code = Code.PERMISSION_DENIED if isinstance(error, TokenRefused) else Code.UNAVAILABLE
+            if not began:
+                raise CompassError(code, str(error)) from None
+            self._close(CompassError(code, str(error)))
+
+    def _close(self, why: CompassError) -> None:
+        self._closed = self._closed or why
+        self._calls.fail_all(why)
+
+
+@asynccontextmanager
+async def client_over(dial: Dial) -> AsyncIterator[Client]:
+    client = Client()
+    try:
+        async with open_service_nursery() as nursery:
+            await nursery.start(client._stay_linked, dial)
+            yield client
+    finally:
+        client._close(CompassError(Code.UNAVAILABLE, "the client is closed"))
+
+
+@asynccontextmanager
+async def open_client(
+    url: str | None = None,
+    token: str | None = None,
+    *,
+    state_dir: str | os.PathLike[str] | None = None,
+) -> AsyncIterator[Client]:
+    """Connect to a server. On its machine, the state folder supplies the URL and a token."""
+    folder = discovery.default_state_dir() if state_dir is None else Path(state_dir)
+    if url is None or token is None:
+        url, token = await trio.to_thread.run_sync(
+            discovery.complete, folder, url, token, discovery.CLIENT_TOKEN
+        )
+    async with client_over(partial(dial, url, CLIENT_DOOR, token)) as client:
+        yield client

@@ -1,0 +1,101 @@
+"""How programs on a server's own machine find it: through files in the state folder.
+
+A server holds a lock on its address file while it runs. A file left by a dead one is ignored, so
+a token is never sent to whatever has since taken the port. Everything here blocks.
+"""
+
+import fcntl
+import json
+import os
+import secrets
+from pathlib import Path
+
+import platformdirs
+
+from ..protocol.errors import Code, CompassError
+
+_VERSION = 1
+CLIENT_TOKEN, RUNNER_TOKEN = "client.token", "runner.token"
+
+
+def default_state_dir() -> Path:
+    chosen = os.environ.get("COMPASS_STATE_DIR")
+    return Path(chosen) if chosen else platformdirs.user_state_path("compass-runner")
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace a file in one step, with mode 0600 from the start."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(text)
+    draft.replace(path)
+
+
+def read_token(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig").strip()
+    except (OSError, ValueError) as error:
+        raise CompassError(
+            Code.FAILED_PRECONDITION, f"cannot read the token in {path}: {error}"
+        ) from None
+
+
+class Advert:
+    """A running server's address file. Those of `serve` sort before those of `run`."""
+
+    def __init__(self, state_dir: Path, url: str, *, lasting: bool) -> None:
+        folder = state_dir / "servers"
+        folder.mkdir(mode=0o700, exist_ok=True)
+        self._path = folder / f"{0 if lasting else 1}-{secrets.token_hex(6)}.json"
+        draft = self._path.with_suffix(".draft")
+        self._fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        os.write(self._fd, json.dumps({"version": _VERSION, "url": url}).encode())
+        draft.replace(self._path)
+
+    def withdraw(self) -> None:
+        self._path.unlink(missing_ok=True)
+        os.close(self._fd)
+
+
+def running_servers(state_dir: Path) -> list[str]:
+    """The URLs of the servers that use this state folder now, the best first."""
+    urls = []
+    for path in sorted(state_dir.glob("servers/*.json")):
+        try:
+            with path.open() as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    if (advert := json.load(file))["version"] <= _VERSION:
+                        urls.append(advert["url"])
+                else:
+                    path.unlink()
+        except (FileNotFoundError, ValueError):
+            continue
+    return urls
+
+
+def complete(
+    state_dir: Path, url: str | None, token: str | None, token_file: str
+) -> tuple[str, str]:
+    """Fill in what is missing. The folder's token goes only to one of the folder's own servers."""
+    servers = running_servers(state_dir)
+    if url is None and not servers:
+        raise CompassError(
+            Code.UNAVAILABLE,
+            f"no server is running in {state_dir}; start one with `compass-runner serve`,"
+            " or give its URL",
+        )
+    url = url or servers[0]
+    if token is None and _address(url) not in map(_address, servers):
+        raise CompassError(
+            Code.INVALID_ARGUMENT,
+            f"no token for {url}: set COMPASS_TOKEN or pass --token-file"
+            " (`compass-runner token create` makes one on the server's machine)",
+        )
+    return url, token or read_token(state_dir / token_file)
+
+
+def _address(url: str) -> str:
+    return url.rstrip("/").replace("http", "ws", 1) if url.startswith("http") else url.rstrip("/")

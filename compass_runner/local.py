@@ -1,0 +1,81 @@
+"""A server and a runner in this process, joined by a real websocket on loopback."""
+
+import itertools
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import trio
+from attrs import evolve, frozen
+
+from ._nursery import open_service_nursery
+from .agents.interface import Agent
+from .agents.shell import ShellAgent
+from .client import Client, open_client
+from .engines.interface import Engine
+from .engines.process import ProcessEngine
+from .link.dial import dial
+from .protocol.errors import Code, CompassError
+from .protocol.frames import RUNNER_DOOR
+from .runner.folder import claim_folder
+from .runner.options import RunnerOptions
+from .runner.runner import Runner, open_runner
+from .server.hosting import Hosted, ServerOptions, host_server
+from .store.tokens import Identity
+
+EngineFactory = Callable[[Path], Engine]
+
+
+@frozen
+class Local:
+    client: Client
+    hosted: Hosted
+    runner: Runner
+    runner_id: str
+
+
+@asynccontextmanager
+async def open_local(
+    state_dir: Path,
+    options: RunnerOptions | None = None,
+    engine: EngineFactory = ProcessEngine,
+    agents: Mapping[str, Agent] | None = None,
+) -> AsyncIterator[Local]:
+    """Several may share a state folder, and so its database: each takes the first free runner id,
+    and with it whatever a killed one left behind.
+
+    Leaving the block normally stops every session and stores its last entries.
+    """
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        hosted = await enter(host_server(ServerOptions(state_dir=state_dir, lasting=False)))
+        runner_id, folder = await _claim_any(stack, state_dir)
+        runner = await enter(
+            open_runner(
+                evolve(options or RunnerOptions(), runner_id=runner_id),
+                engine(folder / "containers"),
+                agents or {"shell": ShellAgent()},
+                folder / "spool",
+            )
+        )
+        nursery = await enter(open_service_nursery())
+        token = hosted.doors.invite(Identity(runner_id=runner_id))
+        with hosted.server.store.changes.watch("runners") as watch, trio.fail_after(60):
+            nursery.start_soon(runner.connect, partial(dial, hosted.url, RUNNER_DOOR, token))
+            while not hosted.server.router.linked(runner_id):
+                await watch.wait()
+        client = await enter(open_client(hosted.url, hosted.doors.invite(Identity())))
+        yield Local(client, hosted, runner, runner_id)
+        await runner.drain(0)
+
+
+async def _claim_any(stack: AsyncExitStack, state_dir: Path) -> tuple[str, Path]:
+    for number in itertools.count(1):
+        runner_id = f"run-{number}"
+        try:
+            return runner_id, await stack.enter_async_context(claim_folder(state_dir, runner_id))
+        except CompassError as error:
+            if error.code != Code.ALREADY_RUNNING:
+                raise
+    raise AssertionError("unreachable")

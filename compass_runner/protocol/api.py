@@ -1,0 +1,168 @@
+"""What a client asks of a server, beyond the commands that the server passes on as they are."""
+
+from typing import Annotated, get_args
+
+from attrs import Factory, field, frozen
+
+from .calls import StoredEntry
+from .commands import Cancel, Prompt, Provisioned, Reload, Remove, Started, Stop
+from .fields import Count, Done, Id, Name, Range, Request, Value, Variable
+from .frames import Role
+
+
+@frozen
+class NewContainer(Request[Provisioned]):
+    kind = "provision"
+    container_name: Name
+    runner_id: Name | None = None
+
+
+@frozen
+class NewSession(Request[Started]):
+    kind = "start"
+    container_name: Name
+    agent: Name = "shell"
+    env: dict[Variable, Value] = Factory(dict)
+
+
+@frozen
+class Resume(Request[Started]):
+    kind = "resume"
+    session_id: Name
+    container_name: Name | None = None
+
+
+@frozen
+class SessionInfo:
+    """A session as the server sees it.
+
+    `state` is the runner's `STARTING`, `READY`, `WORKING` or `ERRORED`; or `STOPPED`; or
+    `UNREACHABLE` while a runner that holds it does not answer.
+    """
+
+    session_id: str
+    container_name: str
+    state: str
+    runner_id: str
+    agent: str
+    entries: int
+
+
+@frozen
+class SessionList:
+    statuses: tuple[SessionInfo, ...]
+
+
+@frozen
+class ListSessions(Request[SessionList]):
+    """One session; or every live one and the `recent` newest of the rest."""
+
+    kind = "status"
+    session_id: Name | None = None
+    recent: Annotated[int, Range(0, 10_000)] = 50
+
+
+@frozen
+class TranscriptPage:
+    entries: tuple[StoredEntry, ...]
+    more: bool
+    # Whether a runner holds the session, so that more may yet come.
+    live: bool
+
+
+@frozen
+class ReadTranscript(Request[TranscriptPage]):
+    """With `wait`, an empty page comes only after some seconds, or once the session is not live.
+
+    With `turn_id`, entries from before that turn's prompt are skipped.
+    """
+
+    kind = "read_transcript"
+    session_id: Name
+    after_seq: Count = 0
+    wait: bool = False
+    turn_id: Id | None = None
+
+
+@frozen
+class TurnEnd:
+    """How a turn ended. `exit_code` is `None` unless a process ran it and exited by itself."""
+
+    stop_reason: str
+    exit_code: int | None = None
+    message: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.stop_reason == "end_turn" and not self.exit_code
+
+
+@frozen
+class TurnState:
+    end: TurnEnd | None = None
+
+
+@frozen
+class WaitTurn(Request[TurnState]):
+    """Answered when the turn has ended, or after some seconds with no `end`."""
+
+    kind = "wait_turn"
+    session_id: Name
+    turn_id: Id
+
+
+@frozen
+class Pruned:
+    sessions: int
+
+
+@frozen
+class Prune(Request[Pruned]):
+    """Delete the sessions, with their transcripts, that have been over for this long."""
+
+    kind = "prune"
+    older_than_seconds: Count
+
+
+@frozen
+class Versioned:
+    version: int
+
+
+@frozen
+class PushConfig(Request[Versioned]):
+    kind = "push_config"
+    archive: str = field(repr=False)
+
+
+@frozen
+class SetSecret(Request[Versioned]):
+    kind = "set_secret"
+    name: Variable
+    value: Value = field(repr=False)
+
+
+@frozen
+class RemoveSecret(Request[Done]):
+    kind = "remove_secret"
+    name: Variable
+
+
+@frozen
+class SecretNames:
+    names: tuple[str, ...]
+
+
+@frozen
+class ListSecrets(Request[SecretNames]):
+    kind = "list_secrets"
+
+
+SessionRequest = NewContainer | NewSession | Resume | Prompt | Cancel | Stop | Reload | Remove
+ReadRequest = ListSessions | ReadTranscript | WaitTurn
+TenantRequest = Prune | PushConfig | SetSecret | RemoveSecret | ListSecrets
+
+CLIENT = Role("call_id", "request_id", ())
+CLIENTS_SERVER = Role(
+    "request_id", "call_id", get_args(SessionRequest | ReadRequest | TenantRequest)
+)

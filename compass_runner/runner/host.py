@@ -1,0 +1,242 @@
+"""Containers and sessions, and what each command does to them.
+
+`one-transition`: whatever changes a container holds its lock. A command that names a session
+resolves it to a container, takes that lock, and looks again.
+
+`arrival-order`: no method here has a checkpoint before it joins its container's line.
+"""
+
+import logging
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterable
+from contextlib import ExitStack, asynccontextmanager, suppress
+
+import trio
+
+from ..engines.interface import Container
+from ..protocol import commands
+from ..protocol.errors import Code, CompassError
+from ..protocol.fields import Done
+from ..protocol.limits import MAX_QUEUED_TURNS, MAX_UNANSWERED
+from .launcher import Launcher
+from .locks import ContainerLocks
+from .provisioner import DESTROY_TIMEOUT, Provisioner
+from .segments import Header
+from .sessions import Session, Sessions, Transition
+from .spool import Spool
+from .supplies import Supplies
+
+log = logging.getLogger(__name__)
+
+_SYNC_TIMEOUT = 30
+
+
+class Host:
+    def __init__(
+        self, provisioner: Provisioner, launcher: Launcher, supplies: Supplies, spool: Spool
+    ) -> None:
+        self._provisioner = provisioner
+        self._launcher = launcher
+        self._supplies = supplies
+        self._spool = spool
+        # Prompts that wait for a lock, by session; and those of them that a `cancel` has covered.
+        # The marks outlive a link, since such a prompt is sent again and its `cancel` is not.
+        self._waiting_turns: dict[str, set[str]] = {}
+        self._cancelled_turns: OrderedDict[str, None] = OrderedDict()
+        self._ring_config, self.config_signals = trio.open_memory_channel[None](1)
+        self.containers: dict[str, Container] = {}
+        self.sessions = Sessions()
+        self.locks = ContainerLocks()
+        self.draining = False
+
+    def recover(self, containers: Iterable[Container], died: Iterable[Header]) -> None:
+        """Take over from an earlier runner. The sessions that died with it are `ERRORED`."""
+        self.containers = {container.name: container for container in containers}
+        for header in died:
+            if container := self.containers.get(header.container_name):
+                self.sessions.add(Session(header.session_id, container, header.agent))
+
+    async def provision(self, command: commands.Provision) -> commands.Provisioned:
+        name = command.container_name
+        with self._provisioner.admit(name) as ticket:
+            async with self.locks.hold(name):
+                if name not in self.containers:
+                    self._check_open()
+                    self.containers[name] = await self._provisioner.build(command, ticket)
+        return commands.Provisioned(name)
+
+    async def start(self, command: commands.Start) -> commands.Started:
+        name, session_id = command.container_name, command.session
+        if self.sessions.will_be_live(session_id) and self.sessions.home(session_id) != name:
+            raise _already_running(session_id, self.sessions.home(session_id))
+        with self.sessions.expect(session_id, name, begins=True) as transition:
+            async with self.locks.hold(name):
+                if (container := self.containers.get(name)) is None:
+                    raise CompassError(Code.NOT_FOUND, f"no container {name}; provision it first")
+                for earlier in transition.earlier:  # It is on its way out of another container.
+                    await earlier.done.wait()
+                for old in (self.sessions.in_container(name), self.sessions.get(session_id)):
+                    if old is not None and old.live:
+                        raise _already_running(old.id, old.container.name)
+                    if old is not None and old.lifetime is not None:
+                        await old.lifetime.stop("error")  # It may still be going down.
+                self._check_open()
+                self._launcher.check(command.agent)
+                self._launcher.check_capacity()
+                session = Session(session_id, container, command.agent, command.env)
+                resume = command.resume_session_id is not None
+                await self._launcher.launch(session, transition, resume=resume)
+                self.sessions.add(session)
+        self._refresh_if_behind(session)
+        return commands.Started(session_id)
+
+    async def prompt(self, command: commands.Prompt, turn_id: str) -> commands.Prompted:
+        session_id = command.session_id
+        if len(self._waiting_turns.get(session_id, ())) >= 4 * MAX_QUEUED_TURNS:
+            raise CompassError(Code.RESOURCE_EXHAUSTED, "too many prompts are waiting; retry later")
+        self._waiting_turns.setdefault(session_id, set()).add(turn_id)
+        try:
+            async with self._hold_session(session_id) as session:
+                if session is None:
+                    raise _no_session(session_id)
+                if session.lifetime is None or not session.live:
+                    raise CompassError(
+                        Code.FAILED_PRECONDITION, f"session {session_id} is ERRORED; resume it"
+                    )
+                self._check_open()
+                cancelled = turn_id in self._cancelled_turns
+                receipt = session.lifetime.submit(turn_id, command, cancelled=cancelled)
+        finally:
+            self._waiting_turns[session_id].remove(turn_id)
+            if not self._waiting_turns[session_id]:
+                del self._waiting_turns[session_id]
+        # The turn is queued, so from here a cancellation must not keep it out of the ledger.
+        with trio.move_on_after(_SYNC_TIMEOUT, shield=True):
+            await receipt.settled.wait()
+            if receipt.refusal is not None:
+                raise CompassError(receipt.refusal.code, receipt.refusal.message)
+            return commands.Prompted(turn_id)
+        raise CompassError(
+            Code.INTERNAL, "the runner's disk is stuck; the turn runs if it recovers"
+        )
+
+    def cancel(self, command: commands.Cancel) -> Done:
+        if self.sessions.status(command.session_id) is None:
+            raise _no_session(command.session_id)
+        self._cancelled_turns.update(dict.fromkeys(self._waiting_turns.get(command.session_id, ())))
+        while len(self._cancelled_turns) > 2 * MAX_UNANSWERED:
+            self._cancelled_turns.popitem(last=False)
+        if (session := self.sessions.get(command.session_id)) and session.lifetime:
+            session.lifetime.cancel_turns()
+        return Done()
+
+    async def stop(self, command: commands.Stop) -> Done:
+        if (name := self.sessions.home(command.session_id)) is not None:
+            with self.sessions.expect(command.session_id, name, begins=False):
+                async with self._hold_session(command.session_id) as session:
+                    if session is not None:
+                        await self._stop_locked(session)
+        return Done()
+
+    async def reload(self, command: commands.Reload) -> commands.Started:
+        if (name := self.sessions.home(command.session_id)) is None:
+            raise _no_session(command.session_id)
+        with self.sessions.expect(command.session_id, name, begins=True) as transition:
+            async with self._hold_session(command.session_id) as session:
+                if session is None:
+                    raise _no_session(command.session_id)
+                await self.reload_locked(session, transition)
+        self._refresh_if_behind(session)
+        return commands.Started(session.id)
+
+    async def reload_locked(self, session: Session, transition: Transition) -> None:
+        """`no-self-deadlock`: reload without taking the lock, for callers that hold it already."""
+        self._check_open()
+        self._launcher.check(session.agent)
+        if not session.live:
+            self._launcher.check_capacity()
+        session.launching = True
+        try:
+            if session.lifetime is not None:
+                await session.lifetime.stop("reload")
+            session.lifetime = None
+            await self._launcher.launch(session, transition, resume=True)
+        finally:
+            session.launching = False
+
+    async def remove(self, command: commands.Remove) -> Done:
+        name = command.container_name
+        self._provisioner.abort_waiting(name)
+        with ExitStack() as leaving:
+            for session_id in self.sessions.bound_for(name):
+                leaving.enter_context(self.sessions.expect(session_id, name, begins=False))
+            async with self.locks.hold(name):
+                if session := self.sessions.in_container(name):
+                    await self._stop_locked(session)
+                if container := self.containers.get(name):
+                    with trio.move_on_after(DESTROY_TIMEOUT, shield=True) as teardown:
+                        await container.destroy()
+                    if teardown.cancelled_caught:
+                        raise CompassError(Code.INTERNAL, f"{name} is not yet deleted; try again")
+                    del self.containers[name]
+        return Done()
+
+    def status(self, command: commands.Status) -> commands.Statuses:
+        if command.session_id is None:
+            return commands.Statuses(self.sessions.statuses())
+        if (status := self.sessions.status(command.session_id)) is None:
+            raise _no_session(command.session_id)
+        return commands.Statuses((status,))
+
+    async def rotate_secrets(self, signal: commands.SecretsVersion) -> None:
+        async with self._hold_session(signal.session_id) as session:
+            if session and session.lifetime and session.secrets_version != signal.version:
+                session.lifetime.env = await self._supplies.put_secrets(session)
+
+    def config_changed(self) -> None:
+        self._supplies.config_stale = True
+        self._wake_config_worker()
+
+    def _refresh_if_behind(self, session: Session) -> None:
+        # A pass that ran while it was launching will have passed it by.
+        if session.config_version != self._supplies.config_version:
+            self._wake_config_worker()
+
+    def _wake_config_worker(self) -> None:
+        with suppress(trio.WouldBlock):  # A pass is due already, and will see the newest version.
+            self._ring_config.send_nowait(None)
+
+    @asynccontextmanager
+    async def _hold_session(self, session_id: str) -> AsyncIterator[Session | None]:
+        name = self.sessions.home(session_id)
+        while name is not None:
+            async with self.locks.hold(name):
+                session = self.sessions.get(session_id)
+                if session is None or session.container.name == name:
+                    yield session
+                    return
+            name = session.container.name
+        yield None
+
+    async def _stop_locked(self, session: Session) -> None:
+        if session.lifetime is not None:
+            await session.lifetime.stop("stopped")
+        self.sessions.forget(session)
+        with trio.move_on_after(5, shield=True):
+            try:
+                await self._supplies.take_secrets_back(session)
+            except OSError as error:  # A full disk must not make `stop` fail.
+                log.warning("secrets are left in %s: %s", session.container.name, error)
+
+    def _check_open(self) -> None:
+        if self.draining:
+            raise CompassError(Code.UNAVAILABLE, "the runner is shutting down")
+        self._spool.check_writable()
+
+
+def _no_session(session_id: str) -> CompassError:
+    return CompassError(Code.NOT_FOUND, f"no live session {session_id}")
+
+
+def _already_running(session_id: str, name: str | None) -> CompassError:
+    return CompassError(Code.ALREADY_RUNNING, f"session {session_id} is live in {name}")

@@ -1,0 +1,123 @@
+"""Begins a lifetime: drain, bind, history, config and secrets, and only then the agent."""
+
+from collections.abc import Mapping
+
+import trio
+
+from ..agents.interface import Agent
+from ..protocol.calls import BindLifetime
+from ..protocol.errors import Code, CompassError, as_refusal
+from .lifetime import Lifetime
+from .options import RunnerOptions
+from .sessions import Session, Transition
+from .spool import Spool, Tape
+from .supplies import Supplies
+from .uplink import Uplink
+
+DRAIN_TIMEOUT = 60
+
+
+class Launcher:
+    def __init__(
+        self,
+        agents: Mapping[str, Agent],
+        spool: Spool,
+        uplink: Uplink,
+        supplies: Supplies,
+        options: RunnerOptions,
+        nursery: trio.Nursery,
+    ) -> None:
+        self._agents = agents
+        self._spool = spool
+        self._uplink = uplink
+        self._supplies = supplies
+        self._options = options
+        self._nursery = nursery
+        self._launching = 0
+        self.running: set[Lifetime] = set()
+
+    def check(self, agent: str) -> None:
+        """Refuse now what would fail later, before anything is bound."""
+        if agent not in self._agents:
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                f"this runner has no agent {agent!r}; it has {', '.join(sorted(self._agents))}",
+            )
+        self._spool.check_writable()
+
+    def check_capacity(self) -> None:
+        limit = self._options.max_sessions
+        if limit is not None and len(self.running) + self._launching >= limit:
+            raise CompassError(
+                Code.RESOURCE_EXHAUSTED,
+                f"this runner has its {limit} sessions; stop one, or raise --max-sessions",
+            )
+
+    async def launch(self, session: Session, transition: Transition, *, resume: bool) -> None:
+        """Give the session a running agent, or raise and leave none.
+
+        The caller holds the container's lock and has made every check that could refuse, which
+        is `bind-after-accept`: a bind moves the base, and would leave a hole in the transcript
+        of a lifetime that is still running.
+        """
+        self._launching += 1
+        try:
+            if resume:
+                await self._drain(session.id, transition)
+                bind = BindLifetime(session.container.name, session.id)
+                await self._uplink.call(bind, "bind the session")
+            tape = self._spool.new_tape(session.id, session.container.name, session.agent)
+            lifetime, config_version = await self._prepare(session, tape, resume)
+        finally:
+            self._launching -= 1
+        self.running.add(lifetime)
+        self._nursery.start_soon(self._run, lifetime)
+        try:
+            await lifetime.launched()
+        except BaseException as error:
+            await lifetime.stop("error")
+            if resume and isinstance(error, Exception):
+                tape.begin()  # The bind took a hold, which only a `lifetime_end` gives back.
+            raise
+        tape.begin()
+        session.lifetime, session.config_version = lifetime, config_version
+        session.refresh_owed = False
+        # So that a runner killed right after answering still knows the session when it is back.
+        with trio.move_on_after(5, shield=True):
+            await tape.synced()
+
+    async def _drain(self, session_id: str, transition: Transition) -> None:
+        """`drain-before-bind`: an old entry stored after the bind would get the new base."""
+        if session_id not in self._spool.tapes:
+            return
+        with trio.move_on_after(DRAIN_TIMEOUT), transition.drain:
+            await self._spool.drained(session_id)
+            return
+        if transition.drain.cancelled_caught:
+            raise CompassError(Code.ABORTED, "stopped while its last entries were being stored")
+        raise CompassError(
+            Code.UNAVAILABLE, "the server has not yet stored the session's last entries; retry"
+        )
+
+    async def _prepare(self, session: Session, tape: Tape, resume: bool) -> tuple[Lifetime, int]:
+        tape.add({"type": "lifetime_start", "agent": session.agent, "resumed": resume})
+        session.given["COMPASS_SESSION"] = session.id
+        try:
+            if resume:
+                await self._supplies.put_history(session)
+            config_version = await self._supplies.put_config(session)
+            env = await self._supplies.put_secrets(session)
+        except Exception as error:
+            refusal = as_refusal(error, "preparing the container")
+            if resume:
+                tape.end("error", refusal.message)
+                tape.begin()
+            raise refusal from None
+        agent, grace = self._agents[session.agent], self._options.stop_grace
+        return Lifetime(agent, session.container, tape, session.masker, env, grace), config_version
+
+    async def _run(self, lifetime: Lifetime) -> None:
+        try:
+            await lifetime.run()
+        finally:
+            self.running.remove(lifetime)

@@ -1,0 +1,58 @@
+"""Takes secrets out of text before it is spooled."""
+
+import json
+import re
+from collections.abc import Iterable
+
+MASK = "***"
+
+
+class Masker:
+    """Knows every value a session has had: a rotated secret may still be printed."""
+
+    def __init__(self) -> None:
+        self._forms: set[str] = set()
+        self._pattern: re.Pattern[str] | None = None
+
+    def learn(self, values: Iterable[str]) -> None:
+        for value in values:
+            # `echo $SECRET` drops the white space around a value, and a terminal adds CRs.
+            for plain in (value, value.strip(), value.replace("\n", "\r\n")):
+                for ascii_only in (True, False):
+                    escaped = json.dumps(plain, ensure_ascii=ascii_only)[1:-1]
+                    self._forms |= {plain, escaped, escaped.replace("/", "\\/")}
+        self._forms.discard("")
+        if self._forms:
+            longest_first = sorted(self._forms, key=len, reverse=True)
+            self._pattern = re.compile("|".join(map(re.escape, longest_first)))
+
+    def mask(self, text: str) -> str:
+        return text if self._pattern is None else self._pattern.sub(MASK, text)
+
+    def mask_all(self, value: object) -> object:
+        """JSON data with every string masked."""
+        if self._pattern is None:
+            return value
+        if isinstance(value, dict):
+            return {self.mask(key): self.mask_all(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.mask_all(each) for each in value]
+        return self.mask(value) if isinstance(value, str) else value
+
+    def split(self, text: str) -> tuple[str, str]:
+        """For a stream: what is safe to record, masked, and an end that may begin a secret."""
+        if self._pattern is None:
+            return text, ""
+        cut = min(_unfinished(text, form) for form in self._forms)
+        for match in self._pattern.finditer(text):
+            if match.start() < cut < match.end():
+                cut = match.start()
+        return self.mask(text[:cut]), text[cut:]
+
+
+def _unfinished(text: str, form: str) -> int:
+    """Where the longest end of `text` that is only a beginning of `form` starts."""
+    at = text.find(form[0], max(0, len(text) - len(form) + 1))
+    while at != -1 and not form.startswith(text[at:]):
+        at = text.find(form[0], at + 1)
+    return len(text) if at == -1 else at

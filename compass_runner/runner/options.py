@@ -1,0 +1,18 @@
+"""What a runner's operator decides."""
+
+from attrs import frozen
+
+from ..protocol.limits import MiB
+
+
+@frozen(kw_only=True)
+class RunnerOptions:
+    runner_id: str = "local"
+    max_provisions: int = 8
+    max_sessions: int | None = None
+    # Seconds between TERM and KILL.
+    stop_grace: float = 10
+    # A `sh` script, run in each new container as the last part of its provision.
+    setup: str | None = None
+    # Unacknowledged bytes of one session's transcript at which reading from its agent pauses.
+    spool_limit: int = 64 * MiB

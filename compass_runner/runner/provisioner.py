@@ -1,0 +1,103 @@
+"""`provision-cap`: only so many containers are built at once, and nothing else waits for that."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import trio
+
+from ..agents.script import run_script
+from ..engines.interface import Container, Engine
+from ..protocol.commands import Provision
+from ..protocol.errors import Code, CompassError, as_refusal
+from ..protocol.limits import MAX_WAITING_PROVISIONS
+from .options import RunnerOptions
+
+log = logging.getLogger(__name__)
+
+DESTROY_TIMEOUT = 120
+
+
+class Provisioner:
+    def __init__(self, engine: Engine, options: RunnerOptions) -> None:
+        self._engine = engine
+        self._options = options
+        self._slots = trio.CapacityLimiter(options.max_provisions)
+        self._tickets: dict[str, set[trio.CancelScope]] = {}
+        self._admitted = 0
+
+    @property
+    def running(self) -> int:
+        return self._slots.borrowed_tokens
+
+    @property
+    def waiting(self) -> int:
+        return self._admitted - self.running
+
+    @contextmanager
+    def admit(self, name: str) -> Iterator[trio.CancelScope]:
+        """Count a provision from its arrival. The ticket is the scope of its wait for a slot."""
+        if self.waiting >= MAX_WAITING_PROVISIONS:
+            raise CompassError(
+                Code.RESOURCE_EXHAUSTED, f"{self.waiting} provisions are waiting; retry later"
+            )
+        ticket = trio.CancelScope()
+        self._tickets.setdefault(name, set()).add(ticket)
+        self._admitted += 1
+        try:
+            yield ticket
+        finally:
+            self._admitted -= 1
+            self._tickets[name].remove(ticket)
+            if not self._tickets[name]:
+                del self._tickets[name]
+
+    def abort_waiting(self, name: str) -> None:
+        """Let no provision of this container that has arrived so far wait for a slot."""
+        for ticket in self._tickets.get(name, ()):
+            ticket.cancel()
+
+    async def build(self, command: Provision, ticket: trio.CancelScope) -> Container:
+        """Make the container in a slot. If this fails or is cancelled, nothing is left.
+
+        The caller holds the container's lock already. The other way round, provisions of one
+        container would fill every slot while they waited for each other.
+        """
+        try:
+            self._slots.acquire_nowait()
+        except trio.WouldBlock:
+            with ticket:
+                await self._slots.acquire()
+            if ticket.cancelled_caught:
+                raise CompassError(Code.ABORTED, "removed while it waited for a slot") from None
+        try:
+            return await self._make(command)
+        finally:
+            self._slots.release()
+
+    async def _make(self, command: Provision) -> Container:
+        container = await self._engine.create(command.container_name)
+        try:
+            await self._set_up(container)
+            await container.commit()
+        except BaseException:
+            await _roll_back(container)
+            raise
+        return container
+
+    async def _set_up(self, container: Container) -> None:
+        if self._options.setup:
+            code, output = await run_script(container, self._options.setup, {}, grace=0)
+            if code != 0:
+                raise CompassError(
+                    Code.FAILED_PRECONDITION,
+                    f"the --setup command exited with status {code}: {output.strip()}",
+                )
+
+
+async def _roll_back(container: Container) -> None:
+    with trio.move_on_after(DESTROY_TIMEOUT, shield=True):
+        try:
+            await container.destroy()
+        except Exception as error:  # The provision's own error is the one to report.
+            log.warning("%s", as_refusal(error, f"rolling back {container.name}"))

@@ -1,0 +1,48 @@
+"""An agent's way onto its tape: masked, and in entries of a modest size."""
+
+from ..agents.interface import Recorder, TextSink
+from ..protocol.limits import KiB
+from .masking import Masker
+from .spool import Tape
+
+_MAX_TEXT = 16 * KiB  # Characters in one entry.
+# Fields that we or the server made up. A short secret must not garble them.
+_OURS = ("turn_id", "stream")
+
+
+class TapeRecorder(Recorder):
+    def __init__(self, tape: Tape, masker: Masker) -> None:
+        self._tape = tape
+        self._masker = masker
+
+    async def room(self) -> None:
+        await self._tape.room()
+
+    def record(self, type: str, *, checkpoint: bool = False, **fields: object) -> None:
+        entry: dict[str, object] = {"type": type}
+        for name, value in fields.items():
+            entry[name] = value if name in _OURS else self._masker.mask_all(value)
+        self._tape.add(entry, checkpoint=checkpoint)
+
+    def text(self, type: str, **fields: object) -> TextSink:
+        return _Text(self._tape, self._masker, {"type": type, **fields})
+
+
+class _Text(TextSink):
+    def __init__(self, tape: Tape, masker: Masker, fields: dict[str, object]) -> None:
+        self._tape = tape
+        self._masker = masker
+        self._fields = fields
+        self._held = ""
+
+    def write(self, text: str) -> None:
+        safe, self._held = self._masker.split(self._held + text)
+        self._add(safe)
+
+    def close(self) -> None:
+        held, self._held = self._held, ""
+        self._add(self._masker.mask(held))
+
+    def _add(self, text: str) -> None:
+        for at in range(0, len(text), _MAX_TEXT):
+            self._tape.add({**self._fields, "text": text[at : at + _MAX_TEXT]})

@@ -1,0 +1,76 @@
+"""The config worker: reloads the sessions whose config is behind, each at its own pace."""
+
+import logging
+
+import trio
+
+from ..protocol.commands import State
+from ..protocol.errors import as_refusal
+from .host import Host
+from .sessions import Session
+from .supplies import Supplies
+
+log = logging.getLogger(__name__)
+
+_RELOAD_TIMEOUT = 300
+_RETRY_AFTER = 5
+
+
+class ConfigWorker:
+    """Lives as long as one link."""
+
+    def __init__(self, host: Host, supplies: Supplies) -> None:
+        self._host = host
+        self._supplies = supplies
+        self._legs: set[Session] = set()
+
+    async def run(self) -> None:
+        self._host.config_changed()  # A signal may have been missed while the link was down.
+        async with trio.open_nursery() as nursery:
+            async for _ in self._host.config_signals:
+                try:
+                    await self._supplies.fetch_config()
+                except Exception as error:
+                    log.warning("%s", as_refusal(error, "the config refresh").message)
+                    await trio.sleep(_RETRY_AFTER)
+                    self._host.config_changed()
+                    continue
+                # A pass does not wait for its legs: one long turn would hold up the next version.
+                for session in self._host.sessions:
+                    if self._behind(session) and session not in self._legs:
+                        self._legs.add(session)
+                        nursery.start_soon(self._leg, session)
+
+    def _behind(self, session: Session) -> bool:
+        return (
+            self._host.sessions.get(session.id) is session
+            and (session.live or session.refresh_owed)
+            and session.config_version != self._supplies.config_version
+        )
+
+    async def _leg(self, session: Session) -> None:
+        try:
+            while self._behind(session):
+                if session.lifetime is not None:
+                    await session.lifetime.idle()  # Without the lock, so that `stop` gets through.
+                # A command that is about to stop or restart it goes first.
+                await self._host.sessions.settled(session.id)
+                async with self._host.locks.hold(session.container.name):
+                    busy = session.state == State.WORKING or self._host.sessions.expects(session.id)
+                    if self._behind(session) and not busy:
+                        await self._reload(session)
+        except Exception as error:
+            refusal = as_refusal(error, "the config refresh")
+            log.warning("session %s did not get the new config: %s", session.id, refusal.message)
+        finally:
+            self._legs.remove(session)
+
+    async def _reload(self, session: Session) -> None:
+        """Launching puts the config in place, and advances the version only if it succeeds."""
+        session.refresh_owed = True
+        name = session.container.name
+        with (
+            trio.fail_after(_RELOAD_TIMEOUT),
+            self._host.sessions.expect(session.id, name, begins=True) as transition,
+        ):
+            await self._host.reload_locked(session, transition)

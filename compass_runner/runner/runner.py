@@ -1,0 +1,215 @@
+"""A whole runner: the parts that outlive every link, and the tasks of one link."""
+
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import trio
+from attrs import frozen
+
+from .._nursery import open_service_nursery
+from ..agents.interface import Agent
+from ..engines.interface import Engine
+from ..link.calls import new_id
+from ..link.errors import DialFailed, LinkError, PeerSilent, Replaced, TokenRefused
+from ..link.link import Link
+from ..link.redial import Dial, redial
+from ..link.transport import Transport
+from ..protocol import frames
+from ..protocol.calls import Enroll
+from ..protocol.commands import Stop
+from ..protocol.errors import Code, CompassError
+from .disk import Disk
+from .dispatcher import Dispatcher
+from .host import Host
+from .launcher import Launcher
+from .ledger import Ledger
+from .options import RunnerOptions
+from .provisioner import Provisioner
+from .refresh import ConfigWorker
+from .spool import Spool
+from .supplies import Supplies
+from .uplink import CALL_TIMEOUT, Uplink
+from .uploader import Uploader
+
+log = logging.getLogger(__name__)
+
+FEATURES = ("batch", "secrets", "config")
+_LAST_UPLOAD = 5
+_ENROLL_REFUSALS: dict[Code, type[LinkError]] = {
+    Code.PERMISSION_DENIED: TokenRefused,
+    Code.ALREADY_RUNNING: Replaced,
+}
+
+
+@frozen
+class RunnerStatistics:
+    """A snapshot. When no link is up, all that belongs to commands is zero."""
+
+    containers: int
+    lifetimes: int
+    commands_running: int
+    results_recorded: int
+    locks_in_use: int
+    provisions_running: int
+    provisions_waiting: int
+    unsent_entries: int
+
+
+class Runner:
+    """Made by `open_runner`."""
+
+    def __init__(
+        self,
+        options: RunnerOptions,
+        engine: Engine,
+        agents: Mapping[str, Agent],
+        spool: Spool,
+        lifetimes: trio.Nursery,
+    ) -> None:
+        self._options = options
+        self._agent_names = tuple(agents)
+        self._spool = spool
+        self._boot_id = new_id()
+        self._ledger = Ledger()
+        self._uplink = Uplink()
+        self._supplies = Supplies(self._uplink, spool.disk)
+        self._provisioner = Provisioner(engine, options)
+        self._launcher = Launcher(agents, spool, self._uplink, self._supplies, options, lifetimes)
+        self._host = Host(self._provisioner, self._launcher, self._supplies, spool)
+        self._linked = False
+
+    async def connect(self, dial: Dial, *, once: bool = False) -> None:
+        """Serve a server, redialling until cancelled; or, with `once`, until the link ends.
+
+        Raises `TokenRefused` or `Replaced`, and with `once` any other `LinkError` too.
+        """
+        if not once:
+            await redial(dial, self.serve)
+        async with dial() as transport:
+            await self.serve(transport)
+
+    async def serve(self, transport: Transport) -> None:
+        """Serve one link. Returns after a clean close, and otherwise raises its `LinkError`."""
+        if self._linked:
+            raise trio.BusyResourceError("a runner has one link at a time")
+        link = Link(transport, frames.RUNNER)
+        self._uplink.connected(link)
+        self._linked = True
+        try:
+            await Dispatcher(link, self._host, self._ledger).run(partial(self._accompany, link))
+        finally:
+            self._linked = False
+
+    async def _accompany(self, link: Link) -> None:
+        try:
+            await self._enroll(link)
+        except LinkError as cause:
+            link.fail(cause)
+            return
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(Uploader(self._spool, link).run)
+            nursery.start_soon(ConfigWorker(self._host, self._supplies).run)
+
+    async def _enroll(self, link: Link) -> None:
+        enroll = Enroll(
+            self._options.runner_id,
+            self._boot_id,
+            FEATURES,
+            tuple(self._host.containers),
+            self._host.sessions.statuses(),
+            spooled=tuple(self._spool.tapes),
+            agents=self._agent_names,
+            max_sessions=self._options.max_sessions,
+        )
+        try:
+            with trio.fail_after(CALL_TIMEOUT):
+                reply = await link.call(enroll)
+        except trio.TooSlowError:
+            raise PeerSilent(f"no answer to enroll in {CALL_TIMEOUT} s") from None
+        except CompassError as error:
+            kind = _ENROLL_REFUSALS.get(error.code, DialFailed)
+            raise kind(f"the server refused to enroll us: {error.message}") from None
+        features = frozenset(reply.features).intersection(FEATURES)
+        if "batch" in features:
+            link.allow_batches()
+        for session_id in reply.disowned:
+            for tape in self._spool.tapes.get(session_id, ()):
+                tape.lose("the server has given it up as lost")
+        self._uplink.enrolled(features)
+        log.info("enrolled as %s", self._options.runner_id)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new work, give running turns `seconds` to end, stop every session, and upload.
+
+        Takes at most that long, plus the stop grace, plus five seconds. The rest stays spooled.
+        """
+        self._host.draining = True
+        with trio.move_on_after(seconds):
+            for lifetime in list(self._launcher.running):
+                await lifetime.idle()
+        with trio.move_on_after(self._options.stop_grace + _LAST_UPLOAD):
+            async with trio.open_nursery() as nursery:
+                for status in self._host.sessions.statuses():
+                    nursery.start_soon(self._stop, status.session_id)
+            with trio.move_on_after(_LAST_UPLOAD):
+                for session_id in list(self._spool.tapes):
+                    if self._linked:
+                        await self._spool.drained(session_id)
+
+    async def _stop(self, session_id: str) -> None:
+        try:
+            await self._host.stop(Stop(session_id))
+        except CompassError as error:
+            log.warning("%s", error.message)
+
+    async def _kill_when_cancelled(self) -> None:
+        # Teardowns are shielded for as long as the grace. Killing cuts them all short.
+        try:
+            await trio.sleep_forever()
+        finally:
+            async with trio.open_nursery() as nursery:
+                for lifetime in self._launcher.running:
+                    nursery.start_soon(lifetime.kill)
+
+    def statistics(self) -> RunnerStatistics:
+        tapes = [tape for line in self._spool.tapes.values() for tape in line]
+        return RunnerStatistics(
+            containers=len(self._host.containers),
+            lifetimes=len(self._launcher.running),
+            commands_running=self._ledger.running,
+            results_recorded=self._ledger.recorded,
+            locks_in_use=len(self._host.locks),
+            provisions_running=self._provisioner.running,
+            provisions_waiting=self._provisioner.waiting,
+            unsent_entries=sum(tape.written - tape.acked for tape in tapes),
+        )
+
+
+@asynccontextmanager
+async def open_runner(
+    options: RunnerOptions,
+    engine: Engine,
+    agents: Mapping[str, Agent],
+    spool_folder: Path,
+    disk: Disk | None = None,
+) -> AsyncIterator[Runner]:
+    """Recover what an earlier runner left, and be ready to connect.
+
+    Leaving the block kills every agent at once; `drain` first to be gentle. Containers stay.
+    """
+    spool = None
+    try:
+        async with open_service_nursery() as writers, open_service_nursery() as lifetimes:
+            spool = Spool(spool_folder, disk or Disk(), options.spool_limit, writers)
+            runner = Runner(options, engine, agents, spool, lifetimes)
+            died = await spool.recover()
+            runner._host.recover(await engine.recover(), died)
+            lifetimes.start_soon(runner._kill_when_cancelled)
+            yield runner
+    finally:
+        if spool is not None:
+            with trio.move_on_after(10, shield=True):
+                await spool.write_last()

@@ -1,0 +1,114 @@
+"""Sends the spool to the server, for as long as one link lasts."""
+
+import json
+import logging
+
+import trio
+
+from ..link.link import Link
+from ..protocol import codec
+from ..protocol.calls import CommitTranscript, NewEntry
+from ..protocol.errors import Code, CompassError
+from ..protocol.limits import KiB
+from .segments import Record, Role
+from .spool import Spool, Tape
+from .uplink import CALL_TIMEOUT
+
+log = logging.getLogger(__name__)
+
+_MIN_COMMIT, _MAX_COMMIT = 4 * KiB, 128 * KiB
+_SLOWEST_LINK = 4 * KiB  # A second.
+_FINAL = (Code.PERMISSION_DENIED, Code.INVALID_ARGUMENT)
+
+
+class Uploader:
+    """One task for each session with something to send, and one commit at a time in each."""
+
+    def __init__(self, spool: Spool, link: Link) -> None:
+        self._spool = spool
+        self._link = link
+        self._busy: set[Tape] = set()
+        # What is in the socket's buffer is ahead of the next result, whatever the writer prefers.
+        # So few commits are in flight, and they shrink when the link is slow.
+        self._window = trio.CapacityLimiter(16)
+        self._commit_size = 16 * KiB
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+
+            def upload_soon(tape: Tape) -> None:
+                if tape not in self._busy:
+                    self._busy.add(tape)
+                    nursery.start_soon(self._upload, tape)
+
+            self._spool.on_sendable = upload_soon
+            try:
+                for line in self._spool.tapes.values():
+                    upload_soon(line[0])
+                await trio.sleep_forever()
+            finally:
+                self._spool.on_sendable = None
+
+    async def _upload(self, tape: Tape) -> None:
+        pause = 0.05
+        while tape.acked < tape.written and tape.lost is None:
+            try:
+                async with self._window:
+                    records, size = await tape.read(self._commit_size)
+                    await self._store(tape, records)
+                await tape.acknowledge(len(records), size)
+                pause = 0.05
+            except (ValueError, FileNotFoundError) as damage:
+                tape.lose(f"its spool cannot be read: {damage}")
+            except (CompassError, OSError) as error:
+                if isinstance(error, CompassError) and error.code in _FINAL:
+                    tape.lose(f"the server takes no more of its transcript ({error})")
+                    break
+                if pause == 0.05:
+                    log.warning("retrying a commit of %s: %s", tape.header.session_id, error)
+                await trio.sleep(pause)
+                pause = min(pause * 2, 5)
+        self._busy.remove(tape)
+
+    async def _store(self, tape: Tape, records: list[Record]) -> None:
+        nonce = tape.header.nonce
+        entries = [
+            NewEntry(seq, record.json, f"{nonce}-{seq}", record.checkpoint)
+            for seq, record in enumerate(records, tape.acked + 1)
+        ]
+        if await self._commit(tape, entries) is None:
+            return
+        # The refusal does not say which entry can never be stored, so offer them one by one.
+        for entry, record in zip(entries, records, strict=True):
+            if refusal := await self._commit(tape, [entry]):
+                key = f"{entry.idempotency_key}-marker"
+                marker = NewEntry(entry.entry_seq, _marker(record, refusal), key, False)
+                if refusal := await self._commit(tape, [marker]):
+                    raise refusal
+
+    async def _commit(self, tape: Tape, entries: list[NewEntry]) -> CompassError | None:
+        """Returns an `INVALID_ARGUMENT`, and raises any other error."""
+        commit = CommitTranscript(tape.header.session_id, tuple(entries))
+        began = trio.current_time()
+        with trio.move_on_after(CALL_TIMEOUT + len(entries[0].entry_json) / _SLOWEST_LINK):
+            try:
+                await self._link.call(commit, bulk=True)
+            except CompassError as error:
+                if error.code == Code.INVALID_ARGUMENT:
+                    return error
+                raise
+            size = self._commit_size * (2 if trio.current_time() - began < 0.25 else 0.5)
+            self._commit_size = int(min(max(size, _MIN_COMMIT), _MAX_COMMIT))
+            return None
+        self._commit_size = _MIN_COMMIT
+        raise CompassError(Code.UNAVAILABLE, "the server did not answer")
+
+
+def _marker(record: Record, refusal: CompassError) -> str:
+    """What stands in for a refused entry. An end stays an end, or its turn would never close."""
+    entry = json.loads(record.json)
+    marker = {"type": "unstorable", "was": entry["type"], "message": refusal.message[:500]}
+    if record.role in (Role.TURN_END, Role.LIFETIME_END):
+        kept = ("type", "turn_id", "stop_reason", "exit_code", "reason")
+        marker |= {key: entry[key] for key in kept if key in entry}
+    return codec.dumps(marker)

@@ -1,0 +1,1 @@
+"""The server: two doors, a router to the runners, and what clients can ask of them."""

@@ -1,0 +1,50 @@
+"""The server's port: which paths there are, and which token opens which."""
+
+from functools import partial
+
+from ..link.listen import HttpRequest, HttpResponse, Upgrade
+from ..protocol.errors import CompassError
+from ..protocol.frames import CLIENT_DOOR, RUNNER_DOOR
+from ..protocol.tokens import new_token
+from ..store import tokens
+from ..store.tokens import Identity
+from .server import Server
+
+
+class Doors:
+    """A path is known by its end, so a proxy may keep its prefix or strip it."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._guests: dict[str, Identity] = {}
+
+    def invite(self, identity: Identity) -> str:
+        """A token that is good only for this process, so a kill leaves none behind."""
+        token = new_token(identity.runner_id)
+        self._guests[tokens.digest(token)] = identity
+        return token
+
+    async def route(self, request: HttpRequest) -> HttpResponse | Upgrade:
+        if request.method not in ("GET", "HEAD"):
+            return HttpResponse(405, b"only GET is served\n")
+        if request.path.endswith("/healthz"):
+            return HttpResponse(200, b"ok\n")
+        if not request.path.endswith((RUNNER_DOOR, CLIENT_DOOR)):
+            return HttpResponse(404, b"not found\n")
+        for_runner = request.path.endswith(RUNNER_DOOR)
+        try:
+            identity = await self._identify(request.token)
+        except CompassError:  # Not a 401, which would make a runner give up for good.
+            return HttpResponse(503, b"the server cannot reach its database\n")
+        if identity is None or for_runner != (identity.runner_id is not None):
+            kind, flag = ("runner", "--runner ID") if for_runner else ("client", "--client")
+            fix = f"make one with `compass-runner token create {flag}`"
+            return HttpResponse(401, f"this door needs a valid {kind} token; {fix}\n".encode())
+        serve = self._server.serve_runner if for_runner else self._server.serve_client
+        return Upgrade(partial(serve, identity))
+
+    async def _identify(self, token: str | None) -> Identity | None:
+        if not token:
+            return None
+        guest = self._guests.get(tokens.digest(token))
+        return guest or await self._server.store.read(tokens.identify, token)

@@ -1,0 +1,117 @@
+"""Runs a server on a port, with its database, tokens and address in a state folder."""
+
+import fcntl
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import trio
+from attrs import frozen
+from sqlalchemy import Connection
+
+from .._nursery import open_service_nursery
+from ..link import discovery
+from ..link.listen import serve_http
+from ..protocol.errors import Code, CompassError
+from ..protocol.tokens import new_token
+from ..store import tokens
+from ..store.store import Store, open_store
+from ..store.tokens import Identity
+from .doors import Doors
+from .server import Server, open_server
+
+_FIRST_TOKENS = {
+    discovery.CLIENT_TOKEN: Identity(),
+    discovery.RUNNER_TOKEN: Identity(runner_id="local"),
+}
+
+
+@frozen(kw_only=True)
+class ServerOptions:
+    state_dir: Path
+    host: str = "127.0.0.1"
+    port: int = 0
+    # By default, a SQLite file in the state folder.
+    db: str | None = None
+    keepalive: float = 10
+    lost_after: float = 60
+    # False for a server that lives only as long as one command.
+    lasting: bool = True
+
+    @property
+    def database(self) -> str | Path:
+        return self.db or self.state_dir / "compass.db"
+
+
+@frozen
+class Hosted:
+    url: str
+    server: Server
+    doors: Doors
+
+
+@asynccontextmanager
+async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
+    async with open_store(options.database) as store:
+        await _make_first_tokens(store, options.state_dir)
+        async with (
+            open_server(store, lost_after=options.lost_after) as server,
+            open_service_nursery() as nursery,
+        ):
+            doors = Doors(server)
+            listeners = await _listen(options.host, options.port)
+            url = _url(listeners[0])
+            nursery.start_soon(
+                partial(serve_http, listeners, doors.route, keepalive=options.keepalive)
+            )
+            advert = await trio.to_thread.run_sync(
+                partial(discovery.Advert, options.state_dir, url, lasting=options.lasting)
+            )
+            try:
+                yield Hosted(url, server, doors)
+            finally:
+                with trio.move_on_after(5, shield=True):
+                    await trio.to_thread.run_sync(advert.withdraw)
+
+
+async def _listen(host: str, port: int) -> list[trio.SocketListener]:
+    try:
+        return await trio.open_tcp_listeners(port, host=host)
+    except (OSError, UnicodeError) as error:
+        raise CompassError(
+            Code.FAILED_PRECONDITION,
+            f"cannot listen on {host}:{port}: {error}; choose another address with --listen",
+        ) from None
+
+
+def _url(listener: trio.SocketListener) -> str:
+    host, port = listener.socket.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"ws://[{host}]:{port}" if ":" in host else f"ws://{host}:{port}"
+
+
+async def _make_first_tokens(store: Store, state_dir: Path) -> None:
+    """Make each token file anew unless the database knows the token in it."""
+
+    def lock() -> int:  # Two servers may be starting in one folder.
+        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        fd = os.open(state_dir, os.O_RDONLY)
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        return fd
+
+    def is_known(db: Connection, path: Path) -> bool:
+        return path.exists() and tokens.identify(db, discovery.read_token(path)) is not None
+
+    fd = await trio.to_thread.run_sync(lock)
+    try:
+        for name, identity in _FIRST_TOKENS.items():
+            if not await store.read(is_known, state_dir / name):
+                token = new_token(identity.runner_id)
+                await store.write(tokens.create, token, identity)
+                await trio.to_thread.run_sync(
+                    discovery.write_private, state_dir / name, token + "\n"
+                )
+    finally:
+        os.close(fd)

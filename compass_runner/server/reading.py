@@ -1,0 +1,99 @@
+"""What clients read: states from the runners, transcripts from the store."""
+
+from typing import Any
+
+import trio
+from sqlalchemy import Connection, Row
+
+from ..protocol import api, commands
+from ..protocol.errors import Code, CompassError
+from ..store import archive, sessions, turns
+from ..store.store import Store
+from ..store.tokens import Identity
+from .router import Router
+
+_STATUS_TIMEOUT = 2
+_LONG_POLL = 20
+
+
+class Reading:
+    def __init__(self, store: Store, router: Router) -> None:
+        self._store = store
+        self._router = router
+
+    async def status(self, who: Identity, request: api.ListSessions) -> api.SessionList:
+        if request.session_id is None:
+            rows = await self._store.read(sessions.listed, who.tenant, request.recent)
+        else:
+            rows = [await self._store.read(sessions.get, who.tenant, request.session_id)]
+        answers: dict[str, dict[str, str]] = {}
+
+        async def ask(runner_id: str) -> None:
+            try:
+                found = await self._router.call(runner_id, commands.Status(request.session_id))
+                answers[runner_id] = {each.session_id: each.state for each in found.statuses}
+            except CompassError as error:
+                if error.code == Code.NOT_FOUND:
+                    answers[runner_id] = {}
+
+        with trio.move_on_after(_STATUS_TIMEOUT):
+            async with trio.open_nursery() as nursery:
+                for runner_id in {row.runner_id for row in rows if row.held}:
+                    if self._router.linked(runner_id):
+                        nursery.start_soon(ask, runner_id)
+        return api.SessionList(tuple(_info(row, answers.get(row.runner_id)) for row in rows))
+
+    async def transcript(self, who: Identity, request: api.ReadTranscript) -> api.TranscriptPage:
+        give_up = trio.current_time() + (_LONG_POLL if request.wait else 0)
+        with self._store.changes.watch(f"session:{request.session_id}") as watch:
+            while True:
+                page = await self._store.read(_page, who, request)
+                if page.entries or not page.live or trio.current_time() >= give_up:
+                    return page
+                await watch.wait()
+
+    async def turn(self, who: Identity, request: api.WaitTurn) -> api.TurnState:
+        give_up = trio.current_time() + _LONG_POLL
+        with self._store.changes.watch(f"session:{request.session_id}") as watch:
+            while True:
+                _, turn = await self._store.read(_turn, who, request.session_id, request.turn_id)
+                end = turns.outcome(turn)
+                if end is not None or trio.current_time() >= give_up:
+                    return api.TurnState(end)
+                await watch.wait()
+
+
+def _info(row: Row[Any], live: dict[str, str] | None) -> api.SessionInfo:
+    if not row.held:
+        state = "ERRORED" if row.errored else "STOPPED"
+    elif live is None:
+        state = "UNREACHABLE"
+    else:
+        state = live.get(row.id, "STOPPED" if row.last_seq else "STARTING")
+    return api.SessionInfo(
+        row.id, row.container_name, state, row.runner_id, row.agent, row.last_seq
+    )
+
+
+def _turn(
+    db: Connection, who: Identity, session_id: str, turn_id: str
+) -> tuple[Row[Any], Row[Any]]:
+    session = sessions.get(db, who.tenant, session_id)
+    if (turn := turns.find(db, session_id, turn_id)) is None:
+        raise CompassError(Code.NOT_FOUND, f"session {session_id} has no turn {turn_id!r}")
+    return session, turn
+
+
+def _page(db: Connection, who: Identity, request: api.ReadTranscript) -> api.TranscriptPage:
+    after = request.after_seq
+    if request.turn_id is None:
+        session = sessions.get(db, who.tenant, request.session_id)
+    else:
+        session, turn = _turn(db, who, request.session_id, request.turn_id)
+        if turn.prompt_seq is None:
+            return api.TranscriptPage((), False, live=session.held and turn.outcome is None)
+        after = max(after, turn.prompt_seq - 1)
+        session = sessions.get(db, who.tenant, request.session_id)  # No older than the turn's row.
+    entries = archive.page(db, session.id, after, session.last_seq)
+    more = bool(entries) and entries[-1].entry_seq < session.last_seq
+    return api.TranscriptPage(tuple(entries), more, session.held)

@@ -1,0 +1,82 @@
+"""The calls of one runner's link."""
+
+from sqlalchemy import Connection
+
+from ..protocol import calls
+from ..protocol.errors import Code, CompassError
+from ..protocol.fields import Done
+from ..protocol.frames import Asked
+from ..store import archive, placement, runners, supplies, transcripts
+from ..store.placement import Lease
+from ..store.store import Store
+from .answering import REPLIED
+from .peer import Peer
+from .router import Router
+from .signals import Signals
+
+FEATURES = ("batch", "secrets", "config")
+
+
+class RunnerDoor:
+    def __init__(self, peer: Peer, store: Store, router: Router, signals: Signals) -> None:
+        self._peer = peer
+        self._store = store
+        self._router = router
+        self._signals = signals
+        self._enrolling = False
+        self.lease: Lease | None = None
+
+    async def handle(self, asked: Asked) -> object:
+        if isinstance(asked.body, calls.Enroll):
+            return await self._enroll(asked, asked.body)
+        if (lease := self.lease) is None:
+            raise CompassError(Code.FAILED_PRECONDITION, "enroll first, and wait for the reply")
+        match call := asked.body:
+            case calls.CommitTranscript():
+                await self._store.write(transcripts.commit, lease, call.session_id, call.entries)
+            case calls.BindLifetime():
+                await self._store.write(placement.bind, lease, call.container_name, call.session_id)
+            case calls.FetchTranscript():
+                return await self._store.read(_history, lease, call)
+            case calls.FetchSecrets():
+                return await self._store.read(_secrets, lease, call)
+            case calls.FetchConfig():
+                return await self._store.read(supplies.config, lease.tenant, call.have_version)
+        return Done()
+
+    async def _enroll(self, asked: Asked, hello: calls.Enroll) -> object:
+        identity = self._peer.identity
+        if hello.runner_id != identity.runner_id:
+            raise CompassError(
+                Code.PERMISSION_DENIED,
+                f"this token is for the runner id {identity.runner_id}; use that id, or make a"
+                " token with `compass-runner token create --runner ID`",
+            )
+        if self._enrolling:
+            raise CompassError(Code.FAILED_PRECONDITION, "a link enrolls only once")
+        self._enrolling = True
+        starting = self._router.starting(hello.runner_id)
+        self.lease, known, disowned = await self._store.write(
+            runners.enroll, identity.tenant, hello, starting
+        )
+        features = tuple(each for each in FEATURES if each in hello.features)
+        # The reply is queued first, so that no command reaches a runner that has not heard it.
+        self._peer.link.reply(asked, calls.Enrolled(known, features, disowned))
+        if "batch" in features:
+            self._peer.link.allow_batches()
+        self._router.attach(self._peer, self.lease, hello, features)
+        self._signals.catch_up(hello)
+        self._store.changes.wake(["runners"])
+        return REPLIED
+
+
+def _history(db: Connection, lease: Lease, call: calls.FetchTranscript) -> calls.Page:
+    session = placement.authorize_placed(db, lease, call.container_name, call.session_id)
+    after = max(call.after_seq, session.checkpoint_seq - 1 if call.from_checkpoint else 0)
+    entries = archive.page(db, session.id, after, session.last_seq)
+    return calls.Page(tuple(entries), bool(entries) and entries[-1].entry_seq < session.last_seq)
+
+
+def _secrets(db: Connection, lease: Lease, call: calls.FetchSecrets) -> calls.Secrets:
+    placement.authorize_placed(db, lease, call.container_name, call.session_id)
+    return supplies.read_secrets(db, lease.tenant)

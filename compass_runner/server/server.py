@@ -1,0 +1,149 @@
+"""A whole server, apart from its sockets: it serves whichever transports it is given."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+import trio
+
+from .._nursery import open_service_nursery
+from ..link.errors import PeerSilent
+from ..link.link import Link
+from ..link.transport import CLOSE_REVOKED, Transport
+from ..protocol import api, commands, frames
+from ..protocol.errors import CompassError
+from ..protocol.frames import Asked
+from ..store import tokens
+from ..store.store import Store
+from ..store.tokens import Identity
+from .answering import answer_requests
+from .containers import Containers
+from .flights import Flights
+from .peer import Peer
+from .reading import Reading
+from .router import Router
+from .runner_door import RunnerDoor
+from .sessions import Sessions
+from .signals import Signals
+from .tenancy import Tenancy
+
+log = logging.getLogger(__name__)
+
+_ENROLL_TIMEOUT = 30
+
+
+class Server:
+    """Made by `open_server`."""
+
+    def __init__(self, store: Store, nursery: trio.Nursery, lost_after: float) -> None:
+        self._lost_after = lost_after
+        self._peers: set[Peer] = set()
+        self._flights = Flights(nursery)
+        self.store = store
+        self.router = Router()
+        self._signals = Signals(store, self.router)
+        self._tenancy = Tenancy(store, self._signals)
+        self.containers = Containers(store, self.router)
+        self.sessions = Sessions(store, self.router, self.containers, self._flights)
+        self.reading = Reading(store, self.router)
+
+    async def serve_runner(self, identity: Identity, transport: Transport) -> None:
+        async with self._admit(identity, Link(transport, frames.SERVER)) as peer:
+            door = RunnerDoor(peer, self.store, self.router, self._signals)
+
+            async def expect_enroll() -> None:
+                await trio.sleep(_ENROLL_TIMEOUT)
+                if door.lease is None:
+                    peer.link.fail(PeerSilent(f"no enroll in {_ENROLL_TIMEOUT} s"))
+
+            peer.nursery.start_soon(expect_enroll)
+            await answer_requests(peer.link, peer.nursery, door.handle)
+
+    async def serve_client(self, identity: Identity, transport: Transport) -> None:
+        async with self._admit(identity, Link(transport, api.CLIENTS_SERVER)) as peer:
+            await answer_requests(peer.link, peer.nursery, partial(self._answer_client, identity))
+
+    @asynccontextmanager
+    async def _admit(self, identity: Identity, link: Link) -> AsyncIterator[Peer]:
+        peer = None
+        try:
+            async with link.running() as nursery:
+                peer = Peer(identity, link, nursery)
+                self._peers.add(peer)
+                yield peer
+        finally:
+            # Only now, since a task in the nursery may have been attaching it to the last.
+            if peer is not None:
+                self._peers.remove(peer)
+                self.router.detach(peer)
+
+    async def _answer_client(self, who: Identity, asked: Asked) -> object:
+        work: Callable[[], Awaitable[object]]
+        match request := asked.body:
+            case api.ListSessions():
+                return await self.reading.status(who, request)
+            case api.ReadTranscript():
+                return await self.reading.transcript(who, request)
+            case api.WaitTurn():
+                return await self.reading.turn(who, request)
+            case api.NewContainer():
+                work = partial(self._provision, who, request, asked.id)
+            case api.NewSession():
+                work = partial(self.sessions.start, who, request, asked.id)
+            case api.Resume():
+                work = partial(self.sessions.resume, who, request, asked.id)
+            case commands.Prompt():
+                work = partial(self.sessions.prompt, who, request, asked.id)
+            case commands.Cancel():
+                work = partial(self.sessions.cancel, who, request, asked.id)
+            case commands.Stop():
+                work = partial(self.sessions.stop, who, request, asked.id)
+            case commands.Reload():
+                work = partial(self.sessions.reload, who, request, asked.id)
+            case commands.Remove():
+                work = partial(self.containers.remove, who, request, asked.id)
+            case _:
+                assert isinstance(request, api.TenantRequest)
+                work = partial(self._tenancy.handle, who.tenant, request)
+        # A change runs to its end, store and all, even if the client goes away.
+        return await self._flights.join((who.tenant, asked.id), request, work)
+
+    async def _provision(
+        self, who: Identity, new: api.NewContainer, request_id: str
+    ) -> commands.Provisioned:
+        command = commands.Provision(new.container_name)
+        await self.containers.provision(who, command, new.runner_id, request_id)
+        return commands.Provisioned(new.container_name)
+
+    async def _keep_house(self) -> None:
+        failing = False
+        with self.store.changes.watch("supplies", "tokens") as watch:
+            while True:
+                self.router.give_up(self._lost_after)
+                try:
+                    await self._signals.send_due()
+                    await self._evict_revoked()
+                    failing = False
+                except CompassError as error:
+                    if not failing:
+                        log.error("%s", error.message)
+                    failing = True
+                await watch.wait(1)
+
+    async def _evict_revoked(self) -> None:
+        in_use = {peer.identity.token_id for peer in self._peers if peer.identity.token_id}
+        revoked = await self.store.read(tokens.revoked_among, in_use)
+        for peer in self._peers:
+            if peer.identity.token_id in revoked:
+                peer.evict(CLOSE_REVOKED, "the token has been revoked")
+
+
+@asynccontextmanager
+async def open_server(store: Store, *, lost_after: float = 60) -> AsyncIterator[Server]:
+    """`lost_after` is how many seconds commands wait for a runner that has gone."""
+    await store.write(tokens.add_tenant, tokens.DEFAULT)
+    async with open_service_nursery() as nursery:
+        server = Server(store, nursery, lost_after)
+        nursery.start_soon(server._keep_house)
+        yield server

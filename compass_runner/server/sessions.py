@@ -1,0 +1,179 @@
+"""What clients do to sessions. The server sends `start`; only a runner ever binds."""
+
+import hashlib
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import trio
+from sqlalchemy import Connection, Row
+
+from ..link.calls import new_id
+from ..protocol import api, commands
+from ..protocol.errors import Code, CompassError
+from ..protocol.fields import Done
+from ..store import placement, sessions, turns
+from ..store.store import Store
+from ..store.tokens import Identity
+from .containers import Containers
+from .flights import Flights
+from .router import Router
+
+_WAIT_FOR_RELEASE = 30
+
+
+def derived_id(*parts: str) -> str:
+    """An id that is the same each time a request is retried, even on another server."""
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]
+
+
+def session_id_for(who: Identity, request_id: str) -> str:
+    return f"s-{derived_id(who.tenant, request_id)[:16]}"
+
+
+class Sessions:
+    def __init__(
+        self, store: Store, router: Router, containers: Containers, flights: Flights
+    ) -> None:
+        self._store = store
+        self._router = router
+        self._containers = containers
+        self._flights = flights
+
+    async def start(self, who: Identity, new: api.NewSession, request_id: str) -> commands.Started:
+        session_id = session_id_for(who, request_id)
+        runner_id = await self._store.write(sessions.create, who, session_id, new)
+        start = commands.Start(new.container_name, session_id, agent=new.agent, env=new.env)
+        try:
+            return await self._router.call(runner_id, start, request_id)
+        except CompassError as error:
+            if error.code != Code.UNAVAILABLE:  # Then it may have started, and enroll will tell.
+                await self._store.write(sessions.drop_unstarted, session_id)
+            raise
+
+    async def resume(self, who: Identity, resume: api.Resume, request_id: str) -> commands.Started:
+        session = await self._store.read(sessions.get, who.tenant, resume.session_id)
+        name = resume.container_name or session.container_name
+        owner = Identity(session.tenant, session.account)
+        provision = partial(self._containers.provision, owner, commands.Provision(name), None)
+        container = await self._store.read(placement.find_container, who.tenant, name)
+        if container is not None and container.account != session.account:
+            raise CompassError(Code.PERMISSION_DENIED, f"container {name} is another account's")
+        if session.held and (container is None or container.runner_id != session.runner_id):
+            await self._wait_for_release(session)
+        runner_id = container.runner_id if container else await provision(new_id())
+        start = commands.Start(name, None, session.id, session.agent, session.env)
+        try:
+            return await self._router.call(runner_id, start, request_id)
+        except CompassError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+        # The runner refused before it bound, so this one retry binds exactly once.
+        runner_id = await provision(new_id())
+        return await self._router.call(runner_id, start, derived_id(request_id, "again"))
+
+    async def _wait_for_release(self, session: Row[Any]) -> None:
+        """A runner holds a stopped session until its last entry is stored, usually a moment."""
+        if await self._is_live(session):
+            raise CompassError(
+                Code.ALREADY_RUNNING, f"session {session.id} is live in {session.container_name}"
+            )
+        with (
+            trio.move_on_after(_WAIT_FOR_RELEASE),
+            self._store.changes.watch(f"session:{session.id}") as watch,
+        ):
+            while (await self._store.read(sessions.get, session.tenant, session.id)).held:
+                await watch.wait()
+            return
+        raise CompassError(
+            Code.UNAVAILABLE, f"runner {session.runner_id} is still sending its transcript; retry"
+        )
+
+    async def _is_live(self, session: Row[Any]) -> bool:
+        try:
+            found = await self._router.call(session.runner_id, commands.Status(session.id))
+        except CompassError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+            return False
+        return any(status.state != commands.State.ERRORED for status in found.statuses)
+
+    async def prompt(
+        self, who: Identity, prompt: commands.Prompt, request_id: str, *, wake: bool = True
+    ) -> commands.Prompted:
+        """Queue a turn, waking the session if it is not live. A retry never makes a second turn.
+
+        The runner's ledger sees to that, unless the runner has restarted. But then the session
+        must be woken, which stores all its old entries first, and the turn is found among them.
+        """
+        # A refusal is recorded under its id, so the try after a wake needs one of its own.
+        ids = (request_id, derived_id(request_id, "woken"))
+        session, known = await self._store.read(_look_up, who, prompt.session_id, ids)
+        refusal = None
+        for turn_id in ids:
+            if known is None and wake and (refusal is not None or not session.held):
+                await self._wake(who, session.id)
+                session, known = await self._store.read(_look_up, who, session.id, ids)
+            if known is not None:
+                return commands.Prompted(known)
+            try:
+                await self._router.call(session.runner_id, prompt, turn_id)
+            except CompassError as error:
+                if not wake or error.code not in (Code.NOT_FOUND, Code.FAILED_PRECONDITION):
+                    raise
+                refusal = error
+                continue
+            with suppress(CompassError):  # It is accepted, whatever the store says.
+                await self._store.write(turns.note_accepted, who.tenant, session.id, turn_id)
+            return commands.Prompted(turn_id)
+        assert refusal is not None
+        raise refusal
+
+    async def _wake(self, who: Identity, session_id: str) -> None:
+        async def wake() -> None:
+            try:
+                await self.resume(who, api.Resume(session_id), new_id())
+            except CompassError as error:
+                session = await self._store.read(sessions.get, who.tenant, session_id)
+                # Someone else may have woken it; or another session may have its container.
+                if error.code != Code.ALREADY_RUNNING or not await self._is_live(session):
+                    raise
+
+        await self._flights.join(("wake", session_id), None, wake)
+
+    async def cancel(self, who: Identity, cancel: commands.Cancel, request_id: str) -> Done:
+        session = await self._store.read(sessions.get, who.tenant, cancel.session_id)
+        try:
+            if session.held:
+                await self._router.call(session.runner_id, cancel, request_id)
+        except CompassError as error:
+            if error.code != Code.NOT_FOUND:  # Stopped, so there is nothing to cancel.
+                raise
+        return Done()
+
+    async def stop(self, who: Identity, stop: commands.Stop, request_id: str) -> Done:
+        session = await self._store.read(placement.find_session, who.tenant, stop.session_id)
+        if session is None:
+            return Done()
+        # Even when it is not held, a resume may be under way, or the runner may list it `ERRORED`.
+        if session.held or self._router.linked(session.runner_id):
+            await self._router.call(session.runner_id, stop, request_id)
+        if session.errored:
+            with suppress(CompassError):  # It is stopped, whatever the store says.
+                await self._store.write(sessions.clear_error, session.id)
+        return Done()
+
+    async def reload(
+        self, who: Identity, reload: commands.Reload, request_id: str
+    ) -> commands.Started:
+        session = await self._store.read(sessions.get, who.tenant, reload.session_id)
+        if session.held and await self._is_live(session):
+            return await self._router.call(session.runner_id, reload, request_id)
+        # A restarted runner no longer has the session's environment, and a resume brings it.
+        return await self.resume(who, api.Resume(session.id), derived_id(request_id, "resume"))
+
+
+def _look_up(
+    db: Connection, who: Identity, session_id: str, turn_ids: tuple[str, ...]
+) -> tuple[Row[Any], str | None]:
+    return sessions.get(db, who.tenant, session_id), turns.first_known(db, session_id, turn_ids)

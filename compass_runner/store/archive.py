@@ -1,0 +1,78 @@
+"""A transcript is compressed, contiguous segments, then a tail of rows. This reads and packs it."""
+
+import json
+import zlib
+
+from sqlalchemy import Connection, bindparam, delete, select
+
+from ..protocol import codec
+from ..protocol.calls import StoredEntry
+from ..protocol.limits import KiB, MiB
+from .schema import entries, segments
+
+# In characters. A segment is also a page, so reading one never unpacks more than it sends.
+_PAGE_SIZE = 256 * KiB
+_PAGE_ENTRIES = 4096
+_MAX_TAIL = 4 * MiB
+
+_AFTER = (entries.c.session_id == bindparam("session"), entries.c.seq > bindparam("after"))
+_BETWEEN = (*_AFTER, entries.c.seq <= bindparam("through"))
+_SIZES = select(entries.c.seq, entries.c.size).where(*_BETWEEN).order_by(entries.c.seq)
+_ROWS = (
+    select(entries.c.seq, entries.c.entry_json, entries.c.checkpoint)
+    .where(*_BETWEEN)
+    .order_by(entries.c.seq)
+)
+_DELETE = delete(entries).where(*_BETWEEN)
+_SEGMENT = (
+    select(segments.c.first_seq, segments.c.data)
+    .where(segments.c.session_id == bindparam("session"), segments.c.last_seq > bindparam("after"))
+    .order_by(segments.c.last_seq)
+    .limit(1)
+)
+
+
+def _tail(db: Connection, session_id: str, after: int, through: int) -> list[StoredEntry]:
+    """A page of rows: at least one, if there is one."""
+    span = {"session": session_id, "after": after, "through": min(through, after + _PAGE_ENTRIES)}
+    total = 0
+    for seq, size in db.execute(_SIZES, span).all():
+        total += size
+        if total > _PAGE_SIZE:
+            span["through"] = max(seq - 1, after + 1)
+            break
+    return [StoredEntry(*row) for row in db.execute(_ROWS, span)]
+
+
+def page(db: Connection, session_id: str, after: int, last_seq: int) -> list[StoredEntry]:
+    """Some of the entries after `after`, in order and from the very next one."""
+    if after >= last_seq:
+        return []
+    # Entries only ever move from the tail to a segment. So by looking in that order we find them,
+    # even if they move in between.
+    tail = _tail(db, session_id, after, last_seq)
+    if tail and tail[0].entry_seq == after + 1:
+        return tail
+    segment = db.execute(_SEGMENT, {"session": session_id, "after": after}).first()
+    if segment is None:  # Pruned under our hands.
+        return []
+    packed = enumerate(json.loads(zlib.decompress(segment.data)), segment.first_seq)
+    return [StoredEntry(seq, text, checkpoint) for seq, (text, checkpoint) in packed if seq > after]
+
+
+def compact(
+    db: Connection, session_id: str, archived: int, tail_size: int, checkpoint: int
+) -> tuple[int, int]:
+    """Pack what is before the checkpoint, and the oldest of a long tail, in the caller's
+    transaction. Returns the new `archived` and `tail_size`."""
+    while (behind := archived < checkpoint - 1) or tail_size > _MAX_TAIL:
+        through = checkpoint - 1 if behind else archived + _PAGE_ENTRIES
+        moving = _tail(db, session_id, archived, through)
+        text = codec.dumps([(entry.entry_json, entry.checkpoint) for entry in moving])
+        span = {"first_seq": archived + 1, "last_seq": moving[-1].entry_seq}
+        data = zlib.compress(text.encode(), level=1)
+        db.execute(segments.insert(), {"session_id": session_id, "data": data, **span})
+        db.execute(_DELETE, {"session": session_id, "after": archived, "through": span["last_seq"]})
+        archived = span["last_seq"]
+        tail_size -= sum(len(entry.entry_json) for entry in moving)
+    return archived, tail_size

@@ -1,0 +1,50 @@
+"""Wakes the tasks that wait for something in the store to change."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import trio
+from sqlalchemy import Connection
+
+# A change made by another process on SQLite announces itself to nobody, so waiters look again.
+BACKSTOP = 0.5
+
+
+def announce(db: Connection, topic: str) -> None:
+    """Wake the topic's watchers once this transaction has committed."""
+    db.info["topics"].add(topic)
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.changed = trio.Event()
+
+    async def wait(self, at_most: float = BACKSTOP) -> None:
+        """Return on a change since the last wait. The caller looks again either way."""
+        with trio.move_on_after(at_most):
+            await self.changed.wait()
+        self.changed = trio.Event()
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._watches: dict[str, set[Watch]] = {}
+
+    @contextmanager
+    def watch(self, *topics: str) -> Iterator[Watch]:
+        """Enter this before the first look, so that no change can slip in between."""
+        watch = Watch()
+        for topic in topics:
+            self._watches.setdefault(topic, set()).add(watch)
+        try:
+            yield watch
+        finally:
+            for topic in topics:
+                self._watches[topic].remove(watch)
+                if not self._watches[topic]:
+                    del self._watches[topic]
+
+    def wake(self, topics: Iterable[str]) -> None:
+        for topic in topics:
+            for watch in self._watches.get(topic, ()):
+                watch.changed.set()

@@ -1,0 +1,35 @@
+"""Brings a database up to today's schema, or refuses one that is newer."""
+
+from pathlib import Path
+
+from sqlalchemy import Connection, inspect, text
+
+from ..protocol.errors import Code, CompassError
+
+# Every revision in `migrations/versions`, oldest first.
+REVISIONS = ("0001",)
+
+
+def is_current(db: Connection) -> bool:
+    """Reads only. Alembic is slow to import, so it is left alone when there is nothing to do."""
+    if not inspect(db).has_table("alembic_version"):
+        return False
+    revision = db.scalar(text("SELECT version_num FROM alembic_version"))
+    if revision is not None and revision not in REVISIONS:
+        raise CompassError(
+            Code.FAILED_PRECONDITION,
+            f"the database has schema {revision!r}, newer than this release's {REVISIONS[-1]!r};"
+            " upgrade compass-runner",
+        )
+    return bool(revision == REVISIONS[-1])
+
+
+def upgrade(db: Connection) -> None:
+    from alembic import command, config
+
+    if db.dialect.name == "postgresql":  # SQLite's write transaction is exclusive already.
+        db.execute(text("SELECT pg_advisory_xact_lock(hashtext('compass.migrate'))"))
+    settings = config.Config(attributes={"connection": db})
+    folder = str(Path(__file__).with_name("migrations"))
+    settings.set_main_option("script_location", folder.replace("%", "%%"))
+    command.upgrade(settings, "head")

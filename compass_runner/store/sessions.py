@@ -1,0 +1,67 @@
+"""Sessions as clients see them: made, listed and pruned."""
+
+import time
+from typing import Any
+
+from sqlalchemy import Connection, Row, delete, false, select, true
+
+from ..protocol.api import NewSession
+from ..protocol.errors import Code, CompassError
+from .database import insert
+from .placement import CHANGE_SESSION, find_container, find_session
+from .schema import entries, entry_keys, segments, sessions, turns
+from .tokens import Identity
+
+
+def get(db: Connection, tenant: str, session_id: str) -> Row[Any]:
+    if (session := find_session(db, tenant, session_id)) is None:
+        raise CompassError(Code.NOT_FOUND, f"no session {session_id}; `status` lists them")
+    return session
+
+
+def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> str:
+    """Write the row before the runner hears of it, and return that runner's id."""
+    if (container := find_container(db, who.tenant, new.container_name)) is None:
+        raise CompassError(Code.NOT_FOUND, f"no container {new.container_name}; provision it first")
+    row = {
+        "id": session_id,
+        "tenant": who.tenant,
+        "account": container.account,
+        "runner_id": container.runner_id,
+        "container_name": container.name,
+        "agent": new.agent,
+        "env": new.env,
+        "updated_at": time.time(),
+    }
+    db.execute(insert(db, sessions).on_conflict_do_nothing(), row)
+    return str(container.runner_id)
+
+
+def drop_unstarted(db: Connection, session_id: str) -> None:
+    db.execute(delete(sessions).where(sessions.c.id == session_id, sessions.c.last_seq == 0))
+
+
+def clear_error(db: Connection, session_id: str) -> None:
+    db.execute(CHANGE_SESSION, {"session": session_id, "errored": False})
+
+
+def listed(db: Connection, tenant: str, recent: int) -> list[Row[Any]]:
+    """The newest of the sessions that are over, then all that are held; oldest first."""
+    newest = (
+        select(sessions).where(sessions.c.tenant == tenant).order_by(sessions.c.updated_at.desc())
+    )
+    held = db.execute(newest.where(sessions.c.held == true())).all()
+    over = db.execute(newest.where(sessions.c.held == false()).limit(recent)).all()
+    return list({row.id: row for row in reversed([*held, *over])}.values())
+
+
+def prune_some(db: Connection, tenant: str, before: float) -> int:
+    """Delete a few old sessions, so that no one transaction holds up the rest for long."""
+    old = select(sessions.c.id).where(
+        sessions.c.tenant == tenant, ~sessions.c.held, sessions.c.updated_at < before
+    )
+    ids = db.scalars(old.limit(16).with_for_update()).all()
+    for table in (entries, entry_keys, segments, turns):
+        db.execute(delete(table).where(table.c.session_id.in_(ids)))
+    db.execute(delete(sessions).where(sessions.c.id.in_(ids)))
+    return len(ids)

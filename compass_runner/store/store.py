@@ -1,0 +1,112 @@
+"""Runs queries off the event loop, and commits writes in groups."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import outcome
+import trio
+from attrs import Factory, define
+from sqlalchemy import Connection
+
+from .._nursery import open_service_nursery
+from ..protocol.errors import Code, CompassError
+from .changes import Changes
+from .database import READERS, Database
+
+P = ParamSpec("P")
+T = TypeVar("T")
+# How blocking work is done. A virtual clock takes a wait on a thread for idleness, so tests on
+# one pass a hop that needs none.
+Hop = Callable[[Callable[[], Any]], Awaitable[Any]]
+
+_GROUP = 64
+
+
+@define
+class _Write:
+    query: Callable[[Connection], Any]
+    done: trio.Event = Factory(trio.Event)
+    result: "outcome.Outcome[Any] | None" = None
+
+
+class Store:
+    """Made by `open_store`. When the database cannot be reached, queries raise `UNAVAILABLE`."""
+
+    def __init__(self, database: Database, hop: Hop) -> None:
+        self._database = database
+        self.hop = hop
+        self._readers = trio.Semaphore(READERS)
+        self._queue, self._queued = trio.open_memory_channel[_Write](1024)
+        self._open = True
+        self.changes = Changes()
+
+    async def read(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Each statement sees what was committed before it."""
+        async with self._readers:
+            self._check_open()
+            result: T = await self.hop(
+                partial(self._database.read, lambda db: query(db, *args, **kwargs))
+            )
+            return result
+
+    async def write(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Returns once it is durable. A write may still land after its caller was cancelled.
+
+        The query may be rolled back and run again, so it must touch nothing but the database.
+        """
+        self._check_open()
+        write = _Write(lambda db: query(db, *args, **kwargs))
+        await self._queue.send(write)
+        await write.done.wait()
+        assert write.result is not None
+        result: T = write.result.unwrap()
+        return result
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise CompassError(Code.UNAVAILABLE, "the server has no store")
+
+    async def _commit_groups(self) -> None:
+        async for first in self._queued:
+            group = [first]
+            for _ in range(min(_GROUP, self._queued.statistics().current_buffer_used)):
+                group.append(self._queued.receive_nowait())
+            self.changes.wake(await self.hop(partial(self._commit, group)))
+            for write in group:
+                write.done.set()
+
+    def _commit(self, group: list[_Write]) -> set[str]:
+        """One transaction and one sync for all; or, if any fails, one each."""
+        try:
+            values, topics = self._database.write(lambda db: [each.query(db) for each in group])
+        except Exception as error:
+            if len(group) > 1:
+                return set().union(*(self._commit([each]) for each in group))
+            group[0].result = outcome.Error(error)
+            return set()
+        for write, value in zip(group, values, strict=True):
+            write.result = outcome.Value(value)
+        return topics
+
+
+@asynccontextmanager
+async def open_store(url: str | Path, hop: Hop | None = None) -> AsyncIterator[Store]:
+    """Open a database, making or migrating it if need be. A path means a SQLite file."""
+    hop = hop or partial(trio.to_thread.run_sync, limiter=trio.CapacityLimiter(2 * READERS))
+    database = await hop(partial(Database, url))
+    store = Store(database, hop)
+    try:
+        async with open_service_nursery() as nursery:
+            nursery.start_soon(store._commit_groups)
+            yield store
+    finally:
+        store._open = False
+        with trio.move_on_after(5, shield=True):
+            await hop(database.close)

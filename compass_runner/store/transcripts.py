@@ -1,0 +1,113 @@
+"""`gapless` and `one-lifetime`: the only code that adds to a transcript."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, select
+
+from ..protocol import codec
+from ..protocol.calls import NewEntry
+from ..protocol.errors import Code, CompassError
+from ..protocol.limits import MAX_MESSAGE_BYTES, MiB
+from . import archive, turns
+from .changes import announce
+from .placement import CHANGE_SESSION, Lease, check_epoch, denied, find_session
+from .schema import entries, entry_keys
+
+_KNOWN_KEYS = select(entry_keys.c.key).where(
+    entry_keys.c.session_id == bindparam("session"),
+    entry_keys.c.key.in_(bindparam("keys", expanding=True)),
+)
+_KEYS_A_QUERY = 5000
+
+
+def commit(db: Connection, lease: Lease, session_id: str, offered: Sequence[NewEntry]) -> None:
+    """Store a runner's entries at `base + entry_seq`. The session's row orders this with a bind."""
+    check_epoch(db, lease)
+    session = find_session(db, lease.tenant, session_id, lock=True)
+    if session is None or session.runner_id != lease.runner_id:
+        raise denied()
+    # Keys come first: a repeat from before a bind would look like a new entry at the new base.
+    if not (new := _without_repeats(db, session_id, offered)):
+        return
+    # A reconcile may have let go of a new session whose `start` was then sent again.
+    if not session.held and session.last_seq > 0:
+        raise denied()
+    for seq, entry in enumerate(new, session.last_seq + 1):
+        if session.base + entry.entry_seq != seq:
+            raise _invalid(entry, f"the next is {seq - session.base}")
+    keys = [{"session_id": session_id, "key": entry.idempotency_key} for entry in new]
+    db.execute(entry_keys.insert(), keys)
+    _append(db, session, new)
+
+
+def fence(db: Connection, session: Row[Any], why: str) -> None:
+    """Break a runner's hold, and write the ends that it never will. The row must be locked."""
+    closing: list[dict[str, object]] = [{"type": "lost", "message": why}]
+    for turn_id in turns.unended(db, session.id):
+        end = {"stop_reason": "error", "exit_code": None, "message": why}
+        closing.append({"type": "turn_end", "turn_id": turn_id, **end})
+    closing.append({"type": "lifetime_end", "reason": "error", "message": why})
+    _append(db, session, [NewEntry(1, codec.dumps(entry), "-", False) for entry in closing])
+
+
+def _without_repeats(
+    db: Connection, session_id: str, offered: Sequence[NewEntry]
+) -> list[NewEntry]:
+    new = {entry.idempotency_key: entry for entry in offered}
+    keys = list(new)
+    for at in range(0, len(keys), _KEYS_A_QUERY):
+        some = {"session": session_id, "keys": keys[at : at + _KEYS_A_QUERY]}
+        for key in db.scalars(_KNOWN_KEYS, some):
+            del new[key]
+    return list(new.values())
+
+
+def _append(db: Connection, session: Row[Any], new: Sequence[NewEntry]) -> None:
+    session_id, rows = session.id, []
+    change = {"held": True, "checkpoint_seq": session.checkpoint_seq}
+    for seq, entry in enumerate(new, session.last_seq + 1):
+        if not change["held"]:
+            raise _invalid(entry, "nothing may follow lifetime_end")
+        fields = _parse(entry)
+        if fields["type"] in ("prompt", "turn_end"):
+            turns.note_entry(db, session_id, seq, fields)
+        elif fields["type"] == "lifetime_end":
+            change |= {"held": False, "errored": fields.get("reason") == "error"}
+        if entry.checkpoint:
+            change["checkpoint_seq"] = seq
+        rows.append(
+            {
+                "session_id": session_id,
+                "seq": seq,
+                "size": len(entry.entry_json),
+                "checkpoint": entry.checkpoint,
+                "entry_json": entry.entry_json,
+            }
+        )
+    db.execute(entries.insert(), rows)
+    tail_size = session.tail_size + sum(row["size"] for row in rows)
+    change["archived_seq"], change["tail_size"] = archive.compact(
+        db, session_id, session.archived_seq, tail_size, change["checkpoint_seq"]
+    )
+    change |= {"last_seq": session.last_seq + len(rows), "updated_at": time.time()}
+    db.execute(CHANGE_SESSION, {"session": session_id, **change})
+    announce(db, f"session:{session_id}")
+
+
+def _parse(entry: NewEntry) -> dict[str, Any]:
+    text = entry.entry_json
+    if len(text) > MiB and len(codec.dumps(text).encode()) > MAX_MESSAGE_BYTES - MiB:
+        raise _invalid(entry, "it is too large to be read back in one message")
+    try:
+        fields = codec.loads(text)
+    except ValueError as error:
+        raise _invalid(entry, f"entry_json is not JSON ({error})") from None
+    if not isinstance(fields, dict) or not isinstance(fields.get("type"), str):
+        raise _invalid(entry, "entry_json must be an object with a type")
+    return fields
+
+
+def _invalid(entry: NewEntry, problem: str) -> CompassError:
+    return CompassError(Code.INVALID_ARGUMENT, f"entry_seq {entry.entry_seq}: {problem}")

@@ -1,0 +1,57 @@
+"""An index of turns, so that nobody has to search a transcript for how one ended."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, select, update
+
+from ..protocol.api import TurnEnd
+from .database import insert
+from .placement import find_session
+from .schema import turns
+
+_THIS = (turns.c.session_id == bindparam("session"), turns.c.turn_id == bindparam("turn"))
+_FIND = select(turns).where(*_THIS)
+_CHANGE = update(turns).where(*_THIS)
+
+
+def find(db: Connection, session_id: str, turn_id: str) -> Row[Any] | None:
+    return db.execute(_FIND, {"session": session_id, "turn": turn_id}).first()
+
+
+def first_known(db: Connection, session_id: str, turn_ids: Sequence[str]) -> str | None:
+    return next((each for each in turn_ids if find(db, session_id, each) is not None), None)
+
+
+def outcome(turn: Row[Any]) -> TurnEnd | None:
+    return None if turn.outcome is None else TurnEnd(*turn.outcome)
+
+
+def note_accepted(db: Connection, tenant: str, session_id: str, turn_id: str) -> None:
+    """So that the turn gets its end even if its runner is lost before sending any of it."""
+    session = find_session(db, tenant, session_id, lock=True)
+    if session is not None:
+        lost = None if session.held else ["error", None, "its runner was lost"]
+        row = {"session_id": session_id, "turn_id": turn_id, "outcome": lost}
+        db.execute(insert(db, turns).on_conflict_do_nothing(), row)
+
+
+def note_entry(db: Connection, session_id: str, seq: int, entry: dict[str, Any]) -> None:
+    """Take note of a `prompt` or a `turn_end`."""
+    turn_id = entry.get("turn_id")
+    if not isinstance(turn_id, str) or len(turn_id) > 128:
+        return
+    change: dict[str, object] = {"prompt_seq": seq}
+    if entry["type"] == "turn_end":
+        code, message = entry.get("exit_code"), entry.get("message")
+        end = [str(entry.get("stop_reason")), code if type(code) is int else None]
+        change = {"outcome": [*end, message if isinstance(message, str) else None]}
+    if not db.execute(_CHANGE, {"session": session_id, "turn": turn_id, **change}).rowcount:
+        db.execute(turns.insert(), {"session_id": session_id, "turn_id": turn_id, **change})
+
+
+def unended(db: Connection, session_id: str) -> Sequence[str]:
+    query = select(turns.c.turn_id).where(
+        turns.c.session_id == session_id, turns.c.outcome.is_(None)
+    )
+    return db.scalars(query.order_by(turns.c.prompt_seq.nulls_last())).all()
