@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from .config_folder import read_folder
 from .link import discovery
 from .link.calls import Calls
 from .link.dial import dial
-from .link.errors import LinkError, TokenRefused
+from .link.errors import DialFailed, LinkError, TokenRefused
 from .link.link import Link
 from .link.redial import Dial, redial
 from .link.transport import Transport
@@ -24,6 +23,7 @@ from .protocol import api, bundle, commands
 from .protocol.errors import Code, CompassError
 from .protocol.fields import R, Request
 from .protocol.frames import CLIENT_DOOR
+from .protocol.limits import MAX_ID_LENGTH
 
 # Seconds for which requests wait for a server that has gone to come back.
 _PATIENCE = 60
@@ -73,6 +73,11 @@ class Client:
         With `checkpoint`, a later resume gets no history from before this prompt. Calls with the
         same `request_id` make one turn, even from different processes.
         """
+        if request_id is not None and not 1 <= len(request_id) <= MAX_ID_LENGTH:
+            # A server cannot answer a frame whose id is unusable, so we would wait for ever.
+            raise CompassError(
+                Code.INVALID_ARGUMENT, f"request_id must be 1 to {MAX_ID_LENGTH} characters"
+            )
         prompt = commands.Prompt(session, text, checkpoint=checkpoint)
         return (await self._ask(prompt, request_id)).turn_id
 
@@ -206,9 +211,25 @@ async def open_client(
 ) -> AsyncIterator[Client]:
     """Connect to a server. On its machine, the state folder supplies the URL and a token."""
     folder = discovery.default_state_dir() if state_dir is None else Path(state_dir)
-    if url is None or token is None:
-        url, token = await trio.to_thread.run_sync(
-            discovery.complete, folder, url, token, discovery.CLIENT_TOKEN
-        )
-    async with client_over(partial(dial, url, CLIENT_DOOR, token)) as client:
+    redialling = False
+
+    # The folder is asked each time: a restarted server may have moved, and a stranger may have
+    # taken its port.
+    @asynccontextmanager
+    async def find_and_dial() -> AsyncIterator[Transport]:
+        where, key = url, token
+        if where is None or key is None:
+            try:
+                where, key = await trio.to_thread.run_sync(
+                    discovery.complete, folder, url, token, discovery.CLIENT_TOKEN
+                )
+            except CompassError as error:
+                if redialling:
+                    raise DialFailed(error.message) from None
+                raise
+        async with dial(where, CLIENT_DOOR, key) as transport:
+            yield transport
+
+    async with client_over(find_and_dial) as client:
+        redialling = True
         yield client

@@ -71,7 +71,7 @@ def running_servers(state_dir: Path) -> list[str]:
                         urls.append(advert["url"])
                 else:
                     path.unlink()
-        except (FileNotFoundError, ValueError):
+        except (OSError, ValueError):
             continue
     return urls
 
@@ -88,7 +88,7 @@ def complete(
             " or give its URL",
         )
     url = url or servers[0]
-    if token is None and _address(url) not in map(_address, servers):
+    if not token and _address(url) not in map(_address, servers):
         raise CompassError(
             Code.INVALID_ARGUMENT,
             f"no token for {url}: set COMPASS_TOKEN or pass --token-file"

@@ -2,8 +2,8 @@
 
 import fcntl
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -39,6 +39,8 @@ class ServerOptions:
     lost_after: float = 60
     # False for a server that lives only as long as one command.
     lasting: bool = True
+    # False for one so brief that it would be gone under any other command that found it.
+    advertised: bool = True
 
     @property
     def database(self) -> str | Path:
@@ -55,7 +57,8 @@ class Hosted:
 @asynccontextmanager
 async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
     async with open_store(options.database) as store:
-        await _make_first_tokens(store, options.state_dir)
+        with _writing_in(options.state_dir):
+            await _make_first_tokens(store, options.state_dir)
         async with (
             open_server(store, lost_after=options.lost_after) as server,
             open_service_nursery() as nursery,
@@ -66,14 +69,29 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
             nursery.start_soon(
                 partial(serve_http, listeners, doors.route, keepalive=options.keepalive)
             )
-            advert = await trio.to_thread.run_sync(
-                partial(discovery.Advert, options.state_dir, url, lasting=options.lasting)
-            )
+            if not options.advertised:
+                yield Hosted(url, server, doors)
+                return
+            with _writing_in(options.state_dir):
+                advert = await trio.to_thread.run_sync(
+                    partial(discovery.Advert, options.state_dir, url, lasting=options.lasting)
+                )
             try:
                 yield Hosted(url, server, doors)
             finally:
                 with trio.move_on_after(5, shield=True):
                     await trio.to_thread.run_sync(advert.withdraw)
+
+
+@contextmanager
+def _writing_in(state_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CompassError(
+            Code.FAILED_PRECONDITION,
+            f"cannot write in {state_dir}: {error}; choose another folder with --state-dir",
+        ) from None
 
 
 async def _listen(host: str, port: int) -> list[trio.SocketListener]:

@@ -31,7 +31,15 @@ class RunnerDoor:
             return await self._enroll(asked, asked.body)
         if (lease := self.lease) is None:
             raise CompassError(Code.FAILED_PRECONDITION, "enroll first, and wait for the reply")
-        match call := asked.body:
+        try:
+            return await self._answer(lease, asked.body)
+        except placement.Superseded as error:
+            # If the later link died before evicting this one, the runner would retry for ever.
+            self._peer.evict(1012, error.message)
+            raise
+
+    async def _answer(self, lease: Lease, call: object) -> object:
+        match call:
             case calls.CommitTranscript():
                 await self._store.write(transcripts.commit, lease, call.session_id, call.entries)
             case calls.BindLifetime():
@@ -52,13 +60,16 @@ class RunnerDoor:
                 f"this token is for the runner id {identity.runner_id}; use that id, or make a"
                 " token with `compass-runner token create --runner ID`",
             )
-        if self._enrolling:
+        if self._enrolling or self.lease is not None:
             raise CompassError(Code.FAILED_PRECONDITION, "a link enrolls only once")
         self._enrolling = True
         starting = self._router.starting(hello.runner_id)
-        self.lease, known, disowned = await self._store.write(
-            runners.enroll, identity.tenant, hello, starting
-        )
+        try:
+            self.lease, known, disowned = await self._store.write(
+                runners.enroll, identity.tenant, hello, starting
+            )
+        finally:
+            self._enrolling = False
         features = tuple(each for each in FEATURES if each in hello.features)
         # The reply is queued first, so that no command reaches a runner that has not heard it.
         self._peer.link.reply(asked, calls.Enrolled(known, features, disowned))

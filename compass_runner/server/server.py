@@ -106,8 +106,10 @@ class Server:
             case _:
                 assert isinstance(request, api.TenantRequest)
                 work = partial(self._tenancy.handle, who.tenant, request)
+        # No runner's ledger can be relied on to answer a repeat of these.
+        remember = isinstance(request, commands.Reload | api.RemoveSecret | api.Prune)
         # A change runs to its end, store and all, even if the client goes away.
-        return await self._flights.join((who.tenant, asked.id), request, work)
+        return await self._flights.join((who.tenant, asked.id), request, work, remember=remember)
 
     async def _provision(
         self, who: Identity, new: api.NewContainer, request_id: str

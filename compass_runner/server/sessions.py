@@ -42,14 +42,20 @@ class Sessions:
 
     async def start(self, who: Identity, new: api.NewSession, request_id: str) -> commands.Started:
         session_id = session_id_for(who, request_id)
-        runner_id = await self._store.write(sessions.create, who, session_id, new)
+        session = await self._store.write(sessions.create, who, session_id, new)
+        if session.last_seq:  # A retry. A restarted runner would not know, and run it again.
+            return commands.Started(session_id)
         start = commands.Start(new.container_name, session_id, agent=new.agent, env=new.env)
         try:
-            return await self._router.call(runner_id, start, request_id)
+            started = await self._router.call(session.runner_id, start, request_id)
         except CompassError as error:
             if error.code != Code.UNAVAILABLE:  # Then it may have started, and enroll will tell.
                 await self._store.write(sessions.drop_unstarted, session_id)
             raise
+        with suppress(CompassError):  # It has started, whatever the store says.
+            if not (await self._store.read(sessions.get, who.tenant, session_id)).held:
+                await self._store.write(sessions.hold_started, session_id)
+        return started
 
     async def resume(self, who: Identity, resume: api.Resume, request_id: str) -> commands.Started:
         session = await self._store.read(sessions.get, who.tenant, resume.session_id)

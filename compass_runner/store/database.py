@@ -100,6 +100,8 @@ class Database:
             raise
         except exc.DBAPIError as error:
             reason = str(error.orig).strip()
+            if getattr(error.orig, "sqlite_errorname", None) in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
+                reason += "; restore it from a backup, or move it aside to start afresh"
             raise CompassError(Code.UNAVAILABLE, f"the database {self.name}: {reason}") from None
 
 

@@ -1,5 +1,6 @@
 """Brings a database up to today's schema, or refuses one that is newer."""
 
+import threading
 from pathlib import Path
 
 from sqlalchemy import Connection, inspect, text
@@ -9,10 +10,20 @@ from ..protocol.errors import Code, CompassError
 # Every revision in `migrations/versions`, oldest first.
 REVISIONS = ("0001",)
 
+# Alembic keeps the migration under way in module globals.
+_ALEMBIC = threading.Lock()
+
 
 def is_current(db: Connection) -> bool:
     """Reads only. Alembic is slow to import, so it is left alone when there is nothing to do."""
-    if not inspect(db).has_table("alembic_version"):
+    tables = inspect(db).get_table_names()
+    if "alembic_version" not in tables:
+        if tables:
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                f"the database {db.engine.url.database} has another program's tables;"
+                " choose an empty one with --db",
+            )
         return False
     revision = db.scalar(text("SELECT version_num FROM alembic_version"))
     if revision is not None and revision not in REVISIONS:
@@ -32,4 +43,5 @@ def upgrade(db: Connection) -> None:
     settings = config.Config(attributes={"connection": db})
     folder = str(Path(__file__).with_name("migrations"))
     settings.set_main_option("script_location", folder.replace("%", "%%"))
-    command.upgrade(settings, "head")
+    with _ALEMBIC:
+        command.upgrade(settings, "head")

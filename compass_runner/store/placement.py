@@ -22,6 +22,10 @@ class Lease:
     epoch: int
 
 
+class Superseded(CompassError):
+    """A later enroll has ended this lease, so nothing more can be written on its link."""
+
+
 def denied() -> CompassError:
     """The one answer for every refusal, so that it tells a runner nothing about what exists."""
     return CompassError(Code.PERMISSION_DENIED, "this runner may not act on that session")
@@ -41,7 +45,7 @@ CHANGE_SESSION = update(sessions).where(sessions.c.id == bindparam("session"))
 def check_epoch(db: Connection, lease: Lease) -> None:
     """A write that lands late, from a link that has been replaced, must change nothing."""
     if db.scalar(_EPOCH, {"id": lease.runner_id}) != lease.epoch:
-        raise CompassError(Code.UNAVAILABLE, "this link has been superseded; enroll again")
+        raise Superseded(Code.UNAVAILABLE, "this link has been superseded; enroll again")
 
 
 def find_session(

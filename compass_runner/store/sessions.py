@@ -19,8 +19,10 @@ def get(db: Connection, tenant: str, session_id: str) -> Row[Any]:
     return session
 
 
-def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> str:
-    """Write the row before the runner hears of it, and return that runner's id."""
+def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> Row[Any]:
+    """Write the row before the runner hears of it. A retry gets the row that is there."""
+    if (session := find_session(db, who.tenant, session_id)) is not None:
+        return session
     if (container := find_container(db, who.tenant, new.container_name)) is None:
         raise CompassError(Code.NOT_FOUND, f"no container {new.container_name}; provision it first")
     row = {
@@ -34,7 +36,13 @@ def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> s
         "updated_at": time.time(),
     }
     db.execute(insert(db, sessions).on_conflict_do_nothing(), row)
-    return str(container.runner_id)
+    return get(db, who.tenant, session_id)
+
+
+def hold_started(db: Connection, session_id: str) -> None:
+    """Undo the release by a reconcile that ran before the runner had heard of this session."""
+    unwritten = CHANGE_SESSION.where(sessions.c.last_seq == 0)
+    db.execute(unwritten, {"session": session_id, "held": True, "errored": False})
 
 
 def drop_unstarted(db: Connection, session_id: str) -> None:

@@ -1,0 +1,1 @@
+from .support import database, empty_database, store  # noqa: F401
