@@ -1,1 +1,80 @@
-"""The command line."""
+"""The command line. A command's module is imported only when it is used, so `--help` is fast."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+# Section, then command: its module and its line in `--help`.
+_COMMANDS = {
+    "Run work": {
+        "run": ("run", "Run prompts at the same time, each in its own container."),
+        "serve": ("serve", "Be the server."),
+        "connect": ("connect", "Be a runner for a server."),
+    },
+    "Act on a server": {
+        "provision": ("sessions", "Make a container."),
+        "start": ("sessions", "Start a session in a container."),
+        "prompt": ("prompt", "Give a session a turn, and show its output."),
+        "cancel": ("sessions", "End a session's running and queued turns."),
+        "stop": ("sessions", "End a session's processes."),
+        "reload": ("sessions", "Restart a session's agent in place."),
+        "resume": ("sessions", "Start a stopped session again."),
+        "remove": ("sessions", "Delete a container."),
+        "status": ("reports", "List sessions and their states."),
+        "logs": ("reports", "Show a session's transcript."),
+    },
+    "Administer": {
+        "token": ("tokens", "Create, list and revoke tokens."),
+        "secret": ("upkeep", "Set, list and remove the secrets that sessions get."),
+        "config": ("upkeep", "Push the config files that sessions get."),
+        "prune": ("upkeep", "Delete old sessions and their transcripts."),
+    },
+}
+_MODULES = {name: home for section in _COMMANDS.values() for name, (home, _) in section.items()}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        module = importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in _COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name, line) for name, (_, line) in section.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from .failures import reported
+        from .log import logging_to_stderr
+
+        with reported(), logging_to_stderr(ctx.params["verbose"]):
+            return super().invoke(ctx)
+
+
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="compass-runner")
+@click.option("-v", "--verbose", count=True, help="Log more to stderr; twice for debugging.")
+def program(verbose: int) -> None:
+    """Run coding agents and commands in containers, concurrently, losing nothing.
+
+    Exits 0 for success, 1 for failed or interrupted work, and 2 for bad usage or input.
+
+    \b
+    Example:
+      compass-runner run --agent shell -p 'echo one' -p 'echo two'
+    """
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    program.main(args, prog_name="compass-runner")

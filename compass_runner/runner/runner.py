@@ -49,6 +49,7 @@ class RunnerStatistics:
     """A snapshot. When no link is up, all that belongs to commands is zero."""
 
     containers: int
+    live_sessions: int
     lifetimes: int
     commands_running: int
     results_recorded: int
@@ -70,7 +71,7 @@ class Runner:
         lifetimes: trio.Nursery,
     ) -> None:
         self._options = options
-        self._agent_names = tuple(agents)
+        self._agents = agents
         self._spool = spool
         self._boot_id = new_id()
         self._ledger = Ledger()
@@ -121,7 +122,7 @@ class Runner:
             tuple(self._host.containers),
             self._host.sessions.statuses(),
             spooled=tuple(self._spool.tapes),
-            agents=self._agent_names,
+            agents=tuple(self._agents),
             max_sessions=self._options.max_sessions,
         )
         try:
@@ -178,6 +179,7 @@ class Runner:
         tapes = [tape for line in self._spool.tapes.values() for tape in line]
         return RunnerStatistics(
             containers=len(self._host.containers),
+            live_sessions=sum(session.live for session in self._host.sessions),
             lifetimes=len(self._launcher.running),
             commands_running=self._ledger.running,
             results_recorded=self._ledger.recorded,

@@ -1,0 +1,139 @@
+"""`connect`."""
+
+import logging
+import signal
+from functools import partial
+from pathlib import Path
+
+import click
+import trio
+
+from .._nursery import open_service_nursery
+from ..link import discovery
+from ..link.dial import check_url, dial
+from ..link.errors import LinkError
+from ..protocol.errors import CompassError
+from ..protocol.frames import RUNNER_DOOR
+from ..protocol.tokens import runner_id_in
+from ..runner.folder import claim_folder
+from ..runner.options import RunnerOptions
+from ..runner.runner import open_runner
+from . import equipment, options, values
+from .signals import Signals, run_service
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("url", required=False, envvar="COMPASS_URL")
+@options.token_file
+@options.setting(
+    "--runner-id", type=values.name, metavar="ID", help="By default, the id in the token."
+)
+@options.state_dir
+@options.runner
+@options.setting(
+    "--max-provisions",
+    type=click.IntRange(min=1),
+    default=8,
+    metavar="N",
+    help="How many containers are made at once.",
+)
+@options.setting(
+    "--max-sessions",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How many sessions may be live; by default any number.",
+)
+@options.setting(
+    "--keepalive",
+    type=values.positive_seconds,
+    default="10",
+    metavar="SECONDS",
+    help="The time between pings.",
+)
+@options.setting(
+    "--drain-timeout",
+    type=values.seconds,
+    default="30",
+    metavar="SECONDS",
+    help="How long running turns get to end after TERM.",
+)
+@options.setting(
+    "--once",
+    is_flag=True,
+    help="Exit when the link ends, instead of redialling: 0 after a clean close, otherwise 1.",
+)
+@options.verbose
+def connect(
+    url: str | None,
+    token_file: Path | None,
+    runner_id: str | None,
+    state_dir: Path,
+    engine: str,
+    setup: str | None,
+    stop_grace: float,
+    max_provisions: int,
+    max_sessions: int | None,
+    keepalive: float,
+    drain_timeout: float,
+    once: bool,
+) -> None:
+    """Be a runner for the server at URL (or COMPASS_URL), redialling whenever the link breaks.
+
+    The token comes from COMPASS_TOKEN or --token-file. On the server's own machine, neither it
+    nor the URL is needed.
+
+    TERM lets running turns end first. Ctrl-C and HUP stop every session now, and a second signal
+    kills them. Containers and unsent transcripts stay for the next start.
+
+    \b
+    Example:
+      compass-runner connect wss://compass.example.com --token-file runner.token
+    """
+    if url is not None:
+        check_url(url)
+    token = options.given_token(token_file)
+    if url is None or token is None:
+        url, token = discovery.complete(state_dir, url, token, discovery.RUNNER_TOKEN)
+    dial_server = partial(dial, url, RUNNER_DOOR, token, keepalive=keepalive)
+    settings = RunnerOptions(
+        runner_id=runner_id or runner_id_in(token) or "local",
+        max_provisions=max_provisions,
+        max_sessions=max_sessions,
+        stop_grace=stop_grace,
+        setup=setup,
+    )
+    make_engine = equipment.engine_factory(engine)
+
+    async def service(signals: Signals) -> None:
+        async with (
+            claim_folder(state_dir, settings.runner_id) as folder,
+            open_runner(
+                settings, make_engine(folder / "containers"), equipment.agents(), folder / "spool"
+            ) as runner,
+            open_service_nursery() as nursery,
+        ):
+            link_ended = trio.Event()
+            failure: LinkError | CompassError | None = None
+
+            # A task of its own, so that transcripts are still uploaded during the drain.
+            async def stay_linked() -> None:
+                nonlocal failure
+                try:
+                    await runner.connect(dial_server, once=once)
+                except (LinkError, CompassError) as error:
+                    failure = error
+                link_ended.set()
+
+            nursery.start_soon(stay_linked)
+            with signals.until_first():
+                await link_ended.wait()
+            patience = drain_timeout if signals.first == signal.SIGTERM else 0
+            log.info("stopping; running turns have %g s to end", patience)
+            await runner.drain(patience)
+            if failure is not None and signals.first is None:
+                raise failure
+
+    equipment.raise_open_files_limit()
+    run_service(service)

@@ -1,0 +1,54 @@
+"""`--env-file`: dotenv syntax, taken literally, as any editor saves it."""
+
+import codecs
+import io
+import os
+import re
+
+import click
+from dotenv.parser import parse_stream
+
+from ..protocol.fields import VARIABLE
+from ..protocol.limits import MiB
+from .values import text
+
+_LIMIT = 4 * MiB
+
+
+def read_env_file(path: str) -> dict[str, str]:
+    """A bare `NAME` takes our own value. Errors give a line's number but never its text."""
+    env = {}
+    for binding in parse_stream(io.StringIO(_read(path), newline=None)):
+        key, value, source = binding.key, binding.value, binding.original
+        # The parser counts from the blank lines before a binding.
+        line = source.line + source.string.removesuffix(source.string.lstrip()).count("\n")
+        problem = None
+        if binding.error:
+            problem = "expected NAME=VALUE, with any quotes closed"
+        elif key is None:
+            continue
+        elif not VARIABLE.allows(key):
+            problem = f"a name must be {VARIABLE.expected}"
+        elif value is None and key not in os.environ:
+            problem = "expected NAME=VALUE, or the name of a variable that is set"
+        else:
+            env[key] = text(os.environ[key]) if value is None else value
+        if problem:
+            raise click.BadParameter(f"{path}, line {line}: {problem}")
+    return env
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LIMIT + 1)
+    except OSError as error:
+        raise click.BadParameter(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > _LIMIT:
+        raise click.BadParameter(f"{path} is over the limit of {_LIMIT} bytes")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    content = data.decode("utf-16", "replace") if wide else data.decode(errors="surrogateescape")
+    if bad := re.search("[\0\ufffd]" if wide else "[\0\udc80-\udcff]", content):
+        line = content.count("\n", 0, bad.start()) + 1
+        raise click.BadParameter(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8")
+    return content.removeprefix("\ufeff")

@@ -1,0 +1,63 @@
+"""Every error becomes one plain message and an exit code: 1 for failed work, 2 for bad input."""
+
+import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import click
+
+from ..link.errors import LinkError, Replaced, TokenRefused
+from ..protocol.errors import Code, CompassError
+from .output import STDERR, defused, write
+
+log = logging.getLogger(__name__)
+
+
+class Failed(Exception):
+    """The work did not succeed. The message says how."""
+
+
+class Interrupted(Exception):
+    """A signal cut the work short."""
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    try:
+        yield
+    except click.ClickException as error:
+        error.message = defused(error.message)
+        raise
+    except click.exceptions.Exit:
+        raise
+    except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
+        cause: BaseException = error
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        with suppress(OSError):
+            if log.isEnabledFor(logging.DEBUG):
+                write(STDERR, "".join(traceback.format_exception(error)))
+            if not isinstance(cause, BrokenPipeError):  # As after `| head`, which is no news.
+                write(STDERR, f"Error: {_explain(cause)}\n")
+        bad_input = isinstance(cause, CompassError) and cause.code == Code.INVALID_ARGUMENT
+        raise SystemExit(2 if bad_input else 1) from None
+
+
+def _explain(error: BaseException) -> str:
+    match error:
+        case CompassError():
+            return error.message
+        case TokenRefused():
+            return f"{error}; `compass-runner token create --runner ID` makes a runner's token"
+        case Replaced():
+            return f"{error}; give each runner an id and a token of its own"
+        case Failed() | LinkError():
+            return str(error)
+        case Interrupted() | KeyboardInterrupt() | click.Abort():
+            return "interrupted"
+        case OSError(filename=None):
+            return error.strerror or str(error)
+        case OSError():
+            return f"cannot use {error.filename}: {error.strerror}"
+    return f"unexpected {error!r}; this is a bug, and -vv shows where"

@@ -1,0 +1,140 @@
+"""Options that several commands share."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..link import discovery
+from . import values
+from .env_file import read_env_file
+from .log import be_verbose
+from .target import Target
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+
+def setting(flag: str, **attributes: Any) -> Decorator:
+    """An option that the environment can give too: `--state-dir` is `COMPASS_STATE_DIR`."""
+    attributes.setdefault("envvar", "COMPASS_" + flag[2:].upper().replace("-", "_"))
+    return click.option(flag, show_envvar=True, show_default=True, **attributes)
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda f, add: add(f), reversed(decorators), command)
+
+
+def _absolute_state_dir(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path:
+    return (path or discovery.default_state_dir()).expanduser().absolute()
+
+
+verbose = click.option(
+    "-v",
+    "--verbose",
+    count=True,
+    expose_value=False,
+    callback=lambda ctx, param, steps: be_verbose(steps),
+    help="Log more to stderr; twice for debugging.",
+)
+state_dir = setting(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    callback=_absolute_state_dir,
+    help="Where state is kept; by default ~/.local/state/compass-runner.",
+)
+db = setting("--db", metavar="URL", help="The database, if not the one in the state folder.")
+token_file = setting(
+    "--token-file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A file that holds the token, instead of COMPASS_TOKEN.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+session = click.argument("session", type=values.name)
+container = click.argument("container", type=values.name)
+
+runner = _together(
+    setting(
+        "--engine",
+        type=click.Choice(["process"]),
+        default="process",
+        help="What a container is. With `process` it is a folder, and not a sandbox.",
+    ),
+    setting(
+        "--setup",
+        type=values.text,
+        metavar="CMD",
+        help="Run through sh in each new container. If it fails, so does the provision.",
+    ),
+    setting(
+        "--stop-grace",
+        type=values.seconds,
+        default="10",
+        metavar="SECONDS",
+        help="The time between TERM and KILL.",
+    ),
+)
+
+
+def given_token(file: Path | None) -> str | None:
+    if file is None:
+        return os.environ.get("COMPASS_TOKEN", "").strip() or None
+    if not (token := discovery.read_token(file)):
+        raise click.BadParameter(f"{file} is empty", param_hint="--token-file")
+    return token
+
+
+def target(command: Command) -> Command:
+    """The options that say which server to act on. The command gets them as `target`."""
+
+    @setting(
+        "--server",
+        envvar="COMPASS_URL",
+        metavar="URL",
+        help="The server. Not needed on its own machine.",
+    )
+    @token_file
+    @state_dir
+    @verbose
+    @functools.wraps(command)
+    def with_target(
+        server: str | None, token_file: Path | None, state_dir: Path, **rest: Any
+    ) -> None:
+        token = given_token(token_file)
+        command(target=Target(server, token, state_dir, rest.pop("db", None)), **rest)
+
+    return with_target
+
+
+# For commands that can also work on the state folder when no server is running.
+target_or_folder = _together(target, db)
+
+
+def env(command: Command) -> Command:
+    """`--env` and `--env-file`. The command gets them merged, as `env`."""
+
+    @click.option(
+        "--env",
+        type=values.assignment,
+        multiple=True,
+        metavar="NAME[=VALUE]",
+        help="A variable for the agent, which inherits few of ours. Repeatable.",
+    )
+    @click.option(
+        "--env-file",
+        type=read_env_file,
+        multiple=True,
+        metavar="FILE",
+        help="NAME=VALUE lines, with no $ expansion. Repeatable; --env wins.",
+    )
+    @functools.wraps(command)
+    def with_env(
+        env: tuple[tuple[str, str], ...], env_file: tuple[dict[str, str], ...], **rest: Any
+    ) -> None:
+        from_files = {name: value for file in env_file for name, value in file.items()}
+        command(env=from_files | dict(env), **rest)
+
+    return with_env

@@ -1,0 +1,62 @@
+"""`prompt`."""
+
+import click
+import trio
+
+from ..client import Client
+from ..link.calls import new_id
+from ..protocol.limits import MAX_PROMPT_BYTES
+from . import options, rendering, values
+from .failures import Failed
+from .output import Console, print_line
+from .signals import Signals, run_command
+from .target import Target
+
+_CANCEL_TIMEOUT = 30
+
+
+@click.command()
+@options.session
+@click.argument("text", type=values.text)
+@click.option("--no-wait", is_flag=True, help="Print the turn's id once it is queued, and exit.")
+@click.option("--checkpoint", is_flag=True, help="Give a later resume no history from before this.")
+@options.target
+def prompt(target: Target, session: str, text: str, no_wait: bool, checkpoint: bool) -> None:
+    """Give SESSION a turn and show its output. A TEXT of - is read from standard input.
+
+    Exits 0 only if the turn ends well. A stopped session is resumed first. Ctrl-C cancels the
+    turn, and with it any others that the session has running or queued.
+
+    \b
+    Examples:
+      compass-runner prompt "$session" 'make test'
+      compass-runner prompt "$session" - < script.sh
+    """
+    if text == "-":
+        text = values.read_stdin(MAX_PROMPT_BYTES)
+    request_id = new_id()
+
+    async def submit(client: Client) -> str:
+        return await client.prompt(session, text, checkpoint=checkpoint, request_id=request_id)
+
+    async def attend(signals: Signals) -> None:
+        console = Console()
+        async with target.open() as client:
+            with signals.until_first():
+                turn = await submit(client)
+                async for entry in client.transcript(session, follow=True, turn=turn):
+                    await console.write(*rendering.output_of(entry))
+                if not (end := await client.wait(session, turn)).ok:
+                    raise Failed(f"the turn did not end well: {rendering.ending(end)}")
+                return
+            with trio.move_on_after(_CANCEL_TIMEOUT):
+                # The cancel must not overtake a prompt still on its way. A repeat joins it.
+                await submit(client)
+                await client.cancel(session)
+                raise Failed("interrupted; the turn was cancelled")
+            raise Failed(f"interrupted, but the turn may still run; try `cancel {session}`")
+
+    if no_wait:
+        print_line(target.ask(submit))
+    else:
+        run_command(attend)

@@ -1,0 +1,81 @@
+"""`status` and `logs`."""
+
+import json
+
+import attrs
+import click
+
+from . import options, rendering, values
+from .output import STDOUT, Console, print_line, print_table
+from .signals import Signals, run_command, run_service
+from .target import Target
+
+
+@click.command()
+@click.argument("session", type=values.name, required=False)
+@click.option(
+    "--recent",
+    type=click.IntRange(0, 10_000),
+    default=50,
+    show_default=True,
+    metavar="N",
+    help="How many of the sessions that are over to list.",
+)
+@options.as_json
+@options.target_or_folder
+def status(target: Target, session: str | None, recent: int, as_json: bool) -> None:
+    """Show SESSION, or every live session and the newest of the rest. Needs no running server.
+
+    A state is STARTING, READY, WORKING, ERRORED, STOPPED, or UNREACHABLE while the session's
+    runner does not answer.
+
+    \b
+    Example:
+      compass-runner status --json
+    """
+    found = target.ask(lambda client: client.status(session, recent=recent), embed=True)
+    if as_json:
+        print_line(json.dumps([attrs.asdict(each) for each in found]))
+    else:
+        print_table(
+            ("SESSION", "CONTAINER", "STATE", "RUNNER", "AGENT", "ENTRIES"),
+            [
+                (s.session_id, s.container_name, s.state, s.runner_id, s.agent, s.entries)
+                for s in found
+            ],
+        )
+
+
+@click.command()
+@options.session
+@click.option("-f", "--follow", is_flag=True, help="Go on until the session stops.")
+@click.option(
+    "--after",
+    type=click.IntRange(0, 2**53 - 1),
+    default=0,
+    metavar="N",
+    help="Begin after the entry whose entry_seq is N.",
+)
+@options.as_json
+@options.target_or_folder
+def logs(target: Target, session: str, follow: bool, after: int, as_json: bool) -> None:
+    """Show the transcript of SESSION. Needs no running server.
+
+    With --json, each entry is one line, with its entry_seq.
+
+    \b
+    Example:
+      compass-runner logs "$session" -f
+    """
+    render = rendering.as_json if as_json else rendering.Story().tell
+
+    async def show(signals: Signals) -> None:
+        console = Console()
+        async with target.open_or_embed() as client:
+            async for entry in client.transcript(session, after=after, follow=follow):
+                await console.write(STDOUT, render(entry))
+
+    if follow:
+        run_service(show)
+    else:
+        run_command(show)

@@ -1,0 +1,54 @@
+"""The server that a command acts on."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import trio
+from attrs import field, frozen
+
+from ..client import Client, open_client
+from ..link import discovery
+from .signals import Signals, run_command
+
+T = TypeVar("T")
+
+
+@frozen
+class Target:
+    url: str | None
+    token: str | None = field(repr=False)
+    state_dir: Path
+    db: str | None = None
+
+    def open(self) -> AbstractAsyncContextManager[Client]:
+        return open_client(self.url, self.token, state_dir=self.state_dir)
+
+    @asynccontextmanager
+    async def open_or_embed(self) -> AsyncIterator[Client]:
+        """With no server named or running, host one on the state folder for the time being."""
+        if self.url or await trio.to_thread.run_sync(discovery.running_servers, self.state_dir):
+            async with self.open() as client:
+                yield client
+            return
+        from ..server.hosting import ServerOptions, host_server
+        from ..store.tokens import Identity
+
+        options = ServerOptions(
+            state_dir=self.state_dir, db=self.db, lasting=False, advertised=False
+        )
+        async with (
+            host_server(options) as hosted,
+            open_client(hosted.url, self.token or hosted.doors.invite(Identity())) as client,
+        ):
+            yield client
+
+    def ask(self, request: Callable[[Client], Awaitable[T]], *, embed: bool = False) -> T:
+        """Connect, make the request, and return its answer."""
+
+        async def command(signals: Signals) -> T:
+            async with self.open_or_embed() if embed else self.open() as client:
+                return await request(client)
+
+        return run_command(command)

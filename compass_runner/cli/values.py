@@ -1,0 +1,82 @@
+"""What users type, checked before anything runs. Each parser is a click `type`."""
+
+import math
+import os
+import re
+import sys
+
+import click
+
+from ..protocol.fields import NAME, VARIABLE
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def text(value: str) -> str:
+    """Python keeps bytes that the locale cannot decode as surrogates. They may yet be UTF-8."""
+    try:
+        return value.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise click.BadParameter("it is not valid UTF-8; convert it, say with iconv") from None
+
+
+def name(value: str) -> str:
+    if not NAME.allows(value):
+        raise click.BadParameter(f"{value!r} must be {NAME.expected}")
+    return value
+
+
+def variable(value: str) -> str:
+    if not VARIABLE.allows(value):
+        # What follows an equals sign may be a secret.
+        shown = re.sub(r"(?s)=.*", "=...", value)
+        raise click.BadParameter(f"the name {shown!r} must be {VARIABLE.expected}")
+    return value
+
+
+def assignment(value: str) -> tuple[str, str]:
+    """`NAME=VALUE`, or `NAME` for its value in our own environment."""
+    key, equals, given = value.partition("=")
+    variable(key)
+    if not equals and key not in os.environ:
+        raise click.BadParameter(f"{key} is not set; export it, or write {key}=VALUE")
+    return key, text(given if equals else os.environ[key])
+
+
+def seconds(value: str) -> float:
+    """`90`, `1.5s`, `10m`, `12h`, `30d` or `2w`."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([smhdw]?)", value.strip())
+    total = float(found[1]) * _UNITS[found[2] or "s"] if found else math.inf
+    if total > 1e12:
+        raise click.BadParameter(f"{value!r} is not a length of time, such as 90s, 10m or 30d")
+    return total
+
+
+def positive_seconds(value: str) -> float:
+    if not (total := seconds(value)):
+        raise click.BadParameter("it must be more than 0")
+    return total
+
+
+def age(value: str) -> float:
+    """Like `seconds`, but whoever types 30 may mean days, so the unit is not guessed."""
+    if (total := seconds(value)) and value.strip()[-1] not in _UNITS:
+        raise click.BadParameter(f"{value!r} needs a unit: s, m, h, d or w, as in 30d")
+    return total
+
+
+def address(value: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([^\]]+)\]:|([^:\[\]]*):)?(\d{1,5})", value)
+    if not found or int(found[3]) > 65535:
+        raise click.BadParameter(f"{value!r} is not HOST:PORT, such as 127.0.0.1:7433 or [::1]:0")
+    return found[1] or found[2] or "127.0.0.1", int(found[3])
+
+
+def read_stdin(limit: int) -> str:
+    data = sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
+    if len(data) > limit:
+        raise click.UsageError(f"standard input is over the limit of {limit} bytes")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeError:
+        raise click.UsageError("standard input is not UTF-8; convert it, say with iconv") from None

@@ -1,0 +1,130 @@
+"""Real `compass-runner` processes that share one state folder.
+
+A conftest imports the `processes` fixture. Everything here blocks, which does no harm in an async
+test as long as nothing that it waits for runs on that test's event loop.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import trio
+
+from .waiting import eventually
+
+PROGRAM = (sys.executable, "-m", "compass_runner")
+PATIENCE = 60
+
+
+def until(look):
+    """`eventually`, for a sync test."""
+    return trio.run(eventually, look)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+class Child(subprocess.Popen):
+    """A process whose stdout is a text pipe and whose stderr goes to a file."""
+
+    def __init__(self, argv, log, **options):
+        self._log = log
+        with log.open("wb") as stderr:
+            defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": stderr}
+            super().__init__(argv, encoding="utf-8", start_new_session=True, **defaults | options)
+
+    @property
+    def errors(self):
+        """Its stderr so far."""
+        return self._log.read_text(errors="replace")
+
+    def line(self):
+        line = self.stdout.readline()
+        assert line, f"it exited with {self.wait(PATIENCE)}: {self.errors}"
+        return line.removesuffix("\n")
+
+    def end(self, how=signal.SIGINT):
+        """Signal it, and return its exit code."""
+        self.send_signal(how)
+        return self.wait(PATIENCE)
+
+
+class Processes:
+    """Keyword arguments go to `subprocess`, but `env` adds to the environment."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.state_dir = folder / "state"
+        self._children = []
+
+    def _environment(self, extra):
+        ours = {
+            name: value
+            for name, value in os.environ.items()
+            if not (name.startswith("COMPASS_") or name.upper().endswith("_PROXY"))
+        }
+        return {**ours, "COMPASS_STATE_DIR": str(self.state_dir), **(extra or {})}
+
+    def spawn(self, *args, env=None, **options):
+        log = self.folder / f"stderr-{len(self._children)}.log"
+        child = Child([*PROGRAM, *args], log, env=self._environment(env), **options)
+        self._children.append(child)
+        return child
+
+    def run(self, *args, code=0, env=None, input="", **options):
+        """Run a command to its end and check its exit code. Returns the `CompletedProcess`."""
+        done = subprocess.run(
+            [*PROGRAM, *args],
+            env=self._environment(env),
+            input=input,
+            capture_output=True,
+            encoding="utf-8",
+            timeout=PATIENCE,
+            **options,
+        )
+        assert done.returncode == code, done.stderr
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    def serve(self, *args, listen="127.0.0.1:0", **options):
+        """A server that is ready, with its `url`."""
+        server = self.spawn("serve", "--listen", listen, *args, **options)
+        server.url = server.line()
+        return server
+
+    def connect(self, *args, **options):
+        """A runner. It may not have enrolled yet: `until(lambda: "enrolled" in runner.errors)`."""
+        return self.spawn("connect", "-v", *args, **options)
+
+    def close(self):
+        """The newest first, and gently, so that runners end their agents while a server listens."""
+        for child in reversed(self._children):
+            with child:
+                child.send_signal(signal.SIGCONT)
+                child.send_signal(signal.SIGINT)
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(20)
+                child.kill()
+
+
+@contextmanager
+def open_processes(folder):
+    processes = Processes(folder)
+    try:
+        yield processes
+    finally:
+        processes.close()
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with open_processes(tmp_path) as processes:
+        yield processes
