@@ -1,4 +1,6 @@
 import pytest
+import trio
+from trio.testing import MockClock
 
 from compass_runner.testing import open_rig
 
@@ -9,7 +11,11 @@ async def rig():
         yield rig
 
 
-@pytest.fixture(autouse=True)
-def _clock(request):
-    if "rig" in request.fixturenames:
-        request.node.funcargs["autojump_clock"] = request.getfixturevalue("autojump_clock")
+def run_on_virtual_clock(test, *, clock, instruments):
+    return trio.run(test, clock=clock or MockClock(autojump_threshold=0), instruments=instruments)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "rig" in item.fixturenames:
+            item.add_marker(pytest.mark.trio(run=run_on_virtual_clock), append=False)
