@@ -16,6 +16,7 @@ from cattrs.gen import make_dict_structure_fn
 
 from .errors import Code, CompassError
 from .fields import Range, Text
+from .limits import MAX_JSON_COLLECTIONS, MiB
 
 T = TypeVar("T")
 Hook = Callable[[Any, Any], Any]
@@ -178,8 +179,30 @@ _decoder = json.JSONDecoder(parse_constant=_no_constants)
 dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
+def _brackets(text: str) -> int:
+    return text.count("[") + text.count("{")
+
+
+def _crowded(text: str) -> bool:
+    """Whether too many brackets stand outside strings. Going by slices finds a flood early."""
+    if _brackets(text) <= MAX_JSON_COLLECTIONS:
+        return False
+    # Once the escapes are gone, every quote begins or ends a string.
+    plain = text.replace("\\\\", "").replace('\\"', "")
+    found = quotes = 0
+    for start in range(0, len(plain), MiB):
+        pieces = plain[start : start + MiB].split('"')
+        found += _brackets("".join(pieces[quotes % 2 :: 2]))
+        if found > MAX_JSON_COLLECTIONS:
+            return True
+        quotes += len(pieces) - 1
+    return False
+
+
 def loads(text: str) -> Any:
     """Parse JSON. Every way in which that can fail is a `ValueError`."""
+    if _crowded(text):
+        raise ValueError(f"the JSON holds over {MAX_JSON_COLLECTIONS} arrays and objects")
     try:
         return _decoder.decode(text)
     except RecursionError:

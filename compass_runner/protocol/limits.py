@@ -6,6 +6,8 @@ MiB = 1024 * KiB
 MAX_MESSAGE_BYTES = 16 * MiB
 MAX_PROMPT_BYTES = 2 * MiB
 MAX_ID_LENGTH = 128
+# Arrays and objects in one JSON text. A message packed with them would take seconds to parse.
+MAX_JSON_COLLECTIONS = 2**19
 
 MAX_WAITING_PROVISIONS = 4096
 MAX_QUEUED_TURNS = 1024

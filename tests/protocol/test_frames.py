@@ -9,7 +9,7 @@ from compass_runner.protocol import frames
 from compass_runner.protocol.calls import Config
 from compass_runner.protocol.commands import Provision, Provisioned
 from compass_runner.protocol.errors import Code, CompassError
-from compass_runner.protocol.limits import MAX_MESSAGE_BYTES
+from compass_runner.protocol.limits import MAX_JSON_COLLECTIONS, MAX_MESSAGE_BYTES
 
 VALUES = st.recursive(
     st.sampled_from([None, True, 0, 1, -1, 2**70, 1.5, "", "a", "é\0", "\ud800", "READY"]),
@@ -39,6 +39,20 @@ def test_a_frame_needs_exactly_one_known_kind(body, code):
 def test_a_frame_without_a_usable_id_cannot_be_answered(bad):
     with pytest.raises(ValueError):
         frames.read({"request_id": bad, "status": {}}, frames.RUNNER)
+
+
+@pytest.mark.parametrize("opening", ["[", '{"a":'])
+def test_deep_nesting_is_refused(opening):
+    with pytest.raises(ValueError, match="nested too deeply"):
+        frames.split(opening * 100_000)
+
+
+@pytest.mark.parametrize("before", ["", "\\", '"', '\\"'])
+def test_a_flood_of_brackets_is_refused_unless_it_is_text(before):
+    flood = "[]," * (3 * MAX_JSON_COLLECTIONS)
+    assert frames.split(json.dumps([before, before + flood])) == [before, before + flood]
+    with pytest.raises(ValueError, match="arrays and objects"):
+        frames.split(f"[{json.dumps(before)},{flood}0]")
 
 
 def test_a_binary_message_has_no_frames():
