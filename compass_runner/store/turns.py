@@ -24,7 +24,15 @@ def first_known(db: Connection, session_id: str, turn_ids: Sequence[str]) -> str
 
 
 def outcome(turn: Row[Any]) -> TurnEnd | None:
-    return None if turn.outcome is None else TurnEnd(*turn.outcome)
+    if turn.outcome is None:
+        return None
+    stop_reason, exit_code, message = turn.outcome
+    return TurnEnd(_sendable(stop_reason), exit_code, message and _sendable(message))
+
+
+def _sendable(text: str) -> str:
+    """An entry's JSON may escape a lone surrogate, which no frame can carry."""
+    return text.encode(errors="replace").decode()
 
 
 def note_accepted(db: Connection, tenant: str, session_id: str, turn_id: str) -> None:

@@ -5,6 +5,8 @@ import pytest
 import trio
 import trio.testing
 import trustme
+from hypothesis import given
+from hypothesis import strategies as st
 
 from compass_runner.link.dial import check_url, dial
 from compass_runner.link.errors import DialFailed, TokenRefused
@@ -135,3 +137,26 @@ async def test_cancelling_a_handshake_is_prompt_and_closes_the_stream(far, autoj
     assert trio.current_time() == 1
     with pytest.raises(trio.BrokenResourceError):
         await far.send_all(b"x")
+
+
+ACCEPTED = (
+    b"HTTP/1.1 101 Yes\r\nUpgrade: websocket\r\nConnection: upgrade\r\n"
+    b"Sec-WebSocket-Protocol: compass.v1\r\nSec-WebSocket-Extensions: x\r\n"
+    b"Sec-WebSocket-Accept: wrong\r\n\r\n"
+)
+
+
+@given(st.integers(0, len(ACCEPTED)), st.integers(0, 8), st.binary(max_size=12))
+def test_no_answer_crashes_a_dial(monkeypatch, at, dropped, junk):
+    async def main():
+        near, far = trio.testing.memory_stream_pair()
+
+        async def connect(host, port):
+            return near
+
+        monkeypatch.setattr(trio, "open_tcp_stream", connect)
+        async with answering(far, ACCEPTED[:at] + junk + ACCEPTED[at + dropped :]):
+            with pytest.raises(DialFailed):
+                await knock("ws://127.0.0.1:1")
+
+    trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
