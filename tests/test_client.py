@@ -4,6 +4,7 @@ import os
 import shutil
 from contextlib import asynccontextmanager
 from functools import partial
+from importlib import resources
 
 import pytest
 import trio
@@ -56,6 +57,11 @@ def test_the_public_names():
     assert compass_runner.__all__ == names
     assert [getattr(compass_runner, name).__name__ for name in names] == names
     assert not hasattr(compass_runner, "Server")
+    assert set(names) <= set(dir(compass_runner))
+
+
+def test_the_package_is_marked_as_typed():
+    assert resources.files(compass_runner).joinpath("py.typed").is_file()
 
 
 async def test_a_sessions_whole_life(state):
