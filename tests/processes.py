@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 import trio
 
+from compass_runner.client import open_client
+
 from .waiting import eventually
 
 PROGRAM = (sys.executable, "-m", "compass_runner")
@@ -45,6 +47,10 @@ class Child(subprocess.Popen):
     def errors(self):
         """Its stderr so far."""
         return self._log.read_text(errors="replace")
+
+    @errors.setter
+    def errors(self, policy):
+        """Popen stores its decoding policy under this name, but its streams keep their own."""
 
     def line(self):
         line = self.stdout.readline()
@@ -103,6 +109,16 @@ class Processes:
     def connect(self, *args, **options):
         """A runner. It may not have enrolled yet: `until(lambda: "enrolled" in runner.errors)`."""
         return self.spawn("connect", "-v", *args, **options)
+
+    def ask(self, request):
+        """Await `request(client)` on the folder's server, from a sync test. It costs no process."""
+
+        async def main():
+            with trio.fail_after(PATIENCE):
+                async with open_client(state_dir=self.state_dir) as client:
+                    return await request(client)
+
+        return trio.run(main)
 
     def close(self):
         """The newest first, and gently, so that runners end their agents while a server listens."""
