@@ -1,6 +1,8 @@
 """The command line. A command's module is imported only when it is used, so `--help` is fast."""
 
+import difflib
 import importlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +48,14 @@ class _LazyGroup(click.Group):
         command: click.Command = getattr(module, cmd_name)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        unknown = args[0] not in _MODULES and not ctx.resilient_parsing
+        if unknown and (near := difflib.get_close_matches(args[0], _MODULES, 1)):
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {near[0]!r}?")
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in _COMMANDS.items():
             with formatter.section(title):
@@ -76,5 +86,13 @@ def program(verbose: int) -> None:
     """
 
 
+def _fill_closed_streams() -> None:
+    """After `>&-`, the next file or socket opened would get that number, and our output with it."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+
+
 def main(args: Sequence[str] | None = None) -> None:
+    _fill_closed_streams()
     program.main(args, prog_name="compass-runner")

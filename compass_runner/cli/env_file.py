@@ -1,4 +1,4 @@
-"""`--env-file`: dotenv syntax, taken literally, as any editor saves it."""
+"""`--env-file`: dotenv syntax without `$` expansion, as any editor saves it."""
 
 import codecs
 import io
@@ -13,6 +13,8 @@ from ..protocol.limits import MiB
 from .values import text
 
 _LIMIT = 4 * MiB
+# What a word processor makes of quotes. They would end up in the value, unnoticed.
+_CURLY = re.compile(r"[ \t]*[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
 
 
 def read_env_file(path: str) -> dict[str, str]:
@@ -31,6 +33,8 @@ def read_env_file(path: str) -> dict[str, str]:
             problem = f"a name must be {VARIABLE.expected}"
         elif value is None and key not in os.environ:
             problem = "expected NAME=VALUE, or the name of a variable that is set"
+        elif _CURLY.match(source.string.partition("=")[2]):
+            problem = "the value is in curly quotes; use straight ones, instead or around them"
         else:
             env[key] = text(os.environ[key]) if value is None else value
         if problem:

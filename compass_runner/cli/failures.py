@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import click
 
-from ..link.errors import LinkError, Replaced, TokenRefused
+from ..link.errors import LinkError, Replaced
 from ..protocol.errors import Code, CompassError
 from .output import STDERR, defused, write
 
@@ -48,8 +48,6 @@ def _explain(error: BaseException) -> str:
     match error:
         case CompassError():
             return error.message
-        case TokenRefused():
-            return f"{error}; `compass-runner token create --runner ID` makes a runner's token"
         case Replaced():
             return f"{error}; give each runner an id and a token of its own"
         case Failed() | LinkError():

@@ -28,8 +28,8 @@ def _together(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda f, add: add(f), reversed(decorators), command)
 
 
-def _absolute_state_dir(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path:
-    return (path or discovery.default_state_dir()).expanduser().absolute()
+def _or_default_folder(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path:
+    return path or discovery.default_state_dir().absolute()
 
 
 verbose = click.option(
@@ -42,11 +42,13 @@ verbose = click.option(
 )
 state_dir = setting(
     "--state-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    callback=_absolute_state_dir,
+    type=values.folder,
+    callback=_or_default_folder,
+    metavar="DIR",
     help="Where state is kept; by default ~/.local/state/compass-runner.",
 )
-db = setting("--db", metavar="URL", help="The database, if not the one in the state folder.")
+_db = functools.partial(setting, "--db", type=values.filled, metavar="URL")
+db = _db(help="The database, if not the one in the state folder.")
 token_file = setting(
     "--token-file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -93,6 +95,7 @@ def target(command: Command) -> Command:
     @setting(
         "--server",
         envvar="COMPASS_URL",
+        type=values.filled,
         metavar="URL",
         help="The server. Not needed on its own machine.",
     )
@@ -110,7 +113,9 @@ def target(command: Command) -> Command:
 
 
 # For commands that can also work on the state folder when no server is running.
-target_or_folder = _together(target, db)
+target_or_folder = _together(
+    target, _db(help="The database to open if no server is running, if not the state folder's.")
+)
 
 
 def env(command: Command) -> Command:
@@ -128,7 +133,7 @@ def env(command: Command) -> Command:
         type=read_env_file,
         multiple=True,
         metavar="FILE",
-        help="NAME=VALUE lines, with no $ expansion. Repeatable; --env wins.",
+        help="NAME=VALUE lines in dotenv syntax, with no $ expansion. Repeatable; --env wins.",
     )
     @functools.wraps(command)
     def with_env(

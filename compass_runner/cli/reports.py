@@ -33,6 +33,7 @@ def status(target: Target, session: str | None, recent: int, as_json: bool) -> N
     Example:
       compass-runner status --json
     """
+    target.require_history()
     found = target.ask(lambda client: client.status(session, recent=recent), embed=True)
     if as_json:
         print_line(json.dumps([attrs.asdict(each) for each in found]))
@@ -67,6 +68,7 @@ def logs(target: Target, session: str, follow: bool, after: int, as_json: bool) 
     Example:
       compass-runner logs "$session" -f
     """
+    target.require_history()
     render = rendering.as_json if as_json else rendering.Story().tell
 
     async def show(signals: Signals) -> None:

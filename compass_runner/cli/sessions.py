@@ -1,10 +1,16 @@
 """Commands that make and end containers and sessions."""
 
+import logging
+
 import click
 
+from ..client import Client
+from ..protocol.errors import Code, CompassError
 from . import options, values
 from .output import print_line
 from .target import Target
+
+log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -66,7 +72,17 @@ def stop(target: Target, session: str) -> None:
     Example:
       compass-runner stop "$session"
     """
-    target.ask(lambda client: client.stop(session))
+
+    async def request(client: Client) -> None:
+        await client.stop(session)
+        # Stopping an unknown session succeeds, which would hide a slip such as a container's name.
+        try:
+            await client.status(session)
+        except CompassError as error:
+            if error.code == Code.NOT_FOUND:
+                log.warning("nothing was stopped: %s", error.message)
+
+    target.ask(request)
 
 
 @click.command()

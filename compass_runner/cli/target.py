@@ -10,6 +10,7 @@ from attrs import field, frozen
 
 from ..client import Client, open_client
 from ..link import discovery
+from .failures import Failed
 from .signals import Signals, run_command
 
 T = TypeVar("T")
@@ -43,6 +44,14 @@ class Target:
             open_client(hosted.url, self.token or hosted.doors.invite(Identity())) as client,
         ):
             yield client
+
+    def require_history(self) -> None:
+        """For commands that only read: a mistyped folder is not to be made and shown as empty."""
+        if not (self.url or self.db or any(self.state_dir.glob("*"))):
+            raise Failed(
+                f"nothing has run in {self.state_dir}; start with `compass-runner run` or `serve`,"
+                " or pass --state-dir or --server"
+            )
 
     def ask(self, request: Callable[[Client], Awaitable[T]], *, embed: bool = False) -> T:
         """Connect, make the request, and return its answer."""

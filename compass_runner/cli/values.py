@@ -4,6 +4,7 @@ import math
 import os
 import re
 import sys
+from pathlib import Path
 
 import click
 
@@ -24,6 +25,21 @@ def name(value: str) -> str:
     if not NAME.allows(value):
         raise click.BadParameter(f"{value!r} must be {NAME.expected}")
     return value
+
+
+def filled(value: str) -> str:
+    """For options where falling back to the default would act on the wrong thing."""
+    if not value.strip():
+        raise click.BadParameter("it is empty; if it comes from a variable, is that set?")
+    return value
+
+
+def folder(value: str) -> Path:
+    """It need not exist yet."""
+    path = Path(os.path.expanduser(filled(value))).absolute()
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise click.BadParameter(f"{path} is not a folder")
+    return path
 
 
 def variable(value: str) -> str:
