@@ -1,0 +1,31 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from compass_runner.cli.rendering import LabelledLines, Story
+from compass_runner.client import Entry
+
+
+def labelled(pieces):
+    lines = LabelledLines("[1] ")
+    return "".join(map(lines.feed, pieces)) + lines.finish()
+
+
+def test_every_line_is_labelled_once():
+    assert labelled(["a\r", "\nb\rc", "d\n\ne"]) == "[1] a\r\n[1] b\r[1] cd\n[1] \n[1] e\n"
+
+
+@given(st.lists(st.text("a\r\n", max_size=4), max_size=6))
+def test_labels_do_not_depend_on_how_the_text_was_cut(pieces):
+    assert labelled(pieces) == labelled(["".join(pieces)])
+
+
+def test_entries_of_an_unknown_kind_or_shape_are_still_told():
+    story = Story()
+    entries = [
+        {"type": "output", "text": "no newline"},
+        {"type": "output", "text": 5},
+        {"type": "novel", "message": "hello"},
+        {"type": "turn_end"},
+    ]
+    told = "".join(story.tell(Entry(seq, data)) for seq, data in enumerate(entries, 1))
+    assert told == "no newline\n[output: 5]\n[novel: hello]\n[turn_end]\n"
