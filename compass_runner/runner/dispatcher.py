@@ -95,6 +95,8 @@ class Dispatcher:
         # takes the oldest command, and reaches the host with no checkpoint on the way.
         arrival = self._arrived.popleft()
         try:
+            # On a dying link the commands ahead may have been undone, and all will be sent again.
+            await trio.lowlevel.checkpoint_if_cancelled()
             if isinstance(arrival, Asked):
                 self._link.reply(arrival, await self._answer(arrival))
             elif isinstance(arrival, commands.SecretsVersion):

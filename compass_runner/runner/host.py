@@ -71,10 +71,10 @@ class Host:
             raise _already_running(session_id, self.sessions.home(session_id))
         with self.sessions.expect(session_id, name, begins=True) as transition:
             async with self.locks.hold(name):
-                if (container := self.containers.get(name)) is None:
-                    raise CompassError(Code.NOT_FOUND, f"no container {name}; provision it first")
                 for earlier in transition.earlier:  # It is on its way out of another container.
                     await earlier.done.wait()
+                if (container := self.containers.get(name)) is None:
+                    raise CompassError(Code.NOT_FOUND, f"no container {name}; provision it first")
                 for old in (self.sessions.in_container(name), self.sessions.get(session_id)):
                     if old is not None and old.live:
                         raise _already_running(old.id, old.container.name)
@@ -97,9 +97,9 @@ class Host:
         self._waiting_turns.setdefault(session_id, set()).add(turn_id)
         try:
             async with self._hold_session(session_id) as session:
-                if session is None:
+                if self.sessions.get(session_id) is None:
                     raise _no_session(session_id)
-                if session.lifetime is None or not session.live:
+                if session is None or session.lifetime is None or not session.live:
                     raise CompassError(
                         Code.FAILED_PRECONDITION, f"session {session_id} is ERRORED; resume it"
                     )
@@ -136,6 +136,8 @@ class Host:
                 async with self._hold_session(command.session_id) as session:
                     if session is not None:
                         await self._stop_locked(session)
+                    elif stranded := self.sessions.get(command.session_id):
+                        await self._stop_stranded(stranded)
         return Done()
 
     async def reload(self, command: commands.Reload) -> commands.Started:
@@ -143,8 +145,10 @@ class Host:
             raise _no_session(command.session_id)
         with self.sessions.expect(command.session_id, name, begins=True) as transition:
             async with self._hold_session(command.session_id) as session:
-                if session is None:
+                if self.sessions.get(command.session_id) is None:
                     raise _no_session(command.session_id)
+                if session is None:
+                    raise CompassError(Code.UNAVAILABLE, f"its move to {name} has failed; retry")
                 await self.reload_locked(session, transition)
         self._refresh_if_behind(session)
         return commands.Started(session.id)
@@ -208,15 +212,27 @@ class Host:
 
     @asynccontextmanager
     async def _hold_session(self, session_id: str) -> AsyncIterator[Session | None]:
-        name = self.sessions.home(session_id)
-        while name is not None:
-            async with self.locks.hold(name):
-                session = self.sessions.get(session_id)
-                if session is None or session.container.name == name:
-                    yield session
-                    return
-            name = session.container.name
-        yield None
+        """Hold the lock of the session's home, and give the session if it is there by then.
+
+        A failed resume may have left it `ERRORED` in its old container. The tempting way is to
+        follow it there, but a later `start` may hold that lock while it waits for us.
+        """
+        if (name := self.sessions.home(session_id)) is None:
+            yield None
+            return
+        async with self.locks.hold(name):
+            session = self.sessions.get(session_id)
+            yield session if session and session.container.name == name else None
+
+    async def _stop_stranded(self, session: Session) -> None:
+        """Stop an `ERRORED` session in another container, with no wait for that one's lock."""
+        if not self.locks.in_use(session.container.name):
+            async with self.locks.hold(session.container.name):
+                await self._stop_locked(session)
+            return
+        if session.lifetime is not None:
+            await session.lifetime.stop("stopped")
+        self.sessions.forget(session)
 
     async def _stop_locked(self, session: Session) -> None:
         if session.lifetime is not None:

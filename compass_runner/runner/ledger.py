@@ -1,12 +1,14 @@
 """`execute-once`: what has run, and what is running, by request id."""
 
 import hashlib
+import json
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 import trio
 from attrs import define
 
+from ..protocol import codec
 from ..protocol.errors import Code, CompassError
 from ..protocol.frames import Asked
 from ..protocol.limits import MAX_UNANSWERED
@@ -19,6 +21,15 @@ class _Execution:
     outcome: object = None
     # Made by the first task that joins. Most executions are never joined.
     over: trio.Event | None = None
+
+
+_canonical = json.JSONEncoder(sort_keys=True).encode
+
+
+def _fingerprint(asked: Asked) -> bytes:
+    """A digest, so that no prompt is kept alive. A retry may list its keys in another order."""
+    text = asked.body.kind + _canonical(codec.unstructure(asked.body))
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
 
 class Ledger:
@@ -43,15 +54,15 @@ class Ledger:
         The tempting way is to look up, run, then record. But a retry that arrives during the run
         finds nothing and runs too. So the entry is made first, and a retry waits on it.
         """
-        # A digest, so that the ledger does not keep megabytes of prompts alive.
-        fingerprint = hashlib.blake2b(repr(asked.body).encode(), digest_size=16).digest()
+        fingerprint = _fingerprint(asked)
         while earlier := self._running.get(asked.id) or self._recorded.get(asked.id):
             if earlier.fingerprint != fingerprint:
                 return CompassError(
                     Code.INVALID_ARGUMENT, "this request_id was used for another command"
                 )
             if earlier.outcome is None:
-                earlier.over = earlier.over or trio.Event()
+                if earlier.over is None:
+                    earlier.over = trio.Event()
                 await earlier.over.wait()
             if earlier.outcome is not None:
                 return earlier.outcome

@@ -43,9 +43,10 @@ async def test_execute_once_a_retry_joins_the_running_command(rig):
     first = rig.send("start", request_id="x", container_name="c", session_id="s")
     await gate.reached()
     again = rig.send("start", request_id="x", container_name="c", session_id="s")
+    third = rig.send("start", request_id="x", container_name="c", session_id="s")
     await rig.settle()
     gate.open()
-    assert await first == await again == {"session_id": "s"}
+    assert await first == await again == await third == {"session_id": "s"}
     assert rig.count("fetch_secrets") == 1
 
 
@@ -126,6 +127,14 @@ async def test_cause_first_a_clean_close_does_not_raise_and_a_cut_does(rig):
     assert isinstance(await rig.link_ended(), ConnectionLost)
 
 
+async def test_no_leaks_the_loop_returns_only_after_its_commands_have_ended(rig):
+    gate = rig.gate("create")
+    rig.send("provision", container_name="c")
+    await gate.reached()
+    await rig.close()
+    assert (gate.parked, rig.statistics().commands_running) == (0, 0)
+
+
 @pytest.mark.parametrize("phase", ["create", "spawn", "commit"])
 async def test_no_leaks_a_cancelled_provision_is_rolled_back(autojump_clock, phase):
     async with open_rig(setup="true", max_provisions=1) as rig:
@@ -170,10 +179,11 @@ async def test_no_leaks_a_teardown_that_has_begun_finishes(rig):
 async def test_no_leaks_every_shield_has_a_deadline(rig):
     await rig.send("provision", container_name="c")
     gate = rig.gate("destroy")
+    gate.open(delay=3000)
     rig.send("remove", container_name="c")
     await gate.reached()
     await rig.cut()
-    assert gate.parked == 0
+    assert [each.phase for each in rig.events if each.operation == "destroy"] == ["begin", "abort"]
 
 
 async def test_a_lost_link_does_not_end_a_turn(rig):

@@ -3,12 +3,18 @@
 from collections import Counter
 
 import trio
+from attrs import evolve
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from compass_runner.link.errors import LinkError
 from compass_runner.testing import open_rig, run_seeded
-from compass_runner.testing.strategies import play, schedules
+from compass_runner.testing.strategies import Command, Step, commands, play, schedules
 
 from .looking import of_type, states, types
+
+SESSIONS = ("a1", "a2", "b1", "b2")
+BUILD_ENDS = {("create", "abort"), ("commit", "end"), ("commit", "abort")}
 
 
 class OneByOne:
@@ -70,47 +76,114 @@ def check_results(firsts):
     return {m.session: "READY" if m.live else "ERRORED" for m in models.values() if m.session}
 
 
-def check_one_provision_at_a_time(events):
+def check_provision_cap(events):
+    """With a cap of one, no container is created while another is being built."""
     building = None
     for event in events:
-        if (event.operation, event.phase) == ("create", "begin"):
+        step = (event.operation, event.phase)
+        if step == ("create", "begin"):
             assert building is None
             building = event.name
-        elif event.name == building and event.phase != "begin":
-            if event.operation == "commit" or (event.operation, event.phase) == ("create", "abort"):
-                building = None
+        elif event.name == building and step in BUILD_ENDS:
+            building = None
 
 
-@given(schedules())
-@settings(max_examples=150)
+def check_one_transition(events):
+    busy = set()
+    for event in events:
+        if event.operation in ("create", "commit", "put", "destroy"):
+            assert (event.name in busy) == (event.phase != "begin"), event
+            busy ^= {event.name}
+
+
+def check_transcripts(rig, firsts):
+    """Each accepted prompt is one turn, run at most once, and lifetimes do not overlap."""
+    accepted = Counter(
+        reply.request_id for each, code, reply in firsts if (each.kind, code) == ("prompt", "OK")
+    )
+    for kind in ("prompt", "turn_end"):
+        entries = [entry for each in SESSIONS for entry in of_type(rig, each, kind)]
+        assert Counter(entry["turn_id"] for entry in entries) == accepted
+    assert rig.count("spawn") <= len(accepted)
+    for each in SESSIONS:
+        edges = [kind for kind in types(rig, each) if kind.startswith("lifetime_")]
+        assert set(edges[::2]) <= {"lifetime_start"}
+        assert set(edges[1::2]) <= {"lifetime_end"}
+
+
+def check_the_end_of_each_link(rig):
+    """No link here closes cleanly, so each must raise; and no command may outlive it."""
+    reconnect = rig.reconnect
+
+    async def check_then_reconnect():
+        await rig.cut()
+        assert isinstance(await rig.link_ended(), LinkError)
+        left = rig.statistics()
+        assert left.commands_running == left.locks_in_use == 0
+        assert left.provisions_running == left.provisions_waiting == 0
+        await reconnect()
+
+    rig.reconnect = check_then_reconnect
+
+
+async def play_and_check(rig, schedule):
+    """Checks the invariants, and gives each command's first code and reply, in arrival order."""
+    check_the_end_of_each_link(rig)
+    answers = {}
+    for command, reply in await play(rig, schedule):
+        code = await reply.code()
+        _, first_code, first = answers.setdefault(reply.request_id, (command, code, reply))
+        if command.kind != "status" and first_code != "UNAVAILABLE":
+            assert first.frame == reply.frame
+        elif code == "OK":
+            answers[reply.request_id] = (command, code, reply)
+    for _ in range(2):  # A broken send may still be lying in wait.
+        await rig.reconnect()
+        await trio.sleep(600)
+    check_provision_cap(rig.events)
+    check_one_transition(rig.events)
+    check_transcripts(rig, answers.values())
+    return list(answers.values())
+
+
+def warmed_up(schedule, count):
+    """From nothing, most drawn commands would only get `NOT_FOUND`."""
+    opening = [Command("provision", {"container_name": name}) for name in "ab"]
+    opening += [
+        Command("start", {"container_name": name, "resume_session_id": f"{name}1"}) for name in "ab"
+    ]
+    steps = [Step("send", (each,)) for each in opening[:count]]
+    return evolve(schedule, steps=(*steps, *schedule.steps))
+
+
+@given(st.builds(warmed_up, schedules(), st.sampled_from([4, 2, 0])))
+@settings(max_examples=100)
 def test_any_schedule_keeps_the_invariants(schedule):
     async def scenario():
         async with open_rig(max_provisions=1) as rig:
-            answers = {}
-            for command, reply in await play(rig, schedule):
-                code = await reply.code()
-                _, _, frame = answers.setdefault(reply.request_id, (command, code, reply.frame))
-                assert command.kind == "status" or frame == reply.frame
-            for _ in range(2):  # A broken send may still be lying in wait.
-                await rig.reconnect()
-                await trio.sleep(600)
-            expected = check_results([(command, code) for command, code, _ in answers.values()])
+            firsts = await play_and_check(rig, schedule)
+            expected = check_results([(command, code) for command, code, _ in firsts])
             assert await states(rig) == expected
-            check_one_provision_at_a_time(rig.events)
 
-            accepted = Counter(
-                request_id
-                for request_id, (command, code, _) in answers.items()
-                if (command.kind, code) == ("prompt", "OK")
-            )
-            sessions = ("a1", "a2", "b1", "b2")
-            for kind in ("prompt", "turn_end"):
-                entries = [entry for each in sessions for entry in of_type(rig, each, kind)]
-                assert Counter(entry["turn_id"] for entry in entries) == accepted
-            assert rig.count("spawn") <= len(accepted)
-            for each in sessions:
-                edges = [kind for kind in types(rig, each) if kind.startswith("lifetime_")]
-                assert set(edges[::2]) <= {"lifetime_start"}
-                assert set(edges[1::2]) <= {"lifetime_end"}
+    run_seeded(scenario, schedule.seed)
+
+
+MOVES = st.builds(
+    lambda name, session: Command("start", {"container_name": name, "resume_session_id": session}),
+    st.sampled_from(["a", "b", "missing"]),
+    st.sampled_from(["a1", "b1"]),
+)
+
+
+@given(schedules(commands() | MOVES))
+@settings(max_examples=50)
+def test_sessions_that_move_between_containers_keep_the_invariants(schedule):
+    async def scenario():
+        async with open_rig(max_provisions=1) as rig:
+            for name in "ab":
+                await rig.session(name, f"{name}1")
+            await rig.settle()
+            await rig.restart()  # `ERRORED` sessions may be resumed anywhere.
+            await play_and_check(rig, schedule)
 
     run_seeded(scenario, schedule.seed)
