@@ -1,5 +1,6 @@
 """Every error becomes one plain message and an exit code: 1 for failed work, 2 for bad input."""
 
+import io
 import logging
 import traceback
 from collections.abc import Iterator
@@ -27,8 +28,10 @@ def reported() -> Iterator[None]:
     try:
         yield
     except click.ClickException as error:
-        error.message = defused(error.message)
-        raise
+        error.show(shown := io.StringIO())
+        with suppress(OSError):
+            write(STDERR, defused(shown.getvalue()))
+        raise SystemExit(error.exit_code) from None
     except click.exceptions.Exit:
         raise
     except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:

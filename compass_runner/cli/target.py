@@ -29,7 +29,8 @@ class Target:
     @asynccontextmanager
     async def open_or_embed(self) -> AsyncIterator[Client]:
         """With no server named or running, host one on the state folder for the time being."""
-        if self.url or await trio.to_thread.run_sync(discovery.running_servers, self.state_dir):
+        running = await trio.to_thread.run_sync(discovery.running_servers, self.state_dir)
+        if self.url or running:
             async with self.open() as client:
                 yield client
             return

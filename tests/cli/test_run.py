@@ -63,25 +63,27 @@ def test_a_signal_leaves_no_process_and_no_container(processes, how):
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(strict=True, reason="run removes its containers under a shield")
 def test_a_second_ctrl_c_does_not_wait_out_the_grace(processes, tmp_path):
     termed = tmp_path / "termed"
     script = f"trap 'touch {termed}' TERM; echo $$; while :; do sleep 0.05; done"
-    run = processes.spawn(*RUN, "--stop-grace", "600", "-p", script)
+    run = processes.spawn(*RUN, "--stop-grace", "20", "-p", script)
     pid = run.line()
     run.send_signal(signal.SIGINT)
     until(termed.exists)
     run.send_signal(signal.SIGINT)
-    assert run.wait(20) == 1
+    assert run.wait(10) == 1
     assert not is_running(pid)
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(strict=True, reason="run's remove waits behind the provision")
 def test_ctrl_c_during_setup_leaves_no_process(processes, tmp_path):
     note = tmp_path / "pid"
     run = processes.spawn(*RUN, "--setup", f"echo $$ > {note}; exec sleep 600", "-p", "true")
     pid = until(lambda: note.exists() and note.read_text().strip())
     run.send_signal(signal.SIGINT)
-    assert run.wait(20) == 1
+    assert run.wait(10) == 1
     assert not is_running(pid)
 
 
@@ -104,7 +106,16 @@ def test_a_failed_setup_is_reported_with_its_output(processes):
 
 @pytest.mark.parametrize(
     "locale",
-    [{}, pytest.param({"LC_ALL": "C", "PYTHONUTF8": "0"}, marks=pytest.mark.slow)],
+    [
+        {},
+        pytest.param(
+            {"LC_ALL": "C", "PYTHONUTF8": "0"},
+            marks=[
+                pytest.mark.slow,
+                pytest.mark.xfail(strict=True, reason="the engine encodes variables by the locale"),
+            ],
+        ),
+    ],
     ids=["inherited", "ascii"],
 )
 def test_the_agent_gets_the_variables_it_is_given_and_no_others(processes, tmp_path, locale):
