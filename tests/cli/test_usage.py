@@ -48,7 +48,7 @@ def test_the_main_help_imports_nothing_heavy(processes):
         ("run --agent shell -p true --env 1A=hunter2", "the name '1A'"),
         ("run --agent shell -p true --env-file missing.env", "cannot read missing.env"),
         ("provision ../up", "'../up' must be"),
-        ("status one '\x1b[2J'", r"\x1b[2J"),
+        ("status one '\x1b]0;title'", r"\x1b]0;title"),
         ("status --state-dir ''", "it is empty"),
         ("status --state-dir /dev/null", "not a folder"),
         ("remove web --server ''", "it is empty"),
