@@ -103,9 +103,12 @@ class Client:
         """Restart the session's agent in place, with its history."""
         await self._ask(commands.Reload(session))
 
-    async def remove(self, container: str) -> None:
-        """Stop the container's session and delete the container. Transcripts stay."""
-        await self._ask(commands.Remove(container))
+    async def remove(self, container: str, *, force: bool = False) -> None:
+        """Stop the container's session and delete the container. Transcripts stay.
+
+        With `force`, a provision of it that is under way is aborted instead of waited for.
+        """
+        await self._ask(commands.Remove(container, force=force))
 
     async def status(
         self, session: str | None = None, *, recent: int = 50

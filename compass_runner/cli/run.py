@@ -1,5 +1,6 @@
 """`run`."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -57,13 +58,14 @@ def run(
     agents = equipment.agents()
     if agent not in agents:
         raise click.BadParameter(f"choose from {', '.join(agents)}", param_hint="--agent")
-    console, failed = Console(), []
+    console, failed, names = Console(), [], set()
 
     async def one(client: Client, slots: trio.CapacityLimiter, number: int, text: str) -> None:
         name = f"run-{new_id()[:12]}"
         label = f"[{number}] " if len(prompts) > 1 else ""
         lines = {fd: rendering.LabelledLines(label) for fd in (STDOUT, STDERR)}
         async with slots:
+            names.add(name)
             try:
                 await client.provision(name)
                 session = await client.start(name, agent=agent, env=env)
@@ -77,9 +79,8 @@ def run(
                     failed.append(f"prompt {number}: {rendering.ending(end)}")
             except CompassError as error:
                 failed.append(f"prompt {number}: {error.message}")
-            finally:
-                with trio.move_on_after(stop_grace + 20, shield=True):
-                    await client.remove(name)
+            await client.remove(name)
+            names.remove(name)
 
     async def command(signals: Signals) -> None:
         settings = RunnerOptions(setup=setup, stop_grace=stop_grace)
@@ -91,6 +92,9 @@ def run(
                 async with trio.open_nursery() as nursery:
                     for number, text in enumerate(prompts, 1):
                         nursery.start_soon(one, local.client, slots, number, text)
+            async with trio.open_nursery() as nursery:
+                for name in names:
+                    nursery.start_soon(partial(local.client.remove, name, force=True))
         if signals.first is not None:
             raise Interrupted
         if failed:

@@ -81,7 +81,7 @@ class _Container:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 cwd=self._folder.workspace,
-                env={**self._env, **env, **tags.environment(tag)},
+                env={**self._env, **_as_utf8(env), **tags.environment(tag)},
                 # Off the runner's terminal, whose Ctrl-C is for the runner alone.
                 start_new_session=True,
             )
@@ -135,6 +135,13 @@ class _Container:
         self._destroyed = True
         await self.end_processes(0)
         await self._folder.delete()
+
+
+def _as_utf8(env: Mapping[str, str]) -> dict[str, str]:
+    """Python encodes an environment by the locale, which may not have these characters."""
+    return {
+        name: os.fsdecode(value.encode(errors="surrogateescape")) for name, value in env.items()
+    }
 
 
 def _pipe(stream: object) -> trio.lowlevel.FdStream:

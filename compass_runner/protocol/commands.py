@@ -112,6 +112,8 @@ class Remove(Request[Done]):
 
     kind = "remove"
     container_name: Name
+    # Also abort a provision that is under way, instead of waiting for it.
+    force: bool = field(default=False, kw_only=True)
 
 
 @frozen

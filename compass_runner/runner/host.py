@@ -171,6 +171,8 @@ class Host:
     async def remove(self, command: commands.Remove) -> Done:
         name = command.container_name
         self._provisioner.abort_waiting(name)
+        if command.force:
+            self._provisioner.abort_running(name)
         with ExitStack() as leaving:
             for session_id in self.sessions.bound_for(name):
                 leaving.enter_context(self.sessions.expect(session_id, name, begins=False))

@@ -24,6 +24,7 @@ class Provisioner:
         self._options = options
         self._slots = trio.CapacityLimiter(options.max_provisions)
         self._tickets: dict[str, set[trio.CancelScope]] = {}
+        self._building: dict[str, trio.CancelScope] = {}
         self._admitted = 0
 
     @property
@@ -57,6 +58,10 @@ class Provisioner:
         for ticket in self._tickets.get(name, ()):
             ticket.cancel()
 
+    def abort_running(self, name: str) -> None:
+        if scope := self._building.get(name):
+            scope.cancel()
+
     async def build(self, command: Provision, ticket: trio.CancelScope) -> Container:
         """Make the container in a slot. If this fails or is cancelled, nothing is left.
 
@@ -71,8 +76,11 @@ class Provisioner:
             if ticket.cancelled_caught:
                 raise CompassError(Code.ABORTED, "removed while it waited for a slot") from None
         try:
-            return await self._make(command)
+            with trio.CancelScope() as self._building[command.container_name]:
+                return await self._make(command)
+            raise CompassError(Code.ABORTED, "removed while it was being made")
         finally:
+            del self._building[command.container_name]
             self._slots.release()
 
     async def _make(self, command: Provision) -> Container:

@@ -63,7 +63,6 @@ def test_a_signal_leaves_no_process_and_no_container(processes, how):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(strict=True, reason="run removes its containers under a shield")
 def test_a_second_ctrl_c_does_not_wait_out_the_grace(processes, tmp_path):
     termed = tmp_path / "termed"
     script = f"trap 'touch {termed}' TERM; echo $$; while :; do sleep 0.05; done"
@@ -77,7 +76,6 @@ def test_a_second_ctrl_c_does_not_wait_out_the_grace(processes, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(strict=True, reason="run's remove waits behind the provision")
 def test_ctrl_c_during_setup_leaves_no_process(processes, tmp_path):
     note = tmp_path / "pid"
     run = processes.spawn(*RUN, "--setup", f"echo $$ > {note}; exec sleep 600", "-p", "true")
@@ -112,7 +110,6 @@ def test_a_failed_setup_is_reported_with_its_output(processes):
             {"LC_ALL": "C", "PYTHONUTF8": "0"},
             marks=[
                 pytest.mark.slow,
-                pytest.mark.xfail(strict=True, reason="the engine encodes variables by the locale"),
             ],
         ),
     ],

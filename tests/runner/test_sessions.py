@@ -97,3 +97,12 @@ async def test_max_sessions_counts_starts_under_way(autojump_clock):
         with rig.batch():
             starts = [rig.send("start", container_name=name, session_id=name) for name in "abc"]
         assert sorted(await codes(*starts)) == ["OK", "OK", "RESOURCE_EXHAUSTED"]
+
+
+async def test_a_forced_remove_aborts_a_provision_under_way(rig):
+    gate = rig.gate("commit", "c")
+    provision = rig.send("provision", container_name="c")
+    await gate.reached()
+    await rig.send("remove", container_name="c", force=True)
+    assert await provision.code() == "ABORTED"
+    assert rig.statistics().containers == 0
