@@ -1,0 +1,172 @@
+"""The real server, store and two runners on memory links, with faults to arm between them."""
+
+import json
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import trio
+
+from compass_runner._nursery import open_service_nursery
+from compass_runner.agents.shell import ShellAgent
+from compass_runner.client import client_over
+from compass_runner.link.errors import LinkError
+from compass_runner.link.memory import memory_pair
+from compass_runner.protocol.errors import CompassError
+from compass_runner.runner.options import RunnerOptions
+from compass_runner.server.server import open_server
+from compass_runner.store import placement, transcripts
+from compass_runner.store.store import open_store
+from compass_runner.store.tokens import Identity
+from compass_runner.testing.bench import Bench
+
+from ..store.support import inline
+
+RUNNERS = ("r1", "r2")
+WRITES = {placement.bind: "bind_lifetime", transcripts.commit: "commit_transcript"}
+
+
+class Witness:
+    """The shell agent, noting what really ran. Both runners share one."""
+
+    def __init__(self):
+        self.live = Counter()
+        self.doubled = set()
+        self.runs = Counter()
+
+    @asynccontextmanager
+    async def launch(self, surroundings):
+        session = surroundings.env["COMPASS_SESSION"]
+        if self.live[session]:
+            self.doubled.add(session)
+        self.live[session] += 1
+        try:
+            async with ShellAgent().launch(surroundings) as shell:
+                yield SimpleNamespace(take_turn=partial(self._take_turn, shell))
+        finally:
+            self.live[session] -= 1
+
+    async def _take_turn(self, shell, turn):
+        self.runs[turn.text] += 1
+        return await shell.take_turn(turn)
+
+
+class Cluster:
+    def __init__(self, server, nursery, folder):
+        self.server = server
+        self.store = server.store
+        self.witness = Witness()
+        self.benches = {}
+        #: How often each fault has struck, and each kind of write has been asked for.
+        self.seen = Counter()
+        self._nursery = nursery
+        self._links = {}
+        self._down_for = {}
+        self._to_lose = set()
+        self._to_delay = {}
+        self._write, self.store.write = self.store.write, self._write_or_delay
+        for name in RUNNERS:
+            bench = Bench(nursery, RunnerOptions(runner_id=name), folder / name)
+            bench.agents["shell"] = self.witness
+            self.benches[name] = bench
+
+    def cut(self, runner, seconds=0.1):
+        self._down_for[runner] = seconds
+        self._links[runner].cut()
+
+    def lose_reply(self, kind):
+        """The next reply of this kind, from either side, goes down with its link."""
+        self._to_lose.add(kind)
+
+    def land_late(self, kind, seconds):
+        """The next such write loses its link, and reaches the database this much later."""
+        self._to_delay[kind] = seconds
+
+    def disarm(self):
+        self._to_lose.clear()
+        self._to_delay.clear()
+
+    async def boot(self, runner):
+        await self.benches[runner].boot()
+        self.benches[runner].start_soon(partial(self._stay_linked, runner))
+
+    async def _stay_linked(self, runner):
+        while True:
+            ours, theirs = memory_pair()
+            self._links[runner] = ours
+            ours.send = partial(self._send_or_lose, runner, "request_id", ours.send)
+            theirs.send = partial(self._send_or_lose, runner, "call_id", theirs.send)
+            identity = Identity(runner_id=runner)
+            self._nursery.start_soon(_serve, self.server.serve_runner, identity, theirs)
+            with suppress(LinkError):
+                await self.benches[runner].runner.serve(ours)
+            ours.cut()
+            await trio.sleep(self._down_for.pop(runner, 0.1))
+
+    async def _send_or_lose(self, runner, id_key, send, messages):
+        for message in map(json.loads, messages):
+            for frame in message if isinstance(message, list) else [message]:
+                if id_key in frame and (kinds := self._to_lose & frame.keys()):
+                    self._to_lose -= kinds
+                    self.seen.update(f"lost {kind}" for kind in kinds)
+                    self.cut(runner)
+        await send(messages)
+
+    async def _write_or_delay(self, query, *args):
+        kind = WRITES.get(query)
+        self.seen[kind or "other write"] += 1
+        if kind in self._to_delay:
+            self.seen[f"late {kind}"] += 1
+            self._nursery.start_soon(self._land, self._to_delay.pop(kind), query, args)
+            self.cut(args[0].runner_id)
+            await trio.sleep_forever()
+        return await self._write(query, *args)
+
+    async def _land(self, seconds, query, args):
+        await trio.sleep(seconds)
+        with suppress(CompassError):
+            await self._write(query, *args)
+
+    @asynccontextmanager
+    async def dial(self):
+        ours, theirs = memory_pair()
+        self._nursery.start_soon(_serve, self.server.serve_client, Identity(), theirs)
+        yield ours
+
+    async def uploaded(self):
+        """Wait until both runners are linked and have nothing left to send."""
+        for _ in range(600):
+            await trio.sleep(0.1)
+            if all(
+                self.server.router.linked(name) and not bench.runner.statistics().unsent_entries
+                for name, bench in self.benches.items()
+            ):
+                return
+        raise AssertionError("a runner never finished uploading")
+
+
+async def _serve(serve, identity, transport):
+    with suppress(LinkError):
+        await serve(identity, transport)
+
+
+@asynccontextmanager
+async def open_cluster(empty_database):
+    """Containers `a` and `b` are on `r1`, and `c` and `d` on `r2`."""
+    with tempfile.TemporaryDirectory(prefix="compass-model-") as folder:
+        async with (
+            open_store(Path(shutil.copy(empty_database, folder)), hop=inline) as store,
+            open_server(store) as server,
+            open_service_nursery() as nursery,
+        ):
+            cluster = Cluster(server, nursery, Path(folder))
+            for runner in RUNNERS:
+                await cluster.boot(runner)
+            async with client_over(cluster.dial) as cluster.client:
+                for container, runner in zip("abcd", sorted(RUNNERS * 2), strict=True):
+                    await cluster.client.provision(container, runner=runner)
+                yield cluster

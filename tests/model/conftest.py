@@ -1,0 +1,1 @@
+from ..store.support import empty_database  # noqa: F401
