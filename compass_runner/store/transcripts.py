@@ -46,7 +46,7 @@ def fence(db: Connection, session: Row[Any], why: str) -> None:
     """Break a runner's hold, and write the ends that it never will. The row must be locked."""
     closing: list[dict[str, object]] = [{"type": "lost", "message": why}]
     for turn_id in turns.unended(db, session.id):
-        end = {"stop_reason": "error", "exit_code": None, "message": why}
+        end = {"stop_reason": "error", "exit_code": None, "cause": "runner", "message": why}
         closing.append({"type": "turn_end", "turn_id": turn_id, **end})
     closing.append({"type": "lifetime_end", "reason": "error", "message": why})
     _append(db, session, [NewEntry(1, codec.dumps(entry), "-", False) for entry in closing])

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from compass_runner.protocol.api import TurnEnd
@@ -110,6 +112,8 @@ async def test_reconcile_writes_the_ends_that_a_lost_session_lacks(store, lease)
     await store.write(turns.note_accepted, "default", "s", "queued")
     await enroll(store, boot="b2")
     assert (await types(store))[3:] == ["lost", "turn_end", "turn_end", "lifetime_end"]
+    ends = [json.loads(each.entry_json) for each in (await stored(store))[4:6]]
+    assert [end["cause"] for end in ends] == ["runner", "runner"]
     assert turns.outcome(await store.read(turns.find, "s", "done")) == TurnEnd("end_turn", 0)
     assert turns.outcome(await store.read(turns.find, "s", "queued")).stop_reason == "error"
     session = await row(store)
