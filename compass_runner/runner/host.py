@@ -6,7 +6,6 @@ resolves it to a container, takes that lock, and looks again.
 `arrival-order`: no method here has a checkpoint before it joins its container's line.
 """
 
-import logging
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -26,15 +25,20 @@ from .sessions import Session, Sessions, Transition
 from .spool import Spool
 from .supplies import Supplies
 
-log = logging.getLogger(__name__)
-
 _SYNC_TIMEOUT = 30
+_ROTATION_PAUSES = (1, 4, 15, 60)
 
 
 class Host:
     def __init__(
-        self, provisioner: Provisioner, launcher: Launcher, supplies: Supplies, spool: Spool
+        self,
+        provisioner: Provisioner,
+        launcher: Launcher,
+        supplies: Supplies,
+        spool: Spool,
+        nursery: trio.Nursery,
     ) -> None:
+        self._nursery = nursery
         self._provisioner = provisioner
         self._launcher = launcher
         self._supplies = supplies
@@ -55,6 +59,7 @@ class Host:
         for header in died:
             if container := self.containers.get(header.container_name):
                 self.sessions.add(Session(header.session_id, container, header.agent))
+                self._supplies.with_secrets.add(container.name)
 
     async def provision(self, command: commands.Provision) -> commands.Provisioned:
         name = command.container_name
@@ -82,10 +87,16 @@ class Host:
                         await old.lifetime.stop("error")  # It may still be going down.
                 self._check_open()
                 self._launcher.check(command.agent)
-                self._launcher.check_capacity()
                 session = Session(session_id, container, command.agent, command.env)
                 resume = command.resume_session_id is not None
-                await self._launcher.launch(session, transition, resume=resume)
+                try:
+                    with self._launcher.slot(session_id):
+                        await self._launcher.launch(session, transition, resume=resume)
+                except BaseException:
+                    await self._supplies.take_secrets_back(container)
+                    raise
+                if (old := self.sessions.get(session_id)) and old.container is not container:
+                    self._nursery.start_soon(self._tidy, old.container)
                 self.sessions.add(session)
         self._refresh_if_behind(session)
         return commands.Started(session_id)
@@ -157,16 +168,15 @@ class Host:
         """`no-self-deadlock`: reload without taking the lock, for callers that hold it already."""
         self._check_open()
         self._launcher.check(session.agent)
-        if not session.live:
-            self._launcher.check_capacity()
-        session.launching = True
-        try:
-            if session.lifetime is not None:
-                await session.lifetime.stop("reload")
-            session.lifetime = None
-            await self._launcher.launch(session, transition, resume=True)
-        finally:
-            session.launching = False
+        with self._launcher.slot(session.id):
+            session.launching = True
+            try:
+                if session.lifetime is not None:
+                    await session.lifetime.stop("reload")
+                session.lifetime = None
+                await self._launcher.launch(session, transition, resume=True)
+            finally:
+                session.launching = False
 
     async def remove(self, command: commands.Remove) -> Done:
         name = command.container_name
@@ -185,6 +195,7 @@ class Host:
                     if teardown.cancelled_caught:
                         raise CompassError(Code.INTERNAL, f"{name} is not yet deleted; try again")
                     del self.containers[name]
+                    self._supplies.with_secrets.discard(name)
         return Done()
 
     def status(self, command: commands.Status) -> commands.Statuses:
@@ -195,6 +206,15 @@ class Host:
         return commands.Statuses((status,))
 
     async def rotate_secrets(self, signal: commands.SecretsVersion) -> None:
+        # The signal is not sent again on this link, so a passing fault must not lose it.
+        for pause in _ROTATION_PAUSES:
+            with suppress(CompassError, OSError):
+                await self._rotate_once(signal)
+                return
+            await trio.sleep(pause)
+        await self._rotate_once(signal)
+
+    async def _rotate_once(self, signal: commands.SecretsVersion) -> None:
         async with self._hold_session(signal.session_id) as session:
             if session and session.lifetime and session.secrets_version != signal.version:
                 session.lifetime.env = await self._supplies.put_secrets(session)
@@ -228,23 +248,23 @@ class Host:
 
     async def _stop_stranded(self, session: Session) -> None:
         """Stop an `ERRORED` session in another container, with no wait for that one's lock."""
-        if not self.locks.in_use(session.container.name):
-            async with self.locks.hold(session.container.name):
-                await self._stop_locked(session)
-            return
         if session.lifetime is not None:
             await session.lifetime.stop("stopped")
         self.sessions.forget(session)
+        self._nursery.start_soon(self._tidy, session.container)
+
+    async def _tidy(self, container: Container) -> None:
+        """Take back the secrets of a session that has left, unless another has moved in."""
+        name = container.name
+        async with self.locks.hold(name):
+            if self.containers.get(name) is container and not self.sessions.in_container(name):
+                await self._supplies.take_secrets_back(container)
 
     async def _stop_locked(self, session: Session) -> None:
         if session.lifetime is not None:
             await session.lifetime.stop("stopped")
         self.sessions.forget(session)
-        with trio.move_on_after(5, shield=True):
-            try:
-                await self._supplies.take_secrets_back(session)
-            except OSError as error:  # A full disk must not make `stop` fail.
-                log.warning("secrets are left in %s: %s", session.container.name, error)
+        await self._supplies.take_secrets_back(session.container)
 
     def _check_open(self) -> None:
         if self.draining:

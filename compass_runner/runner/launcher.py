@@ -1,6 +1,7 @@
 """Begins a lifetime: drain, bind, history, config and secrets, and only then the agent."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import trio
 
@@ -33,8 +34,9 @@ class Launcher:
         self._supplies = supplies
         self._options = options
         self._nursery = nursery
-        self._launching = 0
-        self.running: set[Lifetime] = set()
+        self._launching: set[str] = set()
+        # Each with its session's id.
+        self.running: dict[Lifetime, str] = {}
 
     def check(self, agent: str) -> None:
         """Refuse now what would fail later, before anything is bound."""
@@ -45,13 +47,23 @@ class Launcher:
             )
         self._spool.check_writable()
 
-    def check_capacity(self) -> None:
+    @contextmanager
+    def slot(self, session_id: str) -> Iterator[None]:
+        """Keep the session's place under `--max-sessions` while it has no running lifetime."""
         limit = self._options.max_sessions
-        if limit is not None and len(self.running) + self._launching >= limit:
+        if (
+            limit is not None
+            and len({*self.running.values(), *self._launching} - {session_id}) >= limit
+        ):
             raise CompassError(
                 Code.RESOURCE_EXHAUSTED,
                 f"this runner has its {limit} sessions; stop one, or raise --max-sessions",
             )
+        self._launching.add(session_id)
+        try:
+            yield
+        finally:
+            self._launching.discard(session_id)
 
     async def launch(self, session: Session, transition: Transition, *, resume: bool) -> None:
         """Give the session a running agent, or raise and leave none.
@@ -60,20 +72,17 @@ class Launcher:
         is `bind-after-accept`: a bind moves the base, and would leave a hole in the transcript
         of a lifetime that is still running.
         """
-        self._launching += 1
-        try:
-            if resume:
-                await self._drain(session.id, transition)
-                bind = BindLifetime(session.container.name, session.id)
-                await self._uplink.call(bind, "bind the session")
-            tape = self._spool.new_tape(session.id, session.container.name, session.agent)
-            lifetime, config_version = await self._prepare(session, tape, resume)
-        finally:
-            self._launching -= 1
-        self.running.add(lifetime)
+        if resume:
+            await self._drain(session.id, transition)
+            bind = BindLifetime(session.container.name, session.id)
+            await self._uplink.call(bind, "bind the session")
+        tape = self._spool.new_tape(session.id, session.container.name, session.agent)
+        lifetime, config_version = await self._prepare(session, tape, resume, transition)
+        self.running[lifetime] = session.id
         self._nursery.start_soon(self._run, lifetime)
         try:
-            await lifetime.launched()
+            with _in_time(transition):
+                await lifetime.launched()
         except BaseException as error:
             await lifetime.stop("error")
             if resume and isinstance(error, Exception):
@@ -99,14 +108,17 @@ class Launcher:
             Code.UNAVAILABLE, "the server has not yet stored the session's last entries; retry"
         )
 
-    async def _prepare(self, session: Session, tape: Tape, resume: bool) -> tuple[Lifetime, int]:
+    async def _prepare(
+        self, session: Session, tape: Tape, resume: bool, transition: Transition
+    ) -> tuple[Lifetime, int]:
         tape.add({"type": "lifetime_start", "agent": session.agent, "resumed": resume})
         session.given["COMPASS_SESSION"] = session.id
         try:
-            if resume:
-                await self._supplies.put_history(session)
-            config_version = await self._supplies.put_config(session)
-            env = await self._supplies.put_secrets(session)
+            with _in_time(transition):
+                if resume:
+                    await self._supplies.put_history(session)
+                config_version = await self._supplies.put_config(session)
+                env = await self._supplies.put_secrets(session)
         except Exception as error:
             refusal = as_refusal(error, "preparing the container")
             if resume:
@@ -120,4 +132,13 @@ class Launcher:
         try:
             await lifetime.run()
         finally:
-            self.running.remove(lifetime)
+            del self.running[lifetime]
+
+
+@contextmanager
+def _in_time(transition: Transition) -> Iterator[None]:
+    # An error, not a cancel from outside: that passes for a lost link and ends no lifetime.
+    with trio.move_on_at(transition.deadline) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise CompassError(Code.INTERNAL, "the agent was not ready in time; reload the session")

@@ -49,8 +49,9 @@ class ConfigWorker:
         )
 
     async def _leg(self, session: Session) -> None:
+        tried = None  # One try for each version; a failed one waits for the next pass.
         try:
-            while self._behind(session):
+            while self._behind(session) and tried != self._supplies.config_version:
                 if session.lifetime is not None:
                     await session.lifetime.idle()  # Without the lock, so that `stop` gets through.
                 # A command that is about to stop or restart it goes first.
@@ -58,19 +59,20 @@ class ConfigWorker:
                 async with self._host.locks.hold(session.container.name):
                     busy = session.state == State.WORKING or self._host.sessions.expects(session.id)
                     if self._behind(session) and not busy:
+                        tried = self._supplies.config_version
                         await self._reload(session)
-        except Exception as error:
-            refusal = as_refusal(error, "the config refresh")
-            log.warning("session %s did not get the new config: %s", session.id, refusal.message)
         finally:
             self._legs.remove(session)
 
     async def _reload(self, session: Session) -> None:
         """Launching puts the config in place, and advances the version only if it succeeds."""
-        session.refresh_owed = True
         name = session.container.name
-        with (
-            trio.fail_after(_RELOAD_TIMEOUT),
-            self._host.sessions.expect(session.id, name, begins=True) as transition,
-        ):
-            await self._host.reload_locked(session, transition)
+        try:
+            with self._host.sessions.expect(session.id, name, begins=True) as transition:
+                transition.deadline = trio.current_time() + _RELOAD_TIMEOUT
+                await self._host.reload_locked(session, transition)
+        except Exception as error:
+            refusal = as_refusal(error, "the config refresh")
+            log.warning("session %s did not get the new config: %s", session.id, refusal.message)
+        finally:
+            session.refresh_owed = not session.live

@@ -79,7 +79,7 @@ class Runner:
         self._supplies = Supplies(self._uplink, spool.disk)
         self._provisioner = Provisioner(engine, options)
         self._launcher = Launcher(agents, spool, self._uplink, self._supplies, options, lifetimes)
-        self._host = Host(self._provisioner, self._launcher, self._supplies, spool)
+        self._host = Host(self._provisioner, self._launcher, self._supplies, spool, lifetimes)
         self._linked = False
 
     async def connect(self, dial: Dial, *, once: bool = False) -> None:

@@ -1,5 +1,6 @@
 """Where each session is, and where it will be once every command that has arrived has run."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,6 +52,8 @@ class Transition:
     done: trio.Event = Factory(trio.Event)
     # The scope of its wait for the last lifetime's entries, which a later `stop` cancels.
     drain: trio.CancelScope = Factory(trio.CancelScope)
+    # By when its agent must be ready.
+    deadline: float = math.inf
 
 
 class Sessions:

@@ -1,5 +1,7 @@
 """What the server supplies to a container before its agent starts: history, config, secrets."""
 
+import logging
+
 import trio
 
 from ..engines.interface import Container
@@ -10,6 +12,8 @@ from ..protocol.errors import Code, CompassError
 from .disk import Disk
 from .sessions import Session
 from .uplink import Uplink
+
+log = logging.getLogger(__name__)
 
 _HISTORY, _CONFIG, _SECRETS = "history.jsonl", "config", "secrets"
 
@@ -22,6 +26,8 @@ class Supplies:
         self._fetching = trio.Lock()
         self.config_version = 0
         self.config_stale = True
+        # The containers that may have secrets in them, by name.
+        self.with_secrets: set[str] = set()
 
     async def put_history(self, session: Session) -> None:
         """Write the transcript from its last checkpoint on, a page at a time."""
@@ -34,7 +40,8 @@ class Supplies:
             if more and not page.entries:
                 raise _bad_history("the server sent an empty page")
             for entry in page.entries:
-                if entry.entry_seq != after + 1 and not entry.checkpoint:
+                skips_ahead = entry.checkpoint and entry.entry_seq > after
+                if entry.entry_seq != after + 1 and not skips_ahead:
                     raise _bad_history(f"entry {entry.entry_seq} follows entry {after}")
                 after = entry.entry_seq
                 # A raw line break in JSON can only be white space between values.
@@ -76,16 +83,23 @@ class Supplies:
             found = await self._uplink.call(fetch, "fetch the session's secrets")
             secrets = found.secrets
             session.masker.learn(secrets.values())  # Before any process can see them.
-            if found.version or secrets:
+            if found.version or secrets or container.name in self.with_secrets:
+                self.with_secrets.add(container.name)
                 files = {name: File(value.encode()) for name, value in secrets.items()}
                 await container.put_tree(_SECRETS, files)
             session.secrets_version = found.version
             session.given["COMPASS_SECRETS_DIR"] = _path(container, _SECRETS)
         return secrets | session.env | session.given
 
-    async def take_secrets_back(self, session: Session) -> None:
-        if session.secrets_version:
-            await session.container.put_tree(_SECRETS, {})
+    async def take_secrets_back(self, container: Container) -> None:
+        """Never fails, since a full disk must not fail a `stop`; and finishes if cancelled."""
+        if container.name in self.with_secrets:
+            with trio.move_on_after(5, shield=True):
+                try:
+                    await container.put_tree(_SECRETS, {})
+                    self.with_secrets.discard(container.name)
+                except (CompassError, OSError) as error:
+                    log.warning("secrets are left in %s: %s", container.name, error)
 
 
 def _path(container: Container, name: str) -> str:
