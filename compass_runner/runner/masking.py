@@ -2,9 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 MASK = "***"
+# Go's encoder escapes these too.
+_FOR_HTML = {ord(each): f"\\u{ord(each):04x}" for each in "<>&\u2028\u2029"}
+_ESCAPE = re.compile(r"\\(?:u([0-9a-f]{4})|.)")
 
 
 class Masker:
@@ -18,9 +21,7 @@ class Masker:
         for value in values:
             # `echo $SECRET` drops the white space around a value, and a terminal adds CRs.
             for plain in (value, value.strip(), value.replace("\n", "\r\n")):
-                for ascii_only in (True, False):
-                    escaped = json.dumps(plain, ensure_ascii=ascii_only)[1:-1]
-                    self._forms |= {plain, escaped, escaped.replace("/", "\\/")}
+                self._forms |= {plain, *_escaped(plain)}
         self._forms.discard("")
         if self._forms:
             longest_first = sorted(self._forms, key=len, reverse=True)
@@ -48,6 +49,15 @@ class Masker:
             if match.start() < cut < match.end():
                 cut = match.start()
         return self.mask(text[:cut]), text[cut:]
+
+
+def _escaped(plain: str) -> Iterator[str]:
+    """The ways in which common JSON encoders write it."""
+    for ascii_only in (True, False):
+        usual = json.dumps(plain, ensure_ascii=ascii_only)[1:-1]
+        for form in (usual, usual.replace("/", "\\/"), usual.translate(_FOR_HTML)):
+            yield form
+            yield _ESCAPE.sub(lambda it: f"\\u{it[1].upper()}" if it[1] else it[0], form)
 
 
 def _unfinished(text: str, form: str) -> int:

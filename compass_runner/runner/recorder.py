@@ -19,13 +19,16 @@ class TapeRecorder(Recorder):
         await self._tape.room()
 
     def record(self, type: str, *, checkpoint: bool = False, **fields: object) -> None:
+        self._tape.add(self._masked(type, fields), checkpoint=checkpoint)
+
+    def text(self, type: str, **fields: object) -> TextSink:
+        return _Text(self._tape, self._masker, self._masked(type, fields))
+
+    def _masked(self, type: str, fields: dict[str, object]) -> dict[str, object]:
         entry: dict[str, object] = {"type": type}
         for name, value in fields.items():
             entry[name] = value if name in _OURS else self._masker.mask_all(value)
-        self._tape.add(entry, checkpoint=checkpoint)
-
-    def text(self, type: str, **fields: object) -> TextSink:
-        return _Text(self._tape, self._masker, {"type": type, **fields})
+        return entry
 
 
 class _Text(TextSink):

@@ -128,9 +128,10 @@ class Segments:
             file.seek(start)
             while size < synced:
                 line = file.readline()
-                if records and size + len(line) > max_bytes:
+                record = _parse(line)
+                if records and (record is None or size + len(line) > max_bytes):
                     break
-                if (record := _parse(line)) is None:
+                if record is None:
                     raise ValueError(f"{segment.path} is damaged at byte {start + size}")
                 records.append(record)
                 size += len(line)
@@ -163,9 +164,14 @@ class Segments:
     def _load(self, file: BinaryIO, header: Header, found: "Recovered") -> bool:
         """Take in a file whose header has been read. False if it was not whole."""
         path, ack_at = Path(file.name), file.tell()
-        if (mark := _parse(file.readline())) is None:
+        if len(line := file.read(_ACK_BYTES)) < _ACK_BYTES:
             raise ValueError("it is cut short")
-        self.acked = max(self.acked, int(mark.json))
+        # Without the mark, entries that the server has are only sent again.
+        if (mark := _parse(line)) and int(mark.json) >= header.first_seq:
+            self.acked = int(mark.json)
+            self.delete()  # Earlier files were trimmed, but a power cut can bring them back.
+            self._segments.clear()
+            self._cursor = found.backlog = 0
         size = file.tell()
         while (record := _parse(line := file.readline())) is not None:
             size += len(line)
@@ -178,9 +184,7 @@ class Segments:
         self._segments.append(_Segment(path, header.first_seq, ack_at, size))
         if line:
             file.seek(size)
-            with _aside(path).with_suffix(".tail").open("ab") as tail:
-                shutil.copyfileobj(file, tail)
-                log.warning("%s was cut short or damaged; the rest is in %s", path, tail.name)
+            _keep_tail(file, path)
             file.truncate(size)
         os.fsync(file.fileno())  # A killed runner's last write may be only in the page cache.
         return not line
@@ -260,11 +264,25 @@ def _recover_one(
 
 def _aside(path: Path) -> Path:
     folder = path.parent / "set-aside"
-    folder.mkdir(mode=0o700, exist_ok=True)
     # Ordinals start again once the spool is empty, so a name alone could be taken.
-    return folder / f"{path.stem}-{os.urandom(4).hex()}.spool"
+    name = f"{path.stem}-{os.urandom(4).hex()}"
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError:  # A full disk has no room for a folder, but still allows a rename.
+        return path.with_name(f"{name}.set-aside")
+    return folder / f"{name}.spool"
+
+
+def _keep_tail(file: BinaryIO, path: Path) -> None:
+    try:
+        with _aside(path).with_suffix(".tail").open("ab") as tail:
+            shutil.copyfileobj(file, tail)
+        log.warning("%s was cut short or damaged; the rest is in %s", path, tail.name)
+    except OSError as error:  # A runner must start on a full disk, or `remove` could not free it.
+        log.error("%s was cut short or damaged, and the rest could not be kept: %s", path, error)
 
 
 def _set_aside(paths: Iterable[Path], why: str) -> None:
-    for path in paths:
+    # Newest first: if we die midway, a later file left alone would pass for a trimmed spool.
+    for path in sorted(paths, reverse=True):
         log.warning("set aside %s: %s", path.rename(_aside(path)), why)

@@ -2,9 +2,10 @@
 
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import trio
@@ -85,11 +86,17 @@ class Tape:
         return receipt
 
     def close_turn(
-        self, turn_id: str, stop_reason: str, exit_code: int | None, message: str | None
+        self,
+        turn_id: str,
+        stop_reason: str,
+        exit_code: int | None,
+        message: str | None,
+        extra: Mapping[str, object] = MappingProxyType({}),
     ) -> None:
         entry: dict[str, object] = {"type": "turn_end", "turn_id": turn_id}
         entry |= {"stop_reason": stop_reason, "exit_code": exit_code}
         entry |= {"message": message} if message else {}
+        entry |= {name: value for name, value in extra.items() if name not in entry}
         self._add(_Unwritten(_record(entry, Role.TURN_END), turn_id))
 
     def end(self, reason: str, message: str | None = None) -> None:
@@ -121,15 +128,12 @@ class Tape:
         """Group commit: one sync for all that has gathered. False if the disk refused."""
         group = self._unwritten[:]
         open_turns = dict(self._open_turns)
-        records = []
+        records = [item.record for item in group]
         for record, turn_id, _ in group:
             if record.role == Role.PROMPT:
                 open_turns[turn_id] = None
             elif record.role == Role.TURN_END:
-                if turn_id not in open_turns:
-                    continue  # Its prompt was withdrawn.
-                del open_turns[turn_id]
-            records.append(record)
+                open_turns.pop(turn_id, None)
         try:
             if records:
                 append = partial(self._files.append, records, tuple(self._open_turns))
@@ -155,12 +159,15 @@ class Tape:
         if not self._spool.trouble:
             log.error("%s; agents are paused until it can be written", refusal.message)
         self._spool.trouble[self] = refusal
-        for record, _, receipt in self._unwritten:
+        withdrawn = set()
+        for _, turn_id, receipt in self._unwritten:
             if receipt is not None:
-                self._unwritten_size -= len(record.json)
+                withdrawn.add(turn_id)
                 receipt.refusal = refusal
                 receipt.settled.set()
-        self._unwritten = [item for item in self._unwritten if item.receipt is None]
+        # A turn that was cancelled early has its `turn_end` here too.
+        self._unwritten = [item for item in self._unwritten if item.turn_id not in withdrawn]
+        self._unwritten_size = sum(len(item.record.json) for item in self._unwritten)
         if not self._unwritten:  # Something to keep trying with, or we would never see it recover.
             self.add({"type": "notice", "message": f"prompts were refused: {refusal.message}"})
         self._progress.unpark_all()
@@ -208,7 +215,8 @@ class Tape:
         self._backlog, self._open_turns, self._ended = found.backlog, found.open_turns, found.ended
         if not found.ended:
             for turn_id in found.open_turns:
-                self.close_turn(turn_id, "error", None, "the runner died during this turn")
+                message = "the runner died during this turn"
+                self.close_turn(turn_id, "error", None, message, {"cause": "runner"})
             self.end("error", "the runner died")
         self.begin()
         self._spool.offer(self)

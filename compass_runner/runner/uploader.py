@@ -109,6 +109,6 @@ def _marker(record: Record, refusal: CompassError) -> str:
     entry = json.loads(record.json)
     marker = {"type": "unstorable", "was": entry["type"], "message": refusal.message[:500]}
     if record.role in (Role.TURN_END, Role.LIFETIME_END):
-        kept = ("type", "turn_id", "stop_reason", "exit_code", "reason")
+        kept = ("type", "turn_id", "stop_reason", "exit_code", "cause", "reason")
         marker |= {key: entry[key] for key in kept if key in entry}
     return codec.dumps(marker)
