@@ -47,7 +47,7 @@ class Target:
             yield client
 
     def require_history(self) -> None:
-        """For commands that only read: a mistyped folder is not to be made and shown as empty."""
+        """For commands that add nothing: a mistyped folder is not to be made and found empty."""
         if not (self.url or self.db or any(self.state_dir.glob("*"))):
             raise Failed(
                 f"nothing has run in {self.state_dir}; start with `compass-runner run` or `serve`,"

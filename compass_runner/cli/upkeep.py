@@ -1,6 +1,7 @@
 """`prune`, `config` and `secret`. None needs a running server."""
 
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -10,6 +11,10 @@ from ..protocol.limits import MAX_SECRET_BYTES
 from . import options, values
 from .output import print_line
 from .target import Target
+
+log = logging.getLogger(__name__)
+
+_SHORT = 6  # Characters.
 
 
 @click.command()
@@ -29,6 +34,7 @@ def prune(target: Target, older_than: float, as_json: bool) -> None:
     Example:
       compass-runner prune --older-than 30d
     """
+    target.require_history()
     count = target.ask(lambda client: client.prune(older_than), embed=True)
     print_line(json.dumps({"sessions": count}) if as_json else f"sessions deleted: {count}")
 
@@ -70,7 +76,8 @@ def secret() -> None:
     """
 
 
-@secret.command("set")
+# Left to click, a value given as an argument would be repeated in the error.
+@secret.command("set", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 @click.argument("name", type=values.variable)
 @options.target_or_folder
 def set_(target: Target, name: str) -> None:
@@ -80,6 +87,11 @@ def set_(target: Target, name: str) -> None:
     Example:
       compass-runner secret set API_KEY < key.txt
     """
+    if click.get_current_context().args:
+        raise click.UsageError(
+            "there is an unknown option or an extra argument; the value comes from standard input,"
+            f" since others can see arguments: `secret set {name} < FILE`"
+        )
     if os.isatty(0):
         value = values.text(click.prompt(f"Value of {name}", hide_input=True, err=True))
     else:
@@ -88,6 +100,8 @@ def set_(target: Target, name: str) -> None:
     if not value:
         raise click.UsageError("standard input is empty; to delete a secret, use `secret rm`")
     target.ask(lambda client: client.set_secret(name, value), embed=True)
+    if len(value.strip()) < _SHORT:
+        log.warning("%s is short, and any output that happens to match it is masked too", name)
 
 
 @secret.command("list")
@@ -100,6 +114,7 @@ def list_(target: Target, as_json: bool) -> None:
     Example:
       compass-runner secret list
     """
+    target.require_history()
     names = target.ask(lambda client: client.secret_names(), embed=True)
     for line in [json.dumps(names)] if as_json else names:
         print_line(line)
@@ -115,4 +130,5 @@ def rm(target: Target, name: str) -> None:
     Example:
       compass-runner secret rm API_KEY
     """
+    target.require_history()
     target.ask(lambda client: client.remove_secret(name), embed=True)
