@@ -9,12 +9,7 @@ import trio
 
 from ..processes import PATIENCE, is_running, until
 from ..waiting import eventually
-from .support import wait_for
-
-
-async def start_one(client):
-    await client.provision("web")
-    return await client.start("web")
+from .support import start_one, wait_for
 
 
 def test_status_and_stop_answer_while_twenty_provisions_are_blocked(processes, tmp_path):
