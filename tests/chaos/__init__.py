@@ -1,0 +1,1 @@
+"""Real processes through seeded faults: `python -m tests.chaos --faults 200 --seed 1`."""
