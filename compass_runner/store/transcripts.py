@@ -26,10 +26,15 @@ def commit(db: Connection, lease: Lease, session_id: str, offered: Sequence[NewE
     """Store a runner's entries at `base + entry_seq`. The session's row orders this with a bind."""
     check_epoch(db, lease)
     session = find_session(db, lease.tenant, session_id, lock=True)
-    if session is None or session.runner_id != lease.runner_id:
+    if session is None:
         raise denied()
     # Keys come first: a repeat from before a bind would look like a new entry at the new base.
-    if not (new := _without_repeats(db, session_id, offered)):
+    new = _without_repeats(db, session_id, offered)
+    # A session can move before its old runner hears the last acknowledgement. Only that runner
+    # knows the keys, and a refusal would have it set aside entries that are safely stored.
+    if session.runner_id != lease.runner_id and (new or not offered):
+        raise denied()
+    if not new:
         return
     # A reconcile may have let go of a new session whose `start` was then sent again.
     if not session.held and session.last_seq > 0:

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import trio
+from trio.testing import wait_all_tasks_blocked
 
 from compass_runner._nursery import open_service_nursery
 from compass_runner.agents.shell import ShellAgent
@@ -66,7 +67,7 @@ class Cluster:
         self._nursery = nursery
         self._links = {}
         self._down_for = {}
-        self._to_lose = set()
+        self._to_lose = {}
         self._to_delay = {}
         self._write, self.store.write = self.store.write, self._write_or_delay
         for name in RUNNERS:
@@ -74,13 +75,16 @@ class Cluster:
             bench.agents["shell"] = self.witness
             self.benches[name] = bench
 
-    def cut(self, runner, seconds=0.1):
-        self._down_for[runner] = seconds
-        self._links[runner].cut()
+    def cut(self, peer, seconds=0.1):
+        self._down_for[peer] = seconds
+        self._links[peer].cut()
 
-    def lose_reply(self, kind):
-        """The next reply of this kind, from either side, goes down with its link."""
-        self._to_lose.add(kind)
+    def lose_reply(self, kind, seconds=0.1):
+        """The next reply of this kind on a runner's link, from either side, goes down with it."""
+        self._to_lose["runner", kind] = seconds
+
+    def lose_clients_reply(self, kind):
+        self._to_lose["client", kind] = 0
 
     def land_late(self, kind, seconds):
         """The next such write loses its link, and reaches the database this much later."""
@@ -93,6 +97,14 @@ class Cluster:
     async def boot(self, runner):
         await self.benches[runner].boot()
         self.benches[runner].start_soon(partial(self._stay_linked, runner))
+
+    async def restart(self, runner):
+        """Kill the runner, and start another on what it left."""
+        await wait_all_tasks_blocked()
+        self.cut(runner)
+        await self.benches[runner].kill()
+        await self.boot(runner)
+        self.seen["restart"] += 1
 
     async def _stay_linked(self, runner):
         while True:
@@ -107,13 +119,14 @@ class Cluster:
             ours.cut()
             await trio.sleep(self._down_for.pop(runner, 0.1))
 
-    async def _send_or_lose(self, runner, id_key, send, messages):
+    async def _send_or_lose(self, peer, id_key, send, messages):
+        side = "client" if peer == "client" else "runner"
         for message in map(json.loads, messages):
             for frame in message if isinstance(message, list) else [message]:
-                if id_key in frame and (kinds := self._to_lose & frame.keys()):
-                    self._to_lose -= kinds
-                    self.seen.update(f"lost {kind}" for kind in kinds)
-                    self.cut(runner)
+                for kind in frame:
+                    if id_key in frame and (side, kind) in self._to_lose:
+                        self.seen[f"{side} link lost {kind}"] += 1
+                        self.cut(peer, self._to_lose.pop((side, kind)))
         await send(messages)
 
     async def _write_or_delay(self, query, *args):
@@ -134,6 +147,8 @@ class Cluster:
     @asynccontextmanager
     async def dial(self):
         ours, theirs = memory_pair()
+        self._links["client"] = ours
+        theirs.send = partial(self._send_or_lose, "client", "request_id", theirs.send)
         self._nursery.start_soon(_serve, self.server.serve_client, Identity(), theirs)
         yield ours
 
@@ -163,6 +178,8 @@ async def open_cluster(empty_database):
             open_server(store) as server,
             open_service_nursery() as nursery,
         ):
+            # With no threads the pool has one connection, and here nothing cuts the power.
+            await store.read(lambda db: db.exec_driver_sql("PRAGMA synchronous = OFF").close())
             cluster = Cluster(server, nursery, Path(folder))
             for runner in RUNNERS:
                 await cluster.boot(runner)

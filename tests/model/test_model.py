@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 import trio
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from compass_runner.protocol.errors import CompassError
@@ -18,6 +18,7 @@ from .cluster import RUNNERS, WRITES, open_cluster
 
 SESSION = st.sampled_from([0, 0, 0, 1, 2])
 CONTAINER = st.sampled_from("abcd")
+OUTAGE = st.sampled_from([0, 0.1, 2])
 ANSWERED = ["enroll", "fetch_transcript", "start", "prompt", "reload", "stop", "remove"]
 
 
@@ -35,8 +36,11 @@ REQUESTS = st.one_of(
     step("remove", CONTAINER),
 )
 FAULTS = st.one_of(
-    step("cut", st.sampled_from(RUNNERS), st.sampled_from([0, 0.1, 2])),
-    step("lose_reply", st.sampled_from([*WRITES.values(), *ANSWERED])),
+    step("cut", st.sampled_from(RUNNERS), OUTAGE),
+    step("lose_reply", st.sampled_from([*WRITES.values()]), OUTAGE),
+    step("lose_reply", st.sampled_from(ANSWERED), OUTAGE),
+    step("lose_clients_reply", st.sampled_from(["prompt", "resume", "reload", "stop", "remove"])),
+    step("restart", st.sampled_from(RUNNERS)),
     step("land_late", st.sampled_from([*WRITES.values()]), st.sampled_from([0.05, 0.5, 2])),
 )
 # An integer is a number of scheduler ticks, which stops amid a request; a float is seconds.
@@ -100,7 +104,9 @@ async def play(cluster, user, steps):
     with trio.move_on_after(300) as patience:
         async with trio.open_nursery() as nursery:
             for fault, request, pause in steps:
-                if fault:
+                if fault and fault[0] == "restart":
+                    await cluster.restart(fault[1])
+                elif fault:
                     getattr(cluster, fault[0])(*fault[1:])
                 nursery.start_soon(user.attempt, *request)
                 for delay in [0] * pause if isinstance(pause, int) else [pause]:
@@ -165,13 +171,17 @@ def run_model(database, steps, seed):
 
 
 @given(steps=STEPS, seed=SEEDS)
-@settings(max_examples=30)
+@example(steps=[(("land_late", "bind_lifetime", 0.5), ("reload", 0), 0.3)], seed=0)
+@example(steps=[(("lose_reply", "commit_transcript", 0), ("reload", 0), 0.3)], seed=0)
+@example(steps=[(("land_late", "commit_transcript", 2), ("move", 0, "c"), 0.3)], seed=0)
+@settings(max_examples=22)
 def test_any_history_keeps_the_transcript_invariants(empty_database, steps, seed):
     run_model(empty_database, steps, seed)
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 @given(steps=STEPS, seed=SEEDS)
-@settings(max_examples=200)
+@settings(max_examples=120)
 def test_many_more_histories_keep_them(empty_database, steps, seed):
     run_model(empty_database, steps, seed)

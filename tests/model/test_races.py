@@ -29,3 +29,19 @@ def test_bind_after_accept_a_refused_resume_leaves_no_hole(empty_database, conta
             assert [each.data["text"] for each in entries[2:4]] == ["before\n", "after\n"]
 
     run_seeded(scenario)
+
+
+def test_a_move_that_overtakes_the_last_acknowledgement_sets_nothing_aside(empty_database, caplog):
+    async def scenario():
+        async with open_cluster(empty_database) as cluster:
+            session = await cluster.client.start("a")
+            await cluster.uploaded()
+            cluster.lose_reply("commit_transcript", 2)
+            await cluster.client.stop(session)
+            await cluster.client.resume(session, container="c")
+            assert not cluster.server.router.linked("r1")
+            await cluster.uploaded()
+            assert not [path for path in cluster.benches["r1"].spool.rglob("*") if path.is_file()]
+            assert not caplog.records
+
+    run_seeded(scenario)

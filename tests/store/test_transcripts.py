@@ -87,6 +87,19 @@ async def test_one_lifetime_another_runner_binds_only_after_the_end_is_stored(st
         await commit(store, lease, entry(1, life="late"))
 
 
+async def test_a_runner_that_a_session_has_left_may_only_repeat_itself(store, lease):
+    other, _, _ = await enroll(store, "r2", containers=("d",))
+    old = entry(1), entry(2, "lifetime_end")
+    await commit(store, lease, *old)
+    await store.write(placement.bind, other, "d", "s")
+    before = await row(store)
+    await commit(store, lease, *old)
+    for offered in [(), (*old, entry(3))]:
+        with refused("PERMISSION_DENIED"):
+            await commit(store, lease, *offered)
+    assert await row(store) == before
+
+
 async def test_a_runner_may_commit_after_its_container_is_removed(store, lease):
     await store.write(placement.drop_container, "default", "c", "r1")
     await commit(store, lease, entry(1, "lifetime_end"))
