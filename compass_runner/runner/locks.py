@@ -21,9 +21,6 @@ class ContainerLocks:
         """How many locks are held or awaited."""
         return len(self._entries)
 
-    def in_use(self, name: str) -> bool:
-        return name in self._entries
-
     @asynccontextmanager
     async def hold(self, name: str) -> AsyncIterator[None]:
         """Join the container's line before any checkpoint, and hold its lock for the block.

@@ -5,6 +5,7 @@ import logging
 
 import trio
 
+from ..link.errors import ConnectionLost
 from ..link.link import Link
 from ..protocol import codec
 from ..protocol.calls import CommitTranscript, NewEntry
@@ -60,6 +61,9 @@ class Uploader:
                 pause = 0.05
             except (ValueError, FileNotFoundError) as damage:
                 tape.lose(f"its spool cannot be read: {damage}")
+                # Its ends will never be sent. The server writes them when we enroll without it.
+                await tape.gone.wait()
+                self._link.fail(ConnectionLost(f"a spool file is damaged: {damage}"))
             except (CompassError, OSError) as error:
                 if isinstance(error, CompassError) and error.code in _FINAL:
                     tape.lose(f"the server takes no more of its transcript ({error})")

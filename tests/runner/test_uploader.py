@@ -146,6 +146,10 @@ async def test_a_spool_damaged_under_a_live_runner_costs_only_that_lifetime(rig)
     path.write_bytes(path.read_bytes().replace(b" 50\\n", b" 5O\\n"))
     gate.open()
     await trio.sleep(1)
+    assert "damaged" in str(await rig.link_ended())
+    await rig.reconnect()
+    enrolls = [frame["enroll"] for frame in rig.frames if "enroll" in frame]
+    assert enrolls[-1]["spooled"] == ["other"]  # Which makes a server write the missing ends.
     assert output(rig, "s") == "".join(LINES[:50])
     assert await states(rig) == {"s": "ERRORED", "other": "READY"}
     assert b" 99\\n" in aside(rig._bench.spool)
