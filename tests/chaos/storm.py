@@ -122,11 +122,7 @@ class Storm:
     async def kill_runner(self):
         await self._kill(self._runner)
         self._proxy.cut_all()
-        found = evidence.read_spool(self._processes.state_dir)
-        self._spooled |= found
-        self.figures["entries unacknowledged at a kill"] += sum(
-            file.unacknowledged for file in found.values()
-        )
+        self._spooled |= evidence.read_spool(self._processes.state_dir)
         self._start_runner()
         if self._random.random() < 0.75:  # Otherwise the next fault meets the recovery.
             await self._all_print_again()
@@ -171,9 +167,9 @@ class Storm:
                     self.figures["lines stored"] += sum(
                         e.data["text"].count("\n") for e in entries if e.data["type"] == "output"
                     )
-        self.figures["entries read from a killed runner's spool"] = sum(
-            len(file.entries) for file in self._spooled.values()
-        )
+        for file in self._spooled.values():
+            self.figures["entries read from a killed runner's spool"] += len(file.entries)
+            self.figures["entries unacknowledged when last read"] += file.unacknowledged
         problems += [f"{name} ran {n} times" for name, n in Counter(self._ran()).items() if n > 1]
         for child in (self._runner, self._server):
             if code := await trio.to_thread.run_sync(child.end):
