@@ -63,7 +63,15 @@ def _reconcile(
             db.execute(CHANGE_SESSION, {"session": session.id, "held": False, "errored": True})
             announce(db, f"session:{session.id}")
     # A stopped session's tape is left to its commits: it may lack only the last acknowledgement.
-    return tuple(sorted(live.difference(session.id for session in held)))
+    unheld = sorted(live.difference(session.id for session in held))
+    return tuple(each for each in unheld if not _take_back(db, hello.runner_id, each))
+
+
+def _take_back(db: Connection, runner_id: str, session_id: str) -> bool:
+    """An earlier reconcile may have let go of a new session just before its `start` was sent."""
+    unwritten = CHANGE_SESSION.where(sessions.c.runner_id == runner_id, sessions.c.last_seq == 0)
+    change = {"session": session_id, "held": True, "errored": False}
+    return db.execute(unwritten, change).rowcount > 0
 
 
 def held_by(db: Connection, runner_id: str) -> list[Row[Any]]:

@@ -156,3 +156,12 @@ async def test_reconcile_disowns_a_live_session_that_is_not_held(store, lease):
     await enroll(store, boot="b2")
     _, _, disowned = await enroll(store, boot="b1", sessions=LIVE)
     assert disowned == ("s",)
+
+
+async def test_reconcile_takes_back_a_new_session_that_started_after_its_release(store, lease):
+    await enroll(store, spooled=())
+    assert not (await row(store)).held
+    assert (await enroll(store, "r2", sessions=LIVE))[2] == ("s",)
+    assert (await enroll(store, sessions=LIVE, spooled=("s",)))[2] == ()
+    session = await row(store)
+    assert (session.held, session.errored) == (True, False)
