@@ -19,8 +19,13 @@ class Masker:
 
     def learn(self, values: Iterable[str]) -> None:
         for value in values:
-            # `echo $SECRET` drops the white space around a value, and a terminal adds CRs.
-            for plain in (value, value.strip(), value.replace("\n", "\r\n")):
+            # `echo $SECRET` trims a value and squeezes its white space, and a terminal adds CRs.
+            for plain in (
+                value,
+                value.strip(),
+                " ".join(value.split()),
+                value.replace("\n", "\r\n"),
+            ):
                 self._forms |= {plain, *_escaped(plain)}
         self._forms.discard("")
         if self._forms:

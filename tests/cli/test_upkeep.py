@@ -126,3 +126,10 @@ def test_prune_deletes_only_what_is_over_and_old_enough(site, on_site):
 def test_a_mistyped_state_folder_is_not_made(here, tmp_path, command):
     assert "nothing has run" in here(*command.split(), code=1).err
     assert not (tmp_path / "state").exists()
+
+
+def test_a_secret_of_several_lines_is_masked_when_the_shell_joins_them(site):
+    site.ask(lambda client: client.set_secret("PEM", "made-up one\nmade-up  two"))
+    shown = say(site, start(site, "joined"), "echo $PEM")
+    site.ask(lambda client: client.remove_secret("PEM"))
+    assert shown == "***\n"
