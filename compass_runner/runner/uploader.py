@@ -33,6 +33,7 @@ class Uploader:
         # So few commits are in flight, and they shrink when the link is slow.
         self._window = trio.CapacityLimiter(16)
         self._commit_size = 16 * KiB
+        self._in_flight = 0
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -94,15 +95,22 @@ class Uploader:
         """Returns an `INVALID_ARGUMENT`, and raises any other error."""
         commit = CommitTranscript(tape.header.session_id, tuple(entries))
         began = trio.current_time()
-        with trio.move_on_after(CALL_TIMEOUT + len(entries[0].entry_json) / _SLOWEST_LINK):
+        sent = sum(len(entry.entry_json) for entry in entries)
+        self._in_flight += sent
+        # It queues behind the other commits, and giving up on it would send it twice.
+        with trio.move_on_after(CALL_TIMEOUT + self._in_flight / _SLOWEST_LINK):
             try:
                 await self._link.call(commit, bulk=True)
             except CompassError as error:
                 if error.code == Code.INVALID_ARGUMENT:
                     return error
                 raise
-            size = self._commit_size * (2 if trio.current_time() - began < 0.25 else 0.5)
-            self._commit_size = int(min(max(size, _MIN_COMMIT), _MAX_COMMIT))
+            finally:
+                self._in_flight -= sent
+            if trio.current_time() - began < 0.25:  # A small commit is quick on any link.
+                self._commit_size = min(max(self._commit_size, 2 * sent), _MAX_COMMIT)
+            else:
+                self._commit_size = max(self._commit_size // 2, _MIN_COMMIT)
             return None
         self._commit_size = _MIN_COMMIT
         raise CompassError(Code.UNAVAILABLE, "the server did not answer")

@@ -154,7 +154,6 @@ async def test_a_black_hole_in_any_phase_ends_in_a_redial_and_the_agent_lives_on
         assert (site.dials, site.enrolls) == (3, 2)
 
 
-@pytest.mark.xfail(strict=True, reason="commits grow too large, time out, and are sent twice")
 @pytest.mark.parametrize("rate", [16 * KiB, 5 * KiB])
 async def test_a_large_backlog_on_a_slow_link_keeps_it_up_and_does_not_delay_stop(
     autojump_clock, monkeypatch, tmp_path, rate
