@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from .link.errors import DialFailed, LinkError, TokenRefused
 from .link.link import Link
 from .link.redial import Dial, redial
 from .link.transport import Transport
-from .protocol import api, bundle, commands
+from .protocol import api, bundle, commands, plans
 from .protocol.errors import Code, CompassError
 from .protocol.fields import R, Request
 from .protocol.frames import CLIENT_DOOR
@@ -152,6 +152,67 @@ class Client:
 
     async def secret_names(self) -> list[str]:
         return list((await self._ask(api.ListSecrets())).names)
+
+    async def submit_plan(
+        self,
+        name: str,
+        *,
+        markdown: str | None = None,
+        prompts: Sequence[str] = (),
+        options: plans.PlanOptions | None = None,
+        origin: str | None = None,
+        continued: bool = False,
+    ) -> plans.PlanInfo:
+        """Have the server run a Markdown plan, or prompts as parallel steps.
+
+        `origin` tells plans apart, as a file's path does. With `continued`, the newest plan of that
+        origin goes on, and its finished steps are not repeated.
+        """
+        try:
+            request = plans.SubmitPlan(
+                name=name,
+                markdown=markdown,
+                prompts=tuple(prompts),
+                origin=origin,
+                continued=continued,
+                options=options or plans.PlanOptions(),
+            )
+        except ValueError as error:
+            raise CompassError(Code.INVALID_ARGUMENT, str(error)) from None
+        return await self._ask(request)
+
+    async def list_plans(self, plan: str | None = None) -> list[plans.PlanInfo]:
+        """One plan; or the newest hundred, oldest first."""
+        return list((await self._ask(plans.ListPlans(plan))).plans)
+
+    async def plan_steps(self, plan: str) -> list[plans.StepInfo]:
+        steps: list[plans.StepInfo] = []
+        first: int | None = 0
+        while first is not None:
+            page = await self._ask(plans.ReadSteps(plan, first))
+            steps += page.steps
+            first = page.next
+        return steps
+
+    async def plan_events(
+        self, plan: str, *, after: int = 0, follow: bool = False
+    ) -> AsyncIterator[plans.PlanEvent]:
+        """The stored events, in order. With `follow`, go on until the plan stops running."""
+        while True:
+            page = await self._ask(plans.ReadEvents(plan, after, follow))
+            for event in page.events:
+                after = event.seq
+                yield event
+            if not (page.more or (follow and page.running)):
+                return
+
+    async def cancel_plan(self, plan: str) -> None:
+        """Begin no more steps, and have the running ones stopped. It does not wait for that."""
+        await self._ask(plans.CancelPlan(plan))
+
+    async def kill_step(self, plan: str, step: str) -> None:
+        """Have one running step stopped. It fails, and is not tried again."""
+        await self._ask(plans.KillStep(plan, step))
 
     async def _stay_linked(self, dial: Dial, task_status: trio.TaskStatus[None]) -> None:
         """The first dial must work. After that, a server that is away for a while is waited for."""

@@ -15,13 +15,13 @@ from .agents.shell import ShellAgent
 from .client import Client, open_client
 from .engines.interface import Engine
 from .engines.process import ProcessEngine
+from .hosting import Hosted, ServerOptions, host_server
 from .link.dial import dial
 from .protocol.errors import Code, CompassError
 from .protocol.frames import RUNNER_DOOR
 from .runner.folder import claim_folder
 from .runner.options import RunnerOptions
 from .runner.runner import Runner, open_runner
-from .server.hosting import Hosted, ServerOptions, host_server
 from .store.tokens import Identity
 
 EngineFactory = Callable[[Path], Engine]

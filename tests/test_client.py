@@ -15,6 +15,7 @@ from compass_runner.agents.shell import ShellAgent
 from compass_runner.client import client_over
 from compass_runner.config_folder import read_folder
 from compass_runner.engines.process import ProcessEngine
+from compass_runner.hosting import ServerOptions, host_server
 from compass_runner.link import discovery
 from compass_runner.link.dial import dial
 from compass_runner.link.errors import DialFailed, Replaced
@@ -23,7 +24,6 @@ from compass_runner.link.redial import redial
 from compass_runner.local import open_local
 from compass_runner.runner.options import RunnerOptions
 from compass_runner.runner.runner import open_runner
-from compass_runner.server.hosting import ServerOptions, host_server
 
 from .store.support import empty_database, refused  # noqa: F401
 

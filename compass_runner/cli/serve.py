@@ -32,7 +32,7 @@ def serve(listen: tuple[str, int], state_dir: Path, db: str | None) -> None:
     Example:
       compass-runner serve --listen 127.0.0.1:7433
     """
-    from ..server.hosting import ServerOptions, host_server
+    from ..hosting import ServerOptions, host_server
 
     host, port = listen
 

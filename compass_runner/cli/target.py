@@ -34,7 +34,7 @@ class Target:
             async with self.open() as client:
                 yield client
             return
-        from ..server.hosting import ServerOptions, host_server
+        from ..hosting import ServerOptions, host_server
         from ..store.tokens import Identity
 
         options = ServerOptions(

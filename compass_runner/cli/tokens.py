@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def _transact(state_dir: Path, db: str | None, query: Callable[..., T], *args: Any) -> T:
-    from ..server.hosting import ServerOptions
+    from ..hosting import ServerOptions
     from ..store.store import open_store
 
     async def command(signals: Signals) -> T:

@@ -8,6 +8,7 @@ from .calls import StoredEntry
 from .commands import Cancel, Prompt, Provisioned, Reload, Remove, Started, Stop
 from .fields import Count, Done, Id, Name, Range, Request, Value, Variable
 from .frames import Role
+from .plans import PlanRequest
 
 
 @frozen
@@ -164,5 +165,5 @@ TenantRequest = Prune | PushConfig | SetSecret | RemoveSecret | ListSecrets
 
 CLIENT = Role("call_id", "request_id", ())
 CLIENTS_SERVER = Role(
-    "request_id", "call_id", get_args(SessionRequest | ReadRequest | TenantRequest)
+    "request_id", "call_id", get_args(SessionRequest | ReadRequest | TenantRequest | PlanRequest)
 )

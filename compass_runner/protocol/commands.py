@@ -5,6 +5,7 @@ import enum
 from attrs import Factory, field, frozen
 
 from .fields import Count, Done, Name, PromptText, Request, Signal, Value, Variable
+from .workspaces import Workspace, WorkspaceCommand
 
 
 class State(enum.StrEnum):
@@ -49,6 +50,8 @@ class Provision(Request[Provisioned]):
 
     kind = "provision"
     container_name: Name
+    # Needs the `workspaces` feature, as every `WorkspaceCommand` does.
+    workspace: Workspace | None = None
 
 
 @frozen
@@ -141,5 +144,5 @@ class SecretsVersion(Signal):
     version: Count | str
 
 
-Command = Provision | Start | Prompt | Cancel | Stop | Reload | Remove | Status
+Command = Provision | Start | Prompt | Cancel | Stop | Reload | Remove | Status | WorkspaceCommand
 SIGNALS = (ConfigVersion, SecretsVersion)

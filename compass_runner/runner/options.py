@@ -1,5 +1,7 @@
 """What a runner's operator decides."""
 
+from pathlib import Path
+
 from attrs import frozen
 
 from ..protocol.limits import MiB
@@ -14,5 +16,7 @@ class RunnerOptions:
     stop_grace: float = 10
     # A `sh` script, run in each new container as the last part of its provision.
     setup: str | None = None
+    # The folder that steps may work in place in, and copy from. Only its operator names it.
+    source: Path | None = None
     # Unacknowledged bytes of one session's transcript at which reading from its agent pauses.
     spool_limit: int = 64 * MiB

@@ -14,7 +14,7 @@ from .peer import Peer
 from .router import Router
 from .signals import Signals
 
-FEATURES = ("batch", "secrets", "config")
+FEATURES = ("batch", "secrets", "config", "workspaces")
 
 
 class RunnerDoor:

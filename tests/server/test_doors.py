@@ -10,10 +10,10 @@ from trio.to_thread import run_sync
 from websockets.sync.client import connect
 
 from compass_runner import TurnEnd, open_client
+from compass_runner.hosting import ServerOptions, host_server
 from compass_runner.link import discovery
 from compass_runner.link.dial import dial
 from compass_runner.link.errors import TokenRefused
-from compass_runner.server.hosting import ServerOptions, host_server
 from compass_runner.store import tokens
 
 from ..store.support import refused

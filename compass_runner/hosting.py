@@ -11,16 +11,16 @@ import trio
 from attrs import frozen
 from sqlalchemy import Connection
 
-from .._nursery import open_service_nursery
-from ..link import discovery
-from ..link.listen import serve_http
-from ..protocol.errors import Code, CompassError
-from ..protocol.tokens import new_token
-from ..store import tokens
-from ..store.store import Store, open_store
-from ..store.tokens import Identity
-from .doors import Doors
-from .server import Server, open_server
+from ._nursery import open_service_nursery
+from .link import discovery
+from .link.listen import serve_http
+from .protocol.errors import Code, CompassError
+from .protocol.tokens import new_token
+from .server.doors import Doors
+from .server.server import Server, open_server
+from .store import tokens
+from .store.store import Store, open_store
+from .store.tokens import Identity
 
 _FIRST_TOKENS = {
     discovery.CLIENT_TOKEN: Identity(),

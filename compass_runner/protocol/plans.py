@@ -1,0 +1,187 @@
+"""What a client asks of a supervisor."""
+
+from attrs import Factory, field, frozen
+
+from .fields import Count, Done, Key, Name, PromptText, Request, Seq, Value, Variable
+from .workspaces import Workspace
+
+
+@frozen(kw_only=True)
+class PlanOptions:
+    """Times are in seconds."""
+
+    # For the steps that have neither `run` nor an agent of their own.
+    agent: Name | None = None
+    env: dict[Variable, Value] = field(default=Factory(dict), repr=False)
+    workspace: Workspace = Workspace()
+    # This plan's own cap, under the server's.
+    max_parallel: Seq | None = None
+    # How long an agent may be silent. `run` and `check` commands may be so for ever.
+    stall_timeout: float = 300
+    deadline: float | None = None
+    # No step begins once agents have reported this much cost.
+    spend_cap: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for name in ("stall_timeout", "deadline", "spend_cap"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"{name} must be more than 0")
+
+
+@frozen
+class PlanInfo:
+    """`state` is `running`, `done`, `failed`, `cancelled`, `paused` or `interrupted`."""
+
+    plan_id: str
+    name: str
+    state: str
+    # Why it has stopped, or is stopping, before its end.
+    reason: str | None
+    # How many steps are in each state.
+    steps: dict[str, int]
+    spent: float
+    created_at: float
+    repository: str | None
+    branch: str | None
+    start: str | None
+    # The number of the event with which it was last started or continued.
+    first_event: int
+
+
+@frozen(kw_only=True)
+class StepResult:
+    """The evidence for how an attempt ended."""
+
+    ok: bool
+    # Why it failed.
+    message: str | None = None
+    # Whether a check passed on it.
+    checked: bool = False
+    # Whether it changed any file; `None` outside git, where that is not known.
+    changed: bool | None = None
+    commit: str | None = None
+    # The end of what its turn, or its check, wrote.
+    output: str = ""
+    # Where its unmerged work is.
+    kept_branch: str | None = None
+    kept_container: str | None = None
+    # As its agent reported it: `cost`, `input_tokens`, `output_tokens` and the like.
+    usage: dict[str, float] = Factory(dict)
+    # What its agent asked to do and was refused.
+    denied: tuple[str, ...] = ()
+
+
+@frozen
+class StepInfo:
+    """`state` is `waiting`, `ready`, `running`, `done`, `failed`, `skipped` or `cancelled`.
+
+    A step that was ticked in the plan is `done` with no `result`.
+    """
+
+    id: str
+    title: str
+    state: str
+    attempts: int
+    session_id: str | None
+    started_at: float | None
+    ended_at: float | None
+    result: StepResult | None
+
+
+@frozen
+class PlanEvent:
+    seq: int
+    time: float
+    kind: str
+    step: str | None = None
+    message: str | None = None
+    # With `step.working` and `step.checking`: the turn whose output can be followed.
+    session_id: str | None = None
+    turn_id: str | None = None
+
+
+@frozen(kw_only=True)
+class SubmitPlan(Request[PlanInfo]):
+    """Run a Markdown plan, or prompts as parallel steps.
+
+    `origin` tells plans apart, as a file's path does. With `continued`, the newest plan of that
+    origin goes on under this text and these options, on its own branch.
+    """
+
+    kind = "submit_plan"
+    name: Key
+    markdown: str | None = field(default=None, repr=False)
+    prompts: tuple[PromptText, ...] = field(default=(), repr=False)
+    origin: Key | None = None
+    continued: bool = False
+    options: PlanOptions = PlanOptions()
+
+    def __attrs_post_init__(self) -> None:
+        if (self.markdown is None) == (not self.prompts):
+            raise ValueError("give exactly one of markdown and prompts")
+        if self.continued and self.origin is None:
+            raise ValueError("a plan is continued by its origin")
+
+
+@frozen
+class PlanList:
+    plans: tuple[PlanInfo, ...]
+
+
+@frozen
+class ListPlans(Request[PlanList]):
+    """One plan, or the newest hundred."""
+
+    kind = "list_plans"
+    plan_id: Name | None = None
+
+
+@frozen
+class StepPage:
+    steps: tuple[StepInfo, ...]
+    # Where to go on from, if there are more.
+    next: int | None = None
+
+
+@frozen
+class ReadSteps(Request[StepPage]):
+    kind = "read_steps"
+    plan_id: Name
+    first: Count = 0
+
+
+@frozen
+class EventPage:
+    events: tuple[PlanEvent, ...]
+    more: bool
+    running: bool
+
+
+@frozen
+class ReadEvents(Request[EventPage]):
+    """With `wait`, an empty page comes only after some seconds, or once the plan has stopped."""
+
+    kind = "read_events"
+    plan_id: Name
+    after_seq: Count = 0
+    wait: bool = False
+
+
+@frozen
+class CancelPlan(Request[Done]):
+    """Begin no more steps, and stop those that run."""
+
+    kind = "cancel_plan"
+    plan_id: Name
+
+
+@frozen
+class KillStep(Request[Done]):
+    """Stop one running step. It fails, and is not tried again."""
+
+    kind = "kill_step"
+    plan_id: Name
+    step: Key
+
+
+PlanRequest = SubmitPlan | ListPlans | ReadSteps | ReadEvents | CancelPlan | KillStep

@@ -1,0 +1,124 @@
+"""What a container's workspace starts as, and the commands that bring its work into git."""
+
+import enum
+import re
+from typing import Annotated
+
+from attrs import frozen
+
+from .fields import Name, Request, Text
+
+Location = Annotated[
+    str,
+    Text(
+        "a path or URL, with no control character and no leading dash",
+        re.compile(r"[^-\x00-\x1f][^\x00-\x1f]{0,4095}"),
+    ),
+]
+Branch = Annotated[
+    str,
+    Text(
+        "a branch name of up to 200 bytes",
+        re.compile(r"[^-\x00-\x20~^:?*\[\\][^\x00-\x20~^:?*\[\\]*"),
+        200,
+    ),
+]
+Commit = Annotated[str, Text("a full commit id", re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}"))]
+RelativePath = Annotated[str, Text("a relative path", re.compile(r"[^/\x00][^\x00]{0,4095}"))]
+Message = Annotated[str, Text("at most 16 KiB, none NUL", re.compile(r"[^\x00]*"), 16384)]
+
+
+@frozen(kw_only=True)
+class Workspace:
+    """A clone of a branch; or, `in_place`, the runner's source folder; or, with neither, empty."""
+
+    repository: Location | None = None
+    branch: Branch | None = None
+    # Where the branch begins while it does not exist. By default, the repository's HEAD.
+    start: Commit | None = None
+    # Brought into the clone from the runner's source folder, and never committed.
+    copy: tuple[RelativePath, ...] = ()
+    in_place: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if (self.repository is None) != (self.branch is None):
+            raise ValueError("give both repository and branch, or neither")
+        if self.in_place and self.repository is not None:
+            raise ValueError("give in_place or repository, not both")
+
+
+@frozen
+class Reserved:
+    branch: Branch
+
+
+@frozen
+class ReserveBranch(Request[Reserved]):
+    """Create the workspace's branch; or if it exists, the first free one of NAME-2, NAME-3…"""
+
+    kind = "reserve_branch"
+    workspace: Workspace
+
+
+class Merging(enum.StrEnum):
+    MERGED = "merged"
+    NO_CHANGES = "no_changes"
+    CONFLICT = "conflict"
+    LANDED = "landed"
+
+
+@frozen
+class Merged:
+    outcome: Merging
+    # With `landed`: the commit on the branch that has this key.
+    commit: Commit | None = None
+    conflicts: tuple[str, ...] = ()
+
+
+@frozen
+class Merge(Request[Merged]):
+    """Make the workspace hold the container's work merged with the branch's tip.
+
+    The work is what had changed at the first `merge`, so a check's leavings are never part of it.
+    `key` names the work in the commit's message. Work whose key is on the branch has `landed`.
+    """
+
+    kind = "merge"
+    container_name: Name
+    key: Name
+    message: Message
+
+
+@frozen
+class Landed:
+    # `None` if the branch has moved since the merge, which must then be done again.
+    commit: Commit | None = None
+
+
+@frozen
+class Land(Request[Landed]):
+    """Put the last merge on the branch, as one commit. Landing twice lands once."""
+
+    kind = "land"
+    container_name: Name
+
+
+@frozen
+class Kept:
+    # `None` if there was no work to keep, or it has landed.
+    branch: Branch | None = None
+    landed: Commit | None = None
+
+
+@frozen
+class Keep(Request[Kept]):
+    """Save the container's work, unmerged, on a new branch. Keeping twice keeps once."""
+
+    kind = "keep"
+    container_name: Name
+    key: Name
+    message: Message
+    branch: Branch
+
+
+WorkspaceCommand = ReserveBranch | Merge | Land | Keep

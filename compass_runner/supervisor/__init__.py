@@ -1,0 +1,1 @@
+"""Takes plans through to verified, merged work. Import the modules you need."""
