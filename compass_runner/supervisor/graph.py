@@ -1,0 +1,153 @@
+"""Gives steps their ids, and works out what each waits for."""
+
+import difflib
+import hashlib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from attrs import evolve
+
+from compass_runner.protocol.steps import Plan, Step
+from compass_runner.supervisor.fields import Draft, is_wordlike, one_line
+from compass_runner.supervisor.markdown import Group, Item, Mistake, Outline
+
+_SLUG_LENGTH = 32
+_SHOWN = 3
+
+
+def link(outline: Outline, drafts: Mapping[Item, Draft]) -> Plan:
+    ids = _identify(drafts)
+    _refuse_unknown(drafts, set(ids.values()))
+    after = {item: draft.step.after for item, draft in drafts.items()}
+    joins: dict[str, tuple[str, ...]] = {}
+
+    def join(members: tuple[str, ...]) -> tuple[str, ...]:
+        if len(members) < 2:
+            return members
+        joins[name := f"#{len(joins) + 1}"] = members
+        return (name,)
+
+    def place(node: Group | Item, gate: tuple[str, ...]) -> tuple[str, ...]:
+        """Put `node` behind `gate`. Once the result is done, both of them are."""
+        if isinstance(node, Item):
+            if node.ticked:
+                return gate
+            if "after" in drafts[node].given:
+                return (*gate, ids[node])
+            after[node] = join(gate)
+            return (ids[node],)
+        if node.parallel:
+            gate = join(gate)
+            return tuple(dict.fromkeys(i for member in node.members for i in place(member, gate)))
+        for member in node.members:
+            gate = place(member, join(gate))
+        return gate
+
+    place(outline.order, ())
+    steps = tuple(evolve(d.step, id=ids[item], after=after[item]) for item, d in drafts.items())
+    plan = Plan(steps=steps, joins=joins, context=outline.context)
+    _refuse_cycles(plan)
+    return plan
+
+
+def waits_for(plan: Plan) -> dict[str, list[str]]:
+    """For each step, a few ids that it waits for directly, then "N more" if there are others."""
+    summaries: dict[str, tuple[list[str], int]] = {}
+
+    def summarize(members: Sequence[str]) -> tuple[list[str], int]:
+        parts = [summaries.get(member, ([member], 1)) for member in members]
+        return [i for ids, _ in parts for i in ids][:_SHOWN], sum(count for _, count in parts)
+
+    # A join lists only joins that were made before it.
+    for name, members in plan.joins.items():
+        summaries[name] = summarize(members)
+    described = {}
+    for step in plan.steps:
+        ids, count = summarize(step.after)
+        described[step.id] = ids if count == len(ids) else [*ids, f"{count - len(ids)} more"]
+    return described
+
+
+def _identify(drafts: Mapping[Item, Draft]) -> dict[Item, str]:
+    taken: dict[str, int] = {}
+    for draft in drafts.values():
+        if draft.step.named:
+            line = draft.given["id"]
+            if (first := taken.setdefault(draft.step.id, line)) != line:
+                raise Mistake(
+                    line, f'the id "{draft.step.id}" is taken by line {first}', "rename one of them"
+                )
+    ids = {}
+    twins = Counter[str]()
+    for item, draft in drafts.items():
+        name = draft.step.id or _slug(draft.step.title)
+        if not draft.step.named and name in taken:
+            # Not a running number, which would shift when a namesake is added between.
+            name = stem = f"{name}-{_digest(item.heading + draft.step.title)}"
+            while name in taken:
+                twins[stem] += 1
+                name = f"{stem}-{twins[stem] + 1}"
+        taken[name] = item.line
+        ids[item] = name
+    return ids
+
+
+def _slug(title: str) -> str:
+    text = re.sub(r"\]\([^()]*\)|['\u2019\ufe0f]", "", unicodedata.normalize("NFC", title.lower()))
+    slug = "-".join("".join(c if is_wordlike(c) else " " for c in text).split())
+    if 0 < len(slug) <= _SLUG_LENGTH:
+        return slug
+    # Titles that begin alike must not depend on their order to be told apart.
+    return f"{slug[:_SLUG_LENGTH].rsplit('-', 1)[0] or 'step'}-{_digest(title)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:4]
+
+
+def _refuse_unknown(drafts: Mapping[Item, Draft], known: set[str]) -> None:
+    for draft in drafts.values():
+        for name in draft.step.after:
+            if name not in known:
+                close = difflib.get_close_matches(name.lower(), known, n=1)
+                fix = f'write "{close[0]}", or ' if close else ""
+                raise Mistake(
+                    draft.given["after"],
+                    f'no step has the id "{one_line(name)}"',
+                    f'{fix}put "id: {one_line(name)}" under the step you mean',
+                )
+
+
+def _refuse_cycles(plan: Plan) -> None:
+    """A depth-first search with its own stack, as a chain may be thousands of steps long."""
+    steps = {step.id: step for step in plan.steps}
+    edges = {step.id: () if step.ticked else step.after for step in plan.steps} | plan.joins
+    cleared: set[str] = set()
+    for root in steps:
+        path = {root: iter(edges[root])}
+        stack = [root]
+        while stack:
+            name = next(path[stack[-1]], None)
+            if name is None:
+                cleared.add(stack[-1])
+                del path[stack.pop()]
+            elif name in path:
+                raise _cycle([steps[i] for i in stack[stack.index(name) :] if i in steps])
+            elif name not in cleared:
+                path[name] = iter(edges[name])
+                stack.append(name)
+
+
+def _cycle(steps: Sequence[Step]) -> Mistake:
+    # Document order only points backwards, so the earliest step is one that has an `after`.
+    first = min(range(len(steps)), key=lambda n: steps[n].line)
+    ids = [step.id for step in (*steps[first:], *steps[: first + 1])]
+    if len(ids) > 12:
+        ids[6:-3] = [f"({len(ids) - 9} more)"]
+    return Mistake(
+        steps[first].line,
+        f"these steps wait for each other: {' -> '.join(ids)}",
+        'change an "after:" (a step without one waits for the headings and numbers above it)',
+    )
