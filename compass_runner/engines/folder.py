@@ -32,9 +32,10 @@ _COMMITTED = "container.json"
 class Folder:
     """An operation that has begun runs to its end and returns, even if it is cancelled."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, borrowed: Path | None = None) -> None:
         self.path = path
-        self.workspace = path / "workspace"
+        # Someone else's folder that serves as the workspace. It is never deleted.
+        self._borrowed = borrowed
         self.home = path / "home"
         self.files = path / "files"
         # Random, and stored: an engine marks what it starts with it, to find it after a restart.
@@ -43,11 +44,15 @@ class Folder:
         # Not Trio's shared limiter, which a few huge deletions could fill.
         self._thread = trio.CapacityLimiter(1)
 
+    @property
+    def workspace(self) -> Path:
+        return self._borrowed or self.path / "workspace"
+
     @classmethod
-    async def create(cls, root: Path, name: str) -> Self:
+    async def create(cls, root: Path, name: str, borrowed: Path | None = None) -> Self:
         if not NAME.allows(name):
             raise CompassError(Code.INVALID_ARGUMENT, f"a container's name is {NAME.expected}")
-        folder = cls(root.absolute() / name)  # noqa: ASYNC240 - it does not touch the disk
+        folder = cls(root.absolute() / name, borrowed)  # noqa: ASYNC240 - no disk is touched
         await folder._in_thread(folder._create)
         return folder
 
@@ -90,7 +95,8 @@ class Folder:
         return await trio.to_thread.run_sync(work, limiter=self._thread)
 
     def _record(self) -> bytes:
-        return json.dumps({"version": VERSION, "tag": self.tag}).encode()
+        borrowed = {"borrowed": str(self._borrowed)} if self._borrowed else {}
+        return json.dumps({"version": VERSION, "tag": self.tag, **borrowed}).encode()
 
     def _create(self) -> None:
         try:
@@ -104,7 +110,8 @@ class Folder:
         try:
             _write(self.path / _PENDING, self._record(), os.O_CREAT | os.O_EXCL)
             for part in (self.workspace, self.home, self.files):
-                part.mkdir(0o700)
+                if part != self._borrowed:
+                    part.mkdir(0o700)
         except OSError:
             delete(self.path)
             raise
@@ -117,8 +124,8 @@ class Folder:
             return False
         self.committed = _COMMITTED in names or _PENDING not in names
         record = self.path / (_COMMITTED if self.committed else _PENDING)
-        if (tag := _read_tag(record)) is not None:
-            self.tag = tag
+        if (fields := _read_record(record)) is not None:
+            self.tag, self._borrowed = fields
         elif self.committed:
             if self.workspace.name not in names:
                 raise CompassError(Code.FAILED_PRECONDITION, "it has no record and no workspace")
@@ -133,11 +140,11 @@ class Folder:
         with suppress(FileNotFoundError):
             os.rename(self.path / _COMMITTED, self.path / _PENDING)
         self.committed = False
-        for path in (self.workspace, self.home, self.files, self.path):
+        for path in (self.path / "workspace", self.home, self.files, self.path):
             delete(path)
 
 
-def _read_tag(record: Path) -> int | None:
+def _read_record(record: Path) -> tuple[int, Path | None] | None:
     try:
         fields = json.loads(record.read_bytes())
     except (FileNotFoundError, ValueError, RecursionError):
@@ -150,7 +157,8 @@ def _read_tag(record: Path) -> int | None:
                 "upgrade compass-runner to use it",
             )
         case {"version": int(), "tag": int(tag)} if 0 <= tag < 1 << TAG_BITS:
-            return tag
+            borrowed = fields.get("borrowed")
+            return tag, Path(borrowed) if isinstance(borrowed, str) else None
     return None
 
 

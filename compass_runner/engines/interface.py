@@ -4,7 +4,7 @@ An engine refuses with a `CompassError`; an `OSError` is translated by the runne
 """
 
 from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 import trio
@@ -64,6 +64,10 @@ class Container(Protocol):
     @property
     def paths(self) -> Paths: ...
 
+    @property
+    def workspace(self) -> Path:
+        """The workspace, as the runner sees it."""
+
     async def spawn(self, argv: Sequence[str], env: Mapping[str, str]) -> Process:
         """Start a process in the workspace, with `env` on top of the engine's few basics.
 
@@ -92,8 +96,11 @@ class Container(Protocol):
 class Engine(Protocol):
     """Makes containers, and finds them again after a restart."""
 
-    async def create(self, name: str) -> Container:
-        """Make an empty container. If this fails or is cancelled, nothing is left."""
+    async def create(self, name: str, borrowed: Path | None = None) -> Container:
+        """Make a container. If this fails or is cancelled, nothing is left.
+
+        Its workspace is empty; or it is the folder `borrowed`, which is never deleted.
+        """
 
     async def recover(self) -> Sequence[Container]:
         """End an earlier runner's processes, delete its half-made containers, return the rest."""

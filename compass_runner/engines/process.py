@@ -39,8 +39,8 @@ class ProcessEngine:
             if name in _INHERITED or name.startswith("LC_")
         }
 
-    async def create(self, name: str) -> Container:
-        return _Container(await Folder.create(self._root, name), self._inherited)
+    async def create(self, name: str, borrowed: Path | None = None) -> Container:
+        return _Container(await Folder.create(self._root, name, borrowed), self._inherited)
 
     async def recover(self) -> Sequence[Container]:
         async def tidy(folder: Folder) -> None:
@@ -62,6 +62,7 @@ class _Container:
     def __init__(self, folder: Folder, inherited: Mapping[str, str]) -> None:
         self.name = folder.path.name
         self.paths = Paths(*map(PurePosixPath, (folder.workspace, folder.home, folder.files)))
+        self.workspace = folder.workspace
         self._folder = folder
         self._env = {**inherited, "HOME": str(folder.home), "COMPASS_CONTAINER": self.name}
         self._tags = tags.of_container(folder.tag)

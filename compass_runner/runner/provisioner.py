@@ -8,9 +8,11 @@ import trio
 
 from ..agents.script import run_script
 from ..engines.interface import Container, Engine
+from ..engines.source import find_source
 from ..protocol.commands import Provision
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.limits import MAX_WAITING_PROVISIONS
+from ..protocol.workspaces import Workspace
 from .options import RunnerOptions
 
 log = logging.getLogger(__name__)
@@ -84,7 +86,10 @@ class Provisioner:
             self._slots.release()
 
     async def _make(self, command: Provision) -> Container:
-        container = await self._engine.create(command.container_name)
+        wanted = command.workspace or Workspace()
+        source = await find_source(self._options.source) if wanted.in_place or wanted.copy else None
+        borrowed = source if wanted.in_place else None
+        container = await self._engine.create(command.container_name, borrowed)
         try:
             await self._set_up(container)
             await container.commit()
@@ -95,7 +100,9 @@ class Provisioner:
 
     async def _set_up(self, container: Container) -> None:
         if self._options.setup:
-            code, output = await run_script(container, self._options.setup, {}, grace=0)
+            source = self._options.source
+            env = {"COMPASS_SOURCE": str(source.absolute())} if source else {}
+            code, output = await run_script(container, self._options.setup, env, grace=0)
             if code != 0:
                 raise CompassError(
                     Code.FAILED_PRECONDITION,

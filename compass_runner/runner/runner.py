@@ -36,7 +36,7 @@ from .uploader import Uploader
 
 log = logging.getLogger(__name__)
 
-FEATURES = ("batch", "secrets", "config")
+FEATURES = ("batch", "secrets", "config", "workspaces")
 _LAST_UPLOAD = 5
 _ENROLL_REFUSALS: dict[Code, type[LinkError]] = {
     Code.PERMISSION_DENIED: TokenRefused,

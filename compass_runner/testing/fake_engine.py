@@ -1,7 +1,7 @@
 """An engine whose containers are dictionaries, with a gate before each operation."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import trio
 
@@ -12,12 +12,14 @@ from .gates import Gates
 
 
 class FakeContainer:
-    def __init__(self, engine: "FakeEngine", name: str) -> None:
+    def __init__(self, engine: "FakeEngine", name: str, borrowed: Path | None) -> None:
         self._engine = engine
         self._around = engine.gates.around
         self._processes: list[FakeProcess] = []
         self.name = name
         self.paths = Paths(*map(PurePosixPath, ("/workspace", "/home", "/files")))
+        # Nothing can be made under the default, so a clone fails and touches no real folder.
+        self.workspace = borrowed or Path("/dev/null/workspace")
         #: By absolute path.
         self.files: dict[str, bytes] = {}
         self.committed = False
@@ -77,10 +79,10 @@ class FakeEngine:
         self.gates = gates or Gates()
         self.containers: dict[str, FakeContainer] = {}
 
-    async def create(self, name: str) -> FakeContainer:
+    async def create(self, name: str, borrowed: Path | None = None) -> FakeContainer:
         async with self.gates.around("create", name):
             assert name not in self.containers, f"container {name} was created twice"
-            self.containers[name] = FakeContainer(self, name)
+            self.containers[name] = FakeContainer(self, name, borrowed)
             return self.containers[name]
 
     async def recover(self) -> list[FakeContainer]:
