@@ -31,6 +31,7 @@ from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.fields import Done, Signal
 from ..protocol.frames import Asked
 from ..protocol.limits import MAX_UNANSWERED
+from ..protocol.workspaces import WorkspaceCommand
 from .ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,9 @@ class Host(Protocol):
     async def reload(self, command: commands.Reload) -> commands.Started: ...
     async def remove(self, command: commands.Remove) -> Done: ...
     async def rotate_secrets(self, signal: commands.SecretsVersion) -> None: ...
+
+    # This may be cancelled after its effect, but to repeat it then changes nothing.
+    async def use_git(self, command: WorkspaceCommand) -> object: ...
 
     # These take no lock and do no I/O, so they are not async.
     def cancel(self, command: commands.Cancel) -> Done: ...
@@ -129,6 +133,8 @@ class Dispatcher:
                     return await self._host.reload(command)
                 case commands.Remove():
                     return await self._host.remove(command)
+                case _ if isinstance(command, WorkspaceCommand):
+                    return await self._host.use_git(command)
                 case _:
                     return CompassError(Code.UNIMPLEMENTED, f"no handler for {command.kind}")
         except Exception as error:  # `Cancelled` is not an `Exception`.

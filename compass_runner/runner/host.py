@@ -17,6 +17,7 @@ from ..protocol import commands
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
 from ..protocol.limits import MAX_QUEUED_TURNS, MAX_UNANSWERED
+from ..protocol.workspaces import ReserveBranch, WorkspaceCommand
 from .launcher import Launcher
 from .locks import ContainerLocks
 from .provisioner import DESTROY_TIMEOUT, Provisioner
@@ -24,6 +25,7 @@ from .segments import Header
 from .sessions import Session, Sessions, Transition
 from .spool import Spool
 from .supplies import Supplies
+from .workspaces import Workspaces
 
 _SYNC_TIMEOUT = 30
 _ROTATION_PAUSES = (1, 4, 15, 60)
@@ -35,6 +37,7 @@ class Host:
         provisioner: Provisioner,
         launcher: Launcher,
         supplies: Supplies,
+        workspaces: Workspaces,
         spool: Spool,
         nursery: trio.Nursery,
     ) -> None:
@@ -42,6 +45,7 @@ class Host:
         self._provisioner = provisioner
         self._launcher = launcher
         self._supplies = supplies
+        self._workspaces = workspaces
         self._spool = spool
         # Prompts that wait for a lock, by session; and those of them that a `cancel` has covered.
         # The marks outlive a link, since such a prompt is sent again and its `cancel` is not.
@@ -192,11 +196,20 @@ class Host:
                 if container := self.containers.get(name):
                     with trio.move_on_after(DESTROY_TIMEOUT, shield=True) as teardown:
                         await container.destroy()
+                        await self._workspaces.forget(name)
                     if teardown.cancelled_caught:
                         raise CompassError(Code.INTERNAL, f"{name} is not yet deleted; try again")
                     del self.containers[name]
                     self._supplies.with_secrets.discard(name)
         return Done()
+
+    async def use_git(self, command: WorkspaceCommand) -> object:
+        if isinstance(command, ReserveBranch):
+            return await self._workspaces.reserve(command)
+        async with self.locks.hold(command.container_name):
+            if (container := self.containers.get(command.container_name)) is None:
+                raise CompassError(Code.NOT_FOUND, f"no container {command.container_name}")
+            return await self._workspaces.act(container, command)
 
     def status(self, command: commands.Status) -> commands.Statuses:
         if command.session_id is None:

@@ -14,6 +14,7 @@ from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.limits import MAX_WAITING_PROVISIONS
 from ..protocol.workspaces import Workspace
 from .options import RunnerOptions
+from .workspaces import Workspaces
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,8 @@ DESTROY_TIMEOUT = 120
 
 
 class Provisioner:
-    def __init__(self, engine: Engine, options: RunnerOptions) -> None:
+    def __init__(self, engine: Engine, workspaces: Workspaces, options: RunnerOptions) -> None:
+        self._workspaces = workspaces
         self._engine = engine
         self._options = options
         self._slots = trio.CapacityLimiter(options.max_provisions)
@@ -91,10 +93,11 @@ class Provisioner:
         borrowed = source if wanted.in_place else None
         container = await self._engine.create(command.container_name, borrowed)
         try:
+            await self._workspaces.fill(container, wanted, source)
             await self._set_up(container)
             await container.commit()
         except BaseException:
-            await _roll_back(container)
+            await self._roll_back(container)
             raise
         return container
 
@@ -109,10 +112,10 @@ class Provisioner:
                     f"the --setup command exited with status {code}: {output.strip()}",
                 )
 
-
-async def _roll_back(container: Container) -> None:
-    with trio.move_on_after(DESTROY_TIMEOUT, shield=True):
-        try:
-            await container.destroy()
-        except Exception as error:  # The provision's own error is the one to report.
-            log.warning("%s", as_refusal(error, f"rolling back {container.name}"))
+    async def _roll_back(self, container: Container) -> None:
+        with trio.move_on_after(DESTROY_TIMEOUT, shield=True):
+            try:
+                await container.destroy()
+                await self._workspaces.forget(container.name)
+            except Exception as error:  # The provision's own error is the one to report.
+                log.warning("%s", as_refusal(error, f"rolling back {container.name}"))

@@ -33,6 +33,7 @@ from .spool import Spool
 from .supplies import Supplies
 from .uplink import CALL_TIMEOUT, Uplink
 from .uploader import Uploader
+from .workspaces import Workspaces
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ class Runner:
         options: RunnerOptions,
         engine: Engine,
         agents: Mapping[str, Agent],
+        workspaces: Workspaces,
         spool: Spool,
         lifetimes: trio.Nursery,
     ) -> None:
@@ -77,9 +79,11 @@ class Runner:
         self._ledger = Ledger()
         self._uplink = Uplink()
         self._supplies = Supplies(self._uplink, spool.disk)
-        self._provisioner = Provisioner(engine, options)
+        self._provisioner = Provisioner(engine, workspaces, options)
         self._launcher = Launcher(agents, spool, self._uplink, self._supplies, options, lifetimes)
-        self._host = Host(self._provisioner, self._launcher, self._supplies, spool, lifetimes)
+        self._host = Host(
+            self._provisioner, self._launcher, self._supplies, workspaces, spool, lifetimes
+        )
         self._linked = False
 
     async def connect(self, dial: Dial, *, once: bool = False) -> None:
@@ -206,9 +210,11 @@ async def open_runner(
     try:
         async with open_service_nursery() as writers, open_service_nursery() as lifetimes:
             spool = Spool(spool_folder, disk or Disk(), options.spool_limit, writers)
-            runner = Runner(options, engine, agents, spool, lifetimes)
+            workspaces = Workspaces(spool_folder.with_name("git"))
+            runner = Runner(options, engine, agents, workspaces, spool, lifetimes)
             died = await spool.recover()
             runner._host.recover(await engine.recover(), died)
+            await spool.disk.run(partial(workspaces.recover, runner._host.containers))
             lifetimes.start_soon(runner._kill_when_cancelled)
             yield runner
     finally:

@@ -1,0 +1,187 @@
+"""Read and write a workspace that an agent has had its hands on.
+
+The tempting way is to run git in the workspace. But its `.git` may be gone, or name hooks and
+filters of the agent's. So git runs on the mirror, with an index of ours, and the workspace is only
+its work tree. Even so `git add` would run `git status` in nested repositories, on their config,
+which is why paths are handed to `update-index` one by one.
+"""
+
+import re
+import shutil
+import stat
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+import trio
+from attrs import evolve, frozen
+
+from ..protocol.errors import Code, CompassError
+from .deletion import delete
+from .git import Git, join
+from .mirror import FETCH, Habits, Mirror, object_format
+
+_SUBMODULE = "160000"
+
+
+@frozen
+class Conflict:
+    paths: tuple[str, ...]
+
+
+class Worktree:
+    """`folder` is ours alone. `copied` paths are neither read nor written."""
+
+    def __init__(
+        self, mirror: Mirror, workspace: Path, folder: Path, copied: tuple[str, ...], habits: Habits
+    ) -> None:
+        self._mirror = mirror
+        self._workspace = workspace
+        self._copied = copied
+        self._habits = habits
+        # As of the first checkout. With its file times, untouched files need not be read again.
+        self._first_index = folder / "index"
+        self._scratch = folder / "scratch"
+        self._git = self._with("index", workspace)
+
+    async def fill(self, branch: str, commit: str) -> None:
+        """Make the empty workspace a clone."""
+        await trio.to_thread.run_sync(self._reset)
+        await self._git("read-tree", "--reset", "-u", commit)
+        await trio.to_thread.run_sync(shutil.copy2, self._scratch / "index", self._first_index)
+        await self._give_repository(branch, commit)
+
+    async def snapshot(self, base: str) -> str:
+        """The tree of what is in the workspace, which was filled from `base`."""
+        await trio.to_thread.run_sync(self._reset)
+        if not await trio.Path(self._first_index).exists():
+            await self._git("read-tree", base)
+        await self._scan()
+        return await self._git("write-tree")
+
+    async def merge(self, base: str, tip: str, work: str) -> str | Conflict:
+        """The tree of `tip` with the changes from `base` to `work`. The workspace is not used."""
+        await trio.to_thread.run_sync(self._reset)
+        git = self._with("merging", self._scratch / "empty")
+        await git("read-tree", tip)
+        result = await git.run("merge-recursive", base, "--", tip, work, check=False)
+        if result.code == 0:
+            return await git("write-tree")
+        if result.code != 1:
+            raise result.refusal("merging")
+        unmerged = (await git.run("ls-files", "-z", "--unmerged")).fields
+        return Conflict(tuple(sorted({entry.partition("\t")[2] for entry in unmerged})))
+
+    async def move_to(self, branch: str, commit: str) -> None:
+        """Make the workspace a clean clone at `commit`, but for ignored and copied files."""
+        await trio.to_thread.run_sync(self._reset)
+        await self._scan()
+        tree = commit
+        if self._copied:
+            target = self._with("target", self._scratch / "empty")
+            await target("read-tree", commit)
+            for git in (target, self._git):
+                paths = (await git.run("ls-files", "-z")).fields
+                await _drop(git, [path for path in paths if self._is_copied(path)])
+            tree = await target("write-tree")
+        await self._git("read-tree", "--reset", "-u", tree)
+        await self._give_repository(branch, commit)
+
+    def _with(self, index: str, work_tree: Path) -> Git:
+        env = {"GIT_INDEX_FILE": str(self._scratch / index), "GIT_WORK_TREE": str(work_tree)}
+        return Git(work_tree, {**self._mirror.git.env, **env})
+
+    def _reset(self) -> None:
+        """Start afresh, whatever an operation that was cut short has left."""
+        if self._workspace.is_symlink() or not self._workspace.is_dir():
+            raise CompassError(
+                Code.FAILED_PRECONDITION, "the workspace was deleted or replaced; run it again"
+            )
+        delete(self._scratch)
+        (self._scratch / "empty").mkdir(parents=True)
+        copied = ("/" + re.sub(r"([\\*?\[ ])", r"\\\1", name) for name in self._copied)
+        patterns = "".join(name.replace("\n", "?") + "\n" for name in copied)
+        (self._scratch / "exclude").write_text(self._habits.ignored + patterns, "utf-8")
+        if self._first_index.exists():
+            shutil.copy2(self._first_index, self._scratch / "index")
+
+    def _is_copied(self, path: str) -> bool:
+        return any(path == name or path.startswith(f"{name}/") for name in self._copied)
+
+    async def _scan(self) -> None:
+        """Bring the index up to the workspace."""
+        git = self._git
+        staged = (await git.run("ls-files", "-z", "--stage")).fields
+        files, gone = await trio.to_thread.run_sync(self._sort_out, staged)
+        await _drop(git, gone)
+        # Git does not look into a nested repository, unless the index has a path in it. So we
+        # put one there for a moment, and the repository's files are taken like any others.
+        decoys: list[str] = []
+        excludes = ("--exclude-standard", f"--exclude-from={self._scratch / 'exclude'}")
+        while True:
+            others = (await git.run("ls-files", "-z", "--others", *excludes)).fields
+            others = [path for path in others if not self._is_copied(path)]
+            nested = [f"{path}.compass-decoy" for path in others if path.endswith("/")]
+            if not (nested := [path for path in nested if path not in decoys]):
+                break
+            decoys += nested
+            blob = await git("hash-object", "-w", "--stdin")
+            entries = join(f"100644 {blob}\t{path}" for path in nested)
+            await git("update-index", "-z", "--index-info", stdin=entries)
+        await _drop(git, decoys)
+        update = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
+        await git(*update, stdin=join(files + others))
+
+    def _sort_out(self, staged: Iterable[str]) -> tuple[list[str], list[str]]:
+        """The tracked paths that are still files or links, and those that are gone."""
+
+        @cache
+        def kind(path: str) -> int | None:
+            parent = path.rpartition("/")[0]
+            if parent and kind(parent) != stat.S_IFDIR:  # What lies behind a link is not ours.
+                return None
+            try:
+                return stat.S_IFMT((self._workspace / path).lstat().st_mode)
+            except FileNotFoundError:
+                return None
+
+        files, gone = [], []
+        for entry in staged:
+            path = entry.partition("\t")[2]
+            if self._is_copied(path):
+                continue
+            if kind(path) in (stat.S_IFREG, stat.S_IFLNK):
+                files.append(path)
+            elif not (entry.startswith(_SUBMODULE) and kind(path) == stat.S_IFDIR):
+                gone.append(path)
+        return files, gone
+
+    async def _give_repository(self, branch: str, commit: str) -> None:
+        """Replace `.git` with a new one, which shares no file with ours and has no remote."""
+        draft = self._scratch / "clone" / ".git"
+        git = Git(self._scratch)
+        options = ("-q", "--template=", object_format(commit), f"--initial-branch={branch}")
+        await git("init", *options, "clone")
+        git = evolve(git, cwd=draft.parent)
+        refspec = f"{commit}:refs/heads/{branch}"
+        await git(*FETCH, "--keep", "--update-head-ok", str(self._mirror.path), refspec)
+        await trio.to_thread.run_sync(shutil.copy2, self._scratch / "index", draft / "index")
+        if self._copied:
+            await git("read-tree", "--reset", commit)
+        # The agent has a home of its own, so this is how it can commit.
+        await git("config", "--", "user.name", self._habits.name)
+        await git("config", "--", "user.email", self._habits.email)
+
+        def install() -> None:
+            for part in ("info", "hooks"):
+                (draft / part).mkdir(exist_ok=True)
+            shutil.copy(self._scratch / "exclude", draft / "info")
+            delete(self._workspace / ".git")
+            shutil.move(draft, self._workspace / ".git")
+
+        await trio.to_thread.run_sync(install)
+
+
+async def _drop(git: Git, paths: list[str]) -> None:
+    if paths:
+        await git("update-index", "--force-remove", "-z", "--stdin", stdin=join(paths))

@@ -1,0 +1,227 @@
+"""Git workspaces: a clone for each container, and the way from there to the branch.
+
+Each command can be cut short anywhere and sent again. The record is saved before the workspace or
+the repository changes, and whether work has landed is read from the branch, never remembered.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import trio
+from attrs import asdict, define
+
+from ..engines.deletion import delete
+from ..engines.interface import Container
+from ..engines.mirror import Habits, Mirror, locate
+from ..engines.source import copy_in, plain_paths
+from ..engines.worktree import Conflict, Worktree
+from ..protocol.errors import Code, CompassError
+from ..protocol.workspaces import (
+    Keep,
+    Kept,
+    Land,
+    Landed,
+    Merge,
+    Merged,
+    Merging,
+    ReserveBranch,
+    Reserved,
+    Workspace,
+)
+
+VERSION = 1
+_KEY = "Compass-Key"
+# Not `_KEY`: kept work is unverified, and must not pass for landed if someone merges it.
+_KEPT = "Compass-Kept"
+_MAX_CONFLICTS = 1000
+
+
+@define(kw_only=True)
+class _Record:
+    version: int = VERSION
+    repository: str
+    branch: str
+    start: str | None
+    copied: list[str]
+    habits: dict[str, str]
+    # The commit that the workspace was filled from, and the tree it held at the first merge.
+    base: str
+    work: str | None = None
+    # The last merge: its key, the tip it was made on (`None` with no branch yet), and its commit.
+    key: str | None = None
+    onto: str | None = None
+    merged: str | None = None
+    kept: str | None = None
+
+
+class Workspaces:
+    """Keeps its mirrors and records in `folder`. Callers hold the container's lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+        self._mirrors: dict[str, Mirror] = {}
+        self._clones: set[str] = set()
+
+    def recover(self, containers: Collection[str]) -> None:
+        """Delete what no container needs. Blocks."""
+        for path in list(self._folder.glob("clones/*")):
+            if path.name in containers:
+                self._clones.add(path.name)
+            else:
+                delete(path)
+        if not self._clones:
+            delete(self._folder / "mirrors")
+
+    async def fill(self, container: Container, wanted: Workspace, source: Path | None) -> None:
+        """Give a new container what it was asked to start with."""
+        copied = plain_paths(wanted.copy)
+        if wanted.repository is not None and wanted.branch is not None:
+            mirror = self._mirror(repository := locate(wanted.repository))
+            await mirror.check_name(wanted.branch)
+            base = await mirror.tip(wanted.branch) or await mirror.start(wanted.start)
+            record = _Record(
+                repository=repository,
+                branch=wanted.branch,
+                start=wanted.start,
+                copied=list(copied),
+                habits=asdict(await mirror.habits()),
+                base=base,
+            )
+            self._clones.add(container.name)
+            await self._save(container, record)
+            await self._worktree(container, record).fill(record.branch, base)
+        if source is not None and not wanted.in_place:
+            await trio.to_thread.run_sync(copy_in, source, copied, container.workspace)
+
+    async def forget(self, name: str) -> None:
+        if name in self._clones:
+            await trio.to_thread.run_sync(delete, self._place(name))
+            self._clones.remove(name)
+
+    async def reserve(self, command: ReserveBranch) -> Reserved:
+        wanted = command.workspace
+        if wanted.repository is None or wanted.branch is None:
+            raise CompassError(Code.INVALID_ARGUMENT, "workspace needs a repository and a branch")
+        mirror = self._mirror(locate(wanted.repository))
+        await mirror.check_name(wanted.branch)
+        return Reserved(await mirror.create(wanted.branch, await mirror.start(wanted.start)))
+
+    async def act(self, container: Container, command: Merge | Land | Keep) -> object:
+        record = await self._load(container)
+        match command:
+            case Merge():
+                return await self._merge(container, record, command)
+            case Land():
+                return await self._land(record)
+            case Keep():
+                return await self._keep(container, record, command)
+
+    async def _merge(self, container: Container, record: _Record, command: Merge) -> Merged:
+        mirror, worktree = self._mirror(record.repository), self._worktree(container, record)
+        onto, landed = await self._look(record, command.key)
+        record.key, record.onto, record.merged = command.key, onto, None
+        if landed:
+            await self._save(container, record)
+            return Merged(Merging.LANDED, landed)
+        tree = record.work = record.work or await worktree.snapshot(record.base)
+        await self._save(container, record)
+
+        tip = onto or record.base
+        if tip != record.base:
+            work = await self._commit(record, tree, record.base, command)
+            merged = await worktree.merge(record.base, tip, work)
+            if isinstance(merged, Conflict):
+                paths = merged.paths[:_MAX_CONFLICTS]
+                readable = (os.fsencode(path).decode(errors="replace") for path in paths)
+                return Merged(Merging.CONFLICT, conflicts=tuple(readable))
+            tree = merged
+        changed = tree != await mirror.git("rev-parse", f"{tip}^{{tree}}")
+        commit = await self._commit(record, tree, tip, command) if changed else tip
+        await worktree.move_to(record.branch, commit)
+        record.merged = commit
+        await self._save(container, record)
+        return Merged(Merging.MERGED if changed else Merging.NO_CHANGES)
+
+    async def _land(self, record: _Record) -> Landed:
+        if record.merged == (record.onto or record.base):  # There were no changes.
+            return Landed(record.merged)
+        # A branch that has moved, perhaps by this very work, is not pushed to at all.
+        tip, landed = await self._look(record, record.key)
+        if landed:
+            return Landed(landed)
+        if record.merged is None:
+            raise CompassError(Code.FAILED_PRECONDITION, "there is no merge to land; merge first")
+        if tip != record.onto:
+            return Landed()
+        if await self._mirror(record.repository).push(record.branch, record.merged, record.onto):
+            return Landed(record.merged)
+        return Landed((await self._look(record, record.key))[1])
+
+    async def _keep(self, container: Container, record: _Record, command: Keep) -> Kept:
+        mirror = self._mirror(record.repository)
+        await mirror.check_name(command.branch)
+        if landed := (await self._look(record, command.key))[1]:
+            return Kept(landed=landed)
+        if record.kept is None:
+            tree = record.work or await self._worktree(container, record).snapshot(record.base)
+            if tree == await mirror.git("rev-parse", f"{record.base}^{{tree}}"):
+                return Kept()
+            record.kept = await self._commit(record, tree, record.base, command)
+            await self._save(container, record)
+        return Kept(await mirror.create(command.branch, record.kept, reuse=True))
+
+    async def _look(self, record: _Record, key: str | None) -> tuple[str | None, str | None]:
+        """The branch's tip, and the commit on it that has `key`."""
+        mirror = self._mirror(record.repository)
+        tip = await mirror.tip(record.branch)
+        return tip, tip and key and await mirror.find(_KEY, key, tip, record.start)
+
+    async def _commit(self, record: _Record, tree: str, parent: str, command: Merge | Keep) -> str:
+        trailer = _KEY if isinstance(command, Merge) else _KEPT
+        message = f"{command.message.strip() or command.key}\n\n{trailer}: {command.key}\n"
+        mirror = self._mirror(record.repository)
+        return await mirror.commit(tree, parent, message, Habits(**record.habits))
+
+    def _mirror(self, location: str) -> Mirror:
+        if location not in self._mirrors:
+            name = hashlib.sha256(os.fsencode(location)).hexdigest()[:32]
+            self._mirrors[location] = Mirror(self._folder / "mirrors" / name, location)
+        return self._mirrors[location]
+
+    def _worktree(self, container: Container, record: _Record) -> Worktree:
+        mirror, place = self._mirror(record.repository), self._place(container.name)
+        habits = Habits(**record.habits)
+        return Worktree(mirror, container.workspace, place, tuple(record.copied), habits)
+
+    def _place(self, name: str) -> Path:
+        return self._folder / "clones" / name
+
+    async def _save(self, container: Container, record: _Record) -> None:
+        def save(place: Path) -> None:
+            # Private, since the repository's URL may hold a password.
+            place.mkdir(0o700, parents=True, exist_ok=True)
+            with open(place / "draft.json", "w", encoding="ascii") as draft:
+                json.dump(asdict(record), draft)
+                draft.flush()
+                os.fsync(draft)
+            os.replace(draft.name, place / "record.json")
+
+        await trio.to_thread.run_sync(save, self._place(container.name))
+
+    async def _load(self, container: Container) -> _Record:
+        if container.name not in self._clones:
+            raise CompassError(
+                Code.FAILED_PRECONDITION, f"{container.name} was not provisioned from a repository"
+            )
+        path = self._place(container.name) / "record.json"
+        try:
+            fields = json.loads(await trio.Path(path).read_bytes())
+            if fields["version"] <= VERSION:
+                return _Record(**fields)
+            problem = "is of a later format; upgrade compass-runner"
+        except (FileNotFoundError, ValueError, TypeError, KeyError):
+            problem = f"is missing or damaged; the work is still in {container.workspace}"
+        raise CompassError(Code.FAILED_PRECONDITION, f"{path} {problem}")
