@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -18,10 +18,14 @@ from .protocol.errors import Code, CompassError
 from .protocol.tokens import new_token
 from .server.doors import Doors
 from .server.server import Server, open_server
-from .store import tokens
+from .store import plans, tokens
 from .store.store import Store, open_store
 from .store.tokens import Identity
+from .supervisor.attempt import Attempts
+from .supervisor.desk import Desk
+from .supervisor.supervisor import open_supervisor
 
+_DRAIN = 5
 _FIRST_TOKENS = {
     discovery.CLIENT_TOKEN: Identity(),
     discovery.RUNNER_TOKEN: Identity(runner_id="local"),
@@ -37,6 +41,9 @@ class ServerOptions:
     db: str | None = None
     keepalive: float = 10
     lost_after: float = 60
+    max_parallel: int = 16
+    # Whose plans it runs: those of the `run` with this runner id; or, if empty, of `serve`.
+    scope: str = ""
     # False for a server that lives only as long as one command.
     lasting: bool = True
     # False for one so brief that it would be gone under any other command that found it.
@@ -56,31 +63,49 @@ class Hosted:
 
 @asynccontextmanager
 async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
-    async with open_store(options.database) as store:
+    """Leaving the block normally gives running steps a few seconds, and lets go of the rest."""
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        store = await enter(open_store(options.database))
         with _writing_in(options.state_dir):
             await _make_first_tokens(store, options.state_dir)
-        async with (
-            open_server(store, lost_after=options.lost_after) as server,
-            open_service_nursery() as nursery,
-        ):
-            doors = Doors(server)
-            listeners = await _listen(options.host, options.port)
-            url = _url(listeners[0])
-            nursery.start_soon(
-                partial(serve_http, listeners, doors.route, keepalive=options.keepalive)
-            )
-            if not options.advertised:
-                yield Hosted(url, server, doors)
-                return
-            with _writing_in(options.state_dir):
-                advert = await trio.to_thread.run_sync(
-                    partial(discovery.Advert, options.state_dir, url, lasting=options.lasting)
-                )
-            try:
-                yield Hosted(url, server, doors)
-            finally:
-                with trio.move_on_after(5, shield=True):
-                    await trio.to_thread.run_sync(advert.withdraw)
+        server = await enter(open_server(store, lost_after=options.lost_after))
+        server.desk = Desk(server, options.scope).handle
+        doors = Doors(server)
+        nursery = await enter(open_service_nursery())
+        listeners = await _listen(options.host, options.port)
+        url = _url(listeners[0])
+        nursery.start_soon(partial(serve_http, listeners, doors.route, keepalive=options.keepalive))
+        if options.advertised:
+            await enter(_advertising(options, url))
+        if options.scope:
+            await store.write(plans.interrupt_all, options.scope)
+        if options.scope or options.lasting:
+            await enter(_supervising(server, options))
+        yield Hosted(url, server, doors)
+
+
+@asynccontextmanager
+async def _supervising(server: Server, options: ServerOptions) -> AsyncIterator[None]:
+    async with open_supervisor(
+        server.store, Attempts(server), max_parallel=options.max_parallel, scope=options.scope
+    ) as supervisor:
+        yield
+        # The runner of a `run` has gone by now, so its workers would wait in vain.
+        await supervisor.drain(0 if options.scope else _DRAIN)
+
+
+@asynccontextmanager
+async def _advertising(options: ServerOptions, url: str) -> AsyncIterator[None]:
+    with _writing_in(options.state_dir):
+        advert = await trio.to_thread.run_sync(
+            partial(discovery.Advert, options.state_dir, url, lasting=options.lasting)
+        )
+    try:
+        yield
+    finally:
+        with trio.move_on_after(5, shield=True):
+            await trio.to_thread.run_sync(advert.withdraw)
 
 
 @contextmanager

@@ -22,7 +22,9 @@ from .protocol.frames import RUNNER_DOOR
 from .runner.folder import claim_folder
 from .runner.options import RunnerOptions
 from .runner.runner import Runner, open_runner
-from .store.tokens import Identity
+from .store import plans
+from .store.store import open_store
+from .store.tokens import DEFAULT, Identity
 
 EngineFactory = Callable[[Path], Engine]
 
@@ -41,16 +43,22 @@ async def open_local(
     options: RunnerOptions | None = None,
     engine: EngineFactory = ProcessEngine,
     agents: Mapping[str, Agent] | None = None,
+    *,
+    max_parallel: int = 4,
+    origin: str | None = None,
 ) -> AsyncIterator[Local]:
     """Several may share a state folder, and so its database: each takes the first free runner id,
-    and with it whatever a killed one left behind.
+    and with it whatever a killed one left behind. With `origin`, it first tries the id that last
+    ran that plan, so as to take up the steps that were interrupted.
 
     Leaving the block normally stops every session and stores its last entries.
     """
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        hosted = await enter(host_server(ServerOptions(state_dir=state_dir, lasting=False)))
-        runner_id, folder = await _claim_any(stack, state_dir)
+        settings = ServerOptions(state_dir=state_dir, lasting=False, max_parallel=max_parallel)
+        preferred = await _last_scope(settings.database, origin) if origin else None
+        runner_id, folder = await _claim_any(stack, state_dir, preferred)
+        hosted = await enter(host_server(evolve(settings, scope=runner_id)))
         runner = await enter(
             open_runner(
                 evolve(options or RunnerOptions(), runner_id=runner_id),
@@ -70,9 +78,17 @@ async def open_local(
         await runner.drain(0)
 
 
-async def _claim_any(stack: AsyncExitStack, state_dir: Path) -> tuple[str, Path]:
-    for number in itertools.count(1):
-        runner_id = f"run-{number}"
+async def _last_scope(database: str | Path, origin: str) -> str | None:
+    async with open_store(database) as store:
+        plan = await store.read(plans.newest, DEFAULT, origin)
+    return plan.scope if plan else None
+
+
+async def _claim_any(
+    stack: AsyncExitStack, state_dir: Path, preferred: str | None
+) -> tuple[str, Path]:
+    numbered = (f"run-{number}" for number in itertools.count(1))
+    for runner_id in itertools.chain([preferred] if preferred else [], numbered):
         try:
             return runner_id, await stack.enter_async_context(claim_folder(state_dir, runner_id))
         except CompassError as error:

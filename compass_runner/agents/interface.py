@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from ..engines.interface import Container
 
@@ -22,6 +22,8 @@ class Outcome:
     stop_reason: str = "end_turn"
     exit_code: int | None = None
     message: str | None = None
+    # Further fields: `usage`, `denied`, and `cause`, which is `auth` or `quota`.
+    extra: Mapping[str, object] = Factory(dict)
 
 
 class TextSink(Protocol):

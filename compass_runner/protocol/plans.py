@@ -13,7 +13,7 @@ class PlanOptions:
     # For the steps that have neither `run` nor an agent of their own.
     agent: Name | None = None
     env: dict[Variable, Value] = field(default=Factory(dict), repr=False)
-    workspace: Workspace = Workspace()
+    workspace: Workspace = Factory(Workspace)
     # This plan's own cap, under the server's.
     max_parallel: Seq | None = None
     # How long an agent may be silent. `run` and `check` commands may be so for ever.
@@ -114,7 +114,7 @@ class SubmitPlan(Request[PlanInfo]):
     prompts: tuple[PromptText, ...] = field(default=(), repr=False)
     origin: Key | None = None
     continued: bool = False
-    options: PlanOptions = PlanOptions()
+    options: PlanOptions = Factory(PlanOptions)
 
     def __attrs_post_init__(self) -> None:
         if (self.markdown is None) == (not self.prompts):

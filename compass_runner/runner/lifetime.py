@@ -179,7 +179,12 @@ class Lifetime:
         queued = self._turns.popleft()
         if queued.receipt.refusal is None:
             message = outcome.message and self._masker.mask(outcome.message)
-            self._tape.close_turn(queued.turn.id, outcome.stop_reason, outcome.exit_code, message)
+            extra = {name: self._masker.mask_all(value) for name, value in outcome.extra.items()}
+            if self._stop_reason == "shutdown" and outcome.stop_reason == "cancelled":
+                extra["cause"] = "runner"
+            self._tape.close_turn(
+                queued.turn.id, outcome.stop_reason, outcome.exit_code, message, extra
+            )
         self._changed.unpark_all()
 
     def _finish(self) -> None:

@@ -12,8 +12,9 @@ from ..link.errors import PeerSilent
 from ..link.link import Link
 from ..link.transport import CLOSE_REVOKED, Transport
 from ..protocol import api, commands, frames
-from ..protocol.errors import CompassError
+from ..protocol.errors import Code, CompassError
 from ..protocol.frames import Asked
+from ..protocol.plans import PlanRequest
 from ..store import tokens
 from ..store.store import Store
 from ..store.tokens import Identity
@@ -39,14 +40,16 @@ class Server:
     def __init__(self, store: Store, nursery: trio.Nursery, lost_after: float) -> None:
         self._lost_after = lost_after
         self._peers: set[Peer] = set()
-        self._flights = Flights(nursery)
+        self.flights = Flights(nursery)
         self.store = store
         self.router = Router()
         self._signals = Signals(store, self.router)
         self._tenancy = Tenancy(store, self._signals)
         self.containers = Containers(store, self.router)
-        self.sessions = Sessions(store, self.router, self.containers, self._flights)
+        self.sessions = Sessions(store, self.router, self.containers, self.flights)
         self.reading = Reading(store, self.router)
+        # Answers requests about plans, once a supervisor has been put on top.
+        self.desk: Callable[[Identity, PlanRequest, str], Awaitable[object]] | None = None
 
     async def serve_runner(self, identity: Identity, transport: Transport) -> None:
         async with self._admit(identity, Link(transport, frames.SERVER)) as peer:
@@ -103,13 +106,17 @@ class Server:
                 work = partial(self.sessions.reload, who, request, asked.id)
             case commands.Remove():
                 work = partial(self.containers.remove, who, request, asked.id)
+            case _ if isinstance(request, PlanRequest):
+                if self.desk is None:
+                    raise CompassError(Code.UNIMPLEMENTED, "this server runs no plans")
+                return await self.desk(who, request, asked.id)
             case _:
                 assert isinstance(request, api.TenantRequest)
                 work = partial(self._tenancy.handle, who.tenant, request)
         # No runner's ledger can be relied on to answer a repeat of these.
         remember = isinstance(request, commands.Reload | api.RemoveSecret | api.Prune)
         # A change runs to its end, store and all, even if the client goes away.
-        return await self._flights.join((who.tenant, asked.id), request, work, remember=remember)
+        return await self.flights.join((who.tenant, asked.id), request, work, remember=remember)
 
     async def _provision(
         self, who: Identity, new: api.NewContainer, request_id: str

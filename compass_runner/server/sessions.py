@@ -1,6 +1,5 @@
 """What clients do to sessions. The server sends `start`; only a runner ever binds."""
 
-import hashlib
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from ..protocol import api, commands
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
 from ..store import placement, sessions, turns
+from ..store.sessions import derived_id
 from ..store.store import Store
 from ..store.tokens import Identity
 from .containers import Containers
@@ -20,15 +20,6 @@ from .flights import Flights
 from .router import Router
 
 _WAIT_FOR_RELEASE = 30
-
-
-def derived_id(*parts: str) -> str:
-    """An id that is the same each time a request is retried, even on another server."""
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]
-
-
-def session_id_for(who: Identity, request_id: str) -> str:
-    return f"s-{derived_id(who.tenant, request_id)[:16]}"
 
 
 class Sessions:
@@ -41,7 +32,7 @@ class Sessions:
         self._flights = flights
 
     async def start(self, who: Identity, new: api.NewSession, request_id: str) -> commands.Started:
-        session_id = session_id_for(who, request_id)
+        session_id = sessions.id_for(who.tenant, request_id)
         session = await self._store.write(sessions.create, who, session_id, new)
         if session.last_seq:  # A retry. A restarted runner would not know, and run it again.
             return commands.Started(session_id)

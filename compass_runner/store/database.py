@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import sqlalchemy
-from sqlalchemy import URL, Connection, Table, event, exc
+from sqlalchemy import URL, Connection, Table, event, exc, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from ..protocol.errors import Code, CompassError
@@ -23,6 +23,12 @@ _BUSY_TIMEOUT = 30
 def insert(db: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
     """An INSERT that can take ON CONFLICT."""
     return sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def exclusive(db: Connection, name: str) -> None:
+    """Wait for other transactions that have asked for this name. SQLite runs only one anyway."""
+    if db.dialect.name == "postgresql":
+        db.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"compass.{name}"))))
 
 
 def _parse(url: str | Path) -> URL:

@@ -139,6 +139,98 @@ turns = Table(
     _key("turn_id", Json),
     # Null while the runner has accepted the turn but not yet sent its `prompt` entry.
     Column("prompt_seq", BigInteger),
+    Column("end_seq", BigInteger),
     Column("outcome", Json),
+    sqlite_with_rowid=False,
+)
+
+plans = Table(
+    "plans",
+    metadata,
+    _key("id"),
+    _has("tenant"),
+    _has("account"),
+    _has("name"),
+    Column("origin", Text),
+    # Whose plan it is to run: the runner id of one `run` process, or "" for the lasting servers.
+    _has("scope"),
+    _has("state"),
+    # The state it will take once its running steps have ended. No step begins meanwhile.
+    Column("halt", Text),
+    Column("reason", Json),
+    _has("options", Json),
+    _has("context", Json),
+    # Null until it has been reserved.
+    Column("branch", Text),
+    Column("max_parallel", BigInteger),
+    Column("spend_cap", Double),
+    _has("spent", Double, 0),
+    # Counted down by the heartbeat, so that a jump of the wall clock ends no plan.
+    Column("time_left", Double),
+    # Higher for the plan that was given a slot more lately.
+    _has("served", BigInteger, 0),
+    _has("first_event", BigInteger, 1),
+    _has("last_event", BigInteger, 0),
+    _has("created_at", Double),
+    Index("plans_by_scope", "scope", "state"),
+    Index("plans_by_age", "tenant", "created_at"),
+)
+
+steps = Table(
+    "steps",
+    metadata,
+    _key("plan_id"),
+    _key("position", BigInteger),
+    _has("id"),
+    # Names its work on the branch, so that landing twice lands once.
+    _has("key"),
+    # Null for a join.
+    Column("definition", Json),
+    _has("state"),
+    # A join, or a step that was done from the outset. It only passes the order on.
+    _has("free", Boolean),
+    # How many it still waits for; -1 once one of them has failed.
+    _has("blockers", BigInteger),
+    _has("attempts", BigInteger),
+    _has("failures", BigInteger),
+    _has("setbacks", BigInteger),
+    Column("session_id", Text),
+    Column("started_at", Double),
+    Column("ended_at", Double),
+    Column("result", Json),
+    Index("steps_by_state", "plan_id", "state", "position"),
+)
+
+step_edges = Table(
+    "step_edges",
+    metadata,
+    _key("plan_id"),
+    _key("earlier", BigInteger),
+    _key("later", BigInteger),
+    sqlite_with_rowid=False,
+)
+
+# One for each running step. Counting them is what holds `max-parallel`.
+claims = Table(
+    "claims",
+    metadata,
+    _key("token"),
+    _has("plan_id"),
+    _has("position", BigInteger),
+    _has("scope"),
+    _has("session_id"),
+    # The supervisor that works on it; null if that one has let go.
+    Column("owner", Text),
+    _has("beat", BigInteger, 0),
+    Column("halt", Text),
+    Column("verdict", Json),
+)
+
+plan_events = Table(
+    "plan_events",
+    metadata,
+    _key("plan_id"),
+    _key("seq", BigInteger),
+    _has("event", Json),
     sqlite_with_rowid=False,
 )

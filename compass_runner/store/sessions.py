@@ -1,9 +1,11 @@
 """Sessions as clients see them: made, listed and pruned."""
 
+import hashlib
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, false, select, true
+from sqlalchemy import Connection, Row, bindparam, delete, false, select, true
 
 from ..protocol.api import NewSession
 from ..protocol.errors import Code, CompassError
@@ -11,6 +13,26 @@ from .database import insert
 from .placement import CHANGE_SESSION, find_container, find_session
 from .schema import entries, entry_keys, segments, sessions, turns
 from .tokens import Identity
+
+_HELD_IN = select(sessions.c.id).where(
+    sessions.c.tenant == bindparam("tenant"),
+    sessions.c.held == true(),
+    sessions.c.container_name == bindparam("container"),
+)
+
+
+def derived_id(*parts: str) -> str:
+    """An id that is the same each time a request is retried, even on another server."""
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]
+
+
+def id_for(tenant: str, request_id: str) -> str:
+    """The id of the session that a `start` with this request id makes."""
+    return f"s-{derived_id(tenant, request_id)[:16]}"
+
+
+def held_in(db: Connection, tenant: str, container: str) -> Sequence[str]:
+    return db.scalars(_HELD_IN, {"tenant": tenant, "container": container}).all()
 
 
 def get(db: Connection, tenant: str, session_id: str) -> Row[Any]:

@@ -53,7 +53,7 @@ def note_entry(db: Connection, session_id: str, seq: int, entry: dict[str, Any])
     if entry["type"] == "turn_end":
         code, message = entry.get("exit_code"), entry.get("message")
         end = [str(entry.get("stop_reason")), code if type(code) is int else None]
-        change = {"outcome": [*end, message if isinstance(message, str) else None]}
+        change = {"end_seq": seq, "outcome": [*end, message if isinstance(message, str) else None]}
     if not db.execute(_CHANGE, {"session": session_id, "turn": turn_id, **change}).rowcount:
         db.execute(turns.insert(), {"session_id": session_id, "turn_id": turn_id, **change})
 

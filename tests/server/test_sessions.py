@@ -1,8 +1,8 @@
 import trio
 
 from compass_runner.protocol.api import NewSession, TurnEnd
-from compass_runner.server.sessions import session_id_for
 from compass_runner.store import sessions
+from compass_runner.store.sessions import id_for
 from compass_runner.store.tokens import Identity
 
 from ..store.support import refused, row
@@ -49,7 +49,7 @@ async def test_a_repeated_start_does_not_run_again_on_a_restarted_runner(world, 
 
 async def test_a_start_that_a_reconcile_overtook_is_held(world, autojump_clock):
     await world.runner()
-    session = session_id_for(Identity(), "id")
+    session = id_for("default", "id")
     await world.store.write(sessions.create, Identity(), session, NewSession("c"))
     runner = await world.runner(spooled=[])
     started = await world.begin(world.server.sessions.start, Identity(), NewSession("c"), "id")

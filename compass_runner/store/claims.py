@@ -1,0 +1,255 @@
+"""`claim-once` and `max-parallel`: who runs which step, and how its attempt ended."""
+
+import enum
+import secrets
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import attrs
+from attrs import frozen
+from sqlalchemy import Connection, Row, bindparam, delete, select, update
+
+from ..protocol import codec
+from ..protocol.errors import Code, CompassError
+from ..protocol.plans import PlanOptions, StepResult
+from ..protocol.steps import Step
+from . import events, plans, steps
+from .changes import announce
+from .events import event
+from .schema import claims
+from .schema import plans as plan_rows
+from .schema import steps as step_rows
+from .sessions import id_for
+from .tokens import Identity
+
+# How often a step is begun again because its runner went away.
+_SETBACKS = 3
+_CLAIMS_A_PASS = 64
+
+
+class Ending(enum.StrEnum):
+    DONE = "done"
+    # It is tried again if it has retries left.
+    FAILED = "failed"
+    KILLED = "killed"
+    CANCELLED = "cancelled"
+    # Through no fault of its own, so it costs no retry.
+    INTERRUPTED = "interrupted"
+    # By something that would fail every step, such as a refused key. The plan pauses.
+    BLOCKED = "blocked"
+
+
+@frozen
+class Verdict:
+    ending: Ending
+    result: StepResult
+
+
+@frozen(kw_only=True)
+class Claim:
+    """All that a worker needs. `token` is the request id of its `start`, and names the rest."""
+
+    token: str
+    session_id: str
+    who: Identity
+    plan_id: str
+    scope: str
+    options: PlanOptions
+    context: str
+    branch: str | None
+    step: Step
+    key: str
+    # How the last attempt failed, if it did.
+    failure: StepResult | None
+    # Whether another worker has had it, so that some of the work may be done.
+    inherited: bool
+    verdict: Verdict | None = None
+    halt: str | None = None
+
+
+_RUNNING = plan_rows.c.scope == bindparam("of"), plan_rows.c.state == "running"
+_CONTENDERS = select(
+    *(plan_rows.c[name] for name in ("id", "max_parallel", "served", "spent", "spend_cap"))
+).where(*_RUNNING, plan_rows.c.halt.is_(None))
+_HELD = select(claims).where(
+    claims.c.plan_id == plan_rows.c.id, claims.c.scope == bindparam("of"), *_RUNNING
+)
+_OURS = claims.c.token == bindparam("ours"), claims.c.owner == bindparam("by")
+_DROP = delete(claims).where(*_OURS).returning(claims.c.plan_id, claims.c.position)
+_CHANGE = update(claims).where(*_OURS)
+_ADD = claims.insert()
+_SPEND = plans.CHANGE.values(spent=plan_rows.c.spent + bindparam("cost"))
+
+
+def held(db: Connection, scope: str) -> Sequence[Row[Any]]:
+    return db.execute(_HELD, {"of": scope}).all()
+
+
+def claim(db: Connection, scope: str, owner: str, cap: int) -> tuple[list[Claim], dict[str, str]]:
+    """Claim ready steps while there is room. Also returns why claims are to halt, by token.
+
+    Each slot goes to the plan that has the fewest, and among those to the longest unserved.
+    """
+    plans.lock(db)
+    running = held(db, scope)
+    halts = {each.token: each.halt for each in running if each.halt}
+    claimed: list[Claim] = []
+    if len(running) >= cap:
+        return claimed, halts
+    counts = Counter(each.plan_id for each in running)
+    contenders = {each.id: each for each in db.execute(_CONTENDERS, {"of": scope})}
+    served = {each.id: each.served for each in contenders.values()}
+    while contenders and len(running) + len(claimed) < cap:
+        if len(claimed) == _CLAIMS_A_PASS:  # Let other writes in; the next pass follows at once.
+            announce(db, plans.WORK)
+            break
+        plan = contenders[min(contenders, key=lambda each: (counts[each], served[each]))]
+        step = None
+        if counts[plan.id] < (plan.max_parallel or cap):
+            step = db.execute(steps.FIRST_IN_STATE, {"plan": plan.id, "wanted": "ready"}).first()
+        if step is None or _over_budget(db, plan, step):
+            del contenders[plan.id]
+            continue
+        counts[plan.id] += 1
+        served[plan.id] = max(served.values()) + 1
+        db.execute(plans.CHANGE, {"plan": plan.id, "served": served[plan.id]})
+        claimed.append(_begin(db, step, owner))
+    return claimed, halts
+
+
+def _over_budget(db: Connection, plan: Row[Any], step: Row[Any]) -> bool:
+    if plan.spend_cap is None or plan.spent < plan.spend_cap:
+        return False
+    why = f"{plan.spent:g} is spent, and the cap is {plan.spend_cap:g}"
+    events.add(db, plan.id, event("plan.spend_refused", step.id, why))
+    plans.halt(db, plan.id, "paused", f"{why}; continue with a higher --spend-cap")
+    return True
+
+
+def _begin(db: Connection, step: Row[Any], owner: str) -> Claim:
+    plan = db.execute(plans.FIND, {"plan": step.plan_id}).one()
+    token = secrets.token_hex(12)
+    session_id = id_for(plan.tenant, token)
+    where = {"plan_id": plan.id, "position": step.position, "scope": plan.scope}
+    db.execute(_ADD, {"token": token, "owner": owner, "session_id": session_id, **where})
+    begun = {"state": "running", "attempts": step.attempts + 1, "session_id": session_id}
+    times = {"started_at": step.started_at or time.time(), "ended_at": None}
+    db.execute(steps.CHANGE, {"plan": plan.id, "at": step.position, **begun, **times})
+    events.add(db, plan.id, event("step.started", step.id, session_id=session_id))
+    return _claim(token, session_id, plan, step, inherited=False)
+
+
+def _claim(token: str, session_id: str, plan: Row[Any], step: Row[Any], inherited: bool) -> Claim:
+    return Claim(
+        token=token,
+        session_id=session_id,
+        who=Identity(plan.tenant, plan.account),
+        plan_id=plan.id,
+        scope=plan.scope,
+        options=plans.options(plan),
+        context=plan.context,
+        branch=plan.branch,
+        step=steps.definition(step),
+        key=step.key,
+        failure=steps.result(step) if step.failures else None,
+        inherited=inherited,
+    )
+
+
+def take_over(db: Connection, token: str, beat: int, owner: str) -> Claim | None:
+    """Unless its heart has beaten after all, or it has ended."""
+    plans.lock(db)
+    stale = update(claims).where(claims.c.token == token, claims.c.beat == beat)
+    row = db.execute(stale.values(owner=owner, beat=beat + 1).returning(claims)).first()
+    if row is None:
+        return None
+    plan = db.execute(plans.FIND, {"plan": row.plan_id}).one()
+    step = db.execute(steps.FIND, {"plan": row.plan_id, "at": row.position}).one()
+    return attrs.evolve(
+        _claim(token, row.session_id, plan, step, inherited=True),
+        verdict=row.verdict and codec.structure(row.verdict, Verdict, "verdict"),
+        halt=row.halt,
+    )
+
+
+def beat(db: Connection, owner: str, tokens: Collection[str]) -> set[str]:
+    """Keep these claims fresh. Returns those that are still the owner's."""
+    plans.lock(db)
+    ours = update(claims).where(claims.c.owner == owner, claims.c.token.in_(tokens))
+    return set(db.scalars(ours.values(beat=claims.c.beat + 1).returning(claims.c.token)))
+
+
+def pass_time(db: Connection, scope: str, seconds: float) -> None:
+    plans.lock(db)
+    timed = update(plan_rows).where(*_RUNNING, plan_rows.c.time_left.is_not(None))
+    counted = timed.values(time_left=plan_rows.c.time_left - seconds)
+    left = counted.returning(plan_rows.c.id, plan_rows.c.time_left)
+    for plan_id, time_left in db.execute(left, {"of": scope}).all():
+        if time_left <= 0:
+            plans.halt(db, plan_id, "failed", "it ran past its deadline")
+
+
+def let_go(db: Connection, owner: str) -> None:
+    plans.lock(db)
+    db.execute(update(claims).where(claims.c.owner == owner).values(owner=None))
+
+
+def kill(db: Connection, tenant: str, plan_id: str, step_id: str) -> None:
+    plans.lock(db)
+    plan = plans.state_of(db, tenant, plan_id)
+    named = select(step_rows).where(step_rows.c.plan_id == plan_id, step_rows.c.id == step_id)
+    if (step := db.execute(named).first()) is None or step.definition is None:
+        raise CompassError(Code.NOT_FOUND, f"{plan_id} has no step {step_id!r}; see `plan show`")
+    if (state := step.state if plan.state == "running" else plan.state) != "running":
+        raise CompassError(Code.FAILED_PRECONDITION, f"step {step_id} is {state}, not running")
+    this = claims.c.plan_id == plan_id, claims.c.position == step.position
+    db.execute(update(claims).where(*this, claims.c.halt.is_(None)).values(halt="killed"))
+    announce(db, plans.WORK)
+
+
+def record(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
+    """Store a verdict ahead of `finish`, before the container that it rests on is removed."""
+    db.execute(_CHANGE, {"ours": token, "by": owner, "verdict": codec.unstructure(verdict)})
+
+
+def finish(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
+    """Free the slot and move the plan on. Does nothing if the claim is no longer the owner's."""
+    plans.lock(db)
+    if (dropped := db.execute(_DROP, {"ours": token, "by": owner}).first()) is None:
+        return
+    plan_id, position = dropped
+    step = db.execute(steps.FIND, {"plan": plan_id, "at": position}).one()
+    ending, result = verdict.ending, verdict.result
+    failures = step.failures + (ending == Ending.FAILED)
+    setbacks = step.setbacks + (ending == Ending.INTERRUPTED)
+    if ending in (Ending.DONE, Ending.CANCELLED):
+        state = str(ending)
+    elif ending == Ending.KILLED or failures > step.definition["retries"] or setbacks > _SETBACKS:
+        state = "failed"
+    else:
+        state = "waiting" if step.blockers else "ready"
+    if cost := result.usage.get("cost"):
+        db.execute(_SPEND, {"plan": plan_id, "cost": cost})
+    if last := steps.result(step):
+        usage = Counter[str](last.usage) + Counter[str](result.usage)
+        result = attrs.evolve(result, usage=dict(usage))
+    counts = {"state": state, "failures": failures, "setbacks": setbacks, "ended_at": time.time()}
+    db.execute(
+        steps.CHANGE,
+        {"plan": plan_id, "at": position, "result": codec.unstructure(result), **counts},
+    )
+    kind = "retrying" if state in ("waiting", "ready") else state
+    told = [event(f"step.{kind}", step.id, result.message)]
+    if kind == "retrying" and (kept := result.kept_branch or result.kept_container):
+        told.append(event("plan.notice", step.id, f"the work of this attempt is kept in {kept}"))
+    if state == "done":
+        steps.release(db, plan_id, position)
+    elif state == "failed":
+        why = f"{step.id} failed"
+        told += [event("step.skipped", id, why) for id in steps.skip_after(db, plan_id, position)]
+    events.add(db, plan_id, *told)
+    if ending == Ending.BLOCKED:
+        plans.halt(db, plan_id, "paused", str(result.message))
+    plans.settle(db, plan_id)

@@ -1,0 +1,46 @@
+"""What has happened to each plan, numbered from 1."""
+
+import time
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, select, update
+
+from ..protocol.plans import PlanEvent
+from .changes import announce
+from .schema import plan_events, plans
+
+_PAGE = 1000
+_LONGEST_MESSAGE = 2000
+
+_NUMBER = (
+    update(plans)
+    .where(plans.c.id == bindparam("plan"))
+    .values(last_event=plans.c.last_event + bindparam("count"))
+    .returning(plans.c.last_event)
+)
+_ADD = plan_events.insert()
+_AFTER = (
+    select(plan_events.c.seq, plan_events.c.event)
+    .where(plan_events.c.plan_id == bindparam("plan"), plan_events.c.seq > bindparam("after"))
+    .order_by(plan_events.c.seq)
+    .limit(_PAGE)
+)
+
+
+def event(
+    kind: str, step: str | None = None, message: str | None = None, **rest: str
+) -> dict[str, Any]:
+    message = message and message[:_LONGEST_MESSAGE]
+    return {"time": time.time(), "kind": kind, "step": step, "message": message, **rest}
+
+
+def add(db: Connection, plan_id: str, *events: dict[str, Any]) -> None:
+    last = db.execute(_NUMBER, {"plan": plan_id, "count": len(events)}).scalar_one()
+    numbered = enumerate(events, last - len(events) + 1)
+    db.execute(_ADD, [{"plan_id": plan_id, "seq": seq, "event": each} for seq, each in numbered])
+    announce(db, f"plan:{plan_id}")
+
+
+def page(db: Connection, plan_id: str, after: int) -> tuple[PlanEvent, ...]:
+    rows = db.execute(_AFTER, {"plan": plan_id, "after": after})
+    return tuple(PlanEvent(seq, **fields) for seq, fields in rows)

@@ -1,0 +1,161 @@
+"""A plan's graph. Each step counts what it waits for, so the end of one costs only its edges."""
+
+import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+from sqlalchemy import Connection, Row, bindparam, delete, select, update
+
+from ..protocol import codec
+from ..protocol.plans import StepInfo, StepPage, StepResult
+from ..protocol.steps import Plan, Step
+from .schema import step_edges, steps
+
+_PAGE = 200
+
+_OF_PLAN = steps.c.plan_id == bindparam("plan")
+_THIS = (_OF_PLAN, steps.c.position == bindparam("at"))
+FIND = select(steps).where(*_THIS)
+CHANGE = update(steps).where(*_THIS)
+_LATER = select(step_edges.c.later).where(
+    step_edges.c.plan_id == bindparam("plan"), step_edges.c.earlier == bindparam("at")
+)
+_WAITERS = update(steps).where(_OF_PLAN, steps.c.position.in_(_LATER), steps.c.blockers > 0)
+_RETURNED = (steps.c.position, steps.c.id, steps.c.state, steps.c.free, steps.c.blockers)
+_UNBLOCK = _WAITERS.values(blockers=steps.c.blockers - 1).returning(*_RETURNED)
+_DOOM = _WAITERS.values(blockers=-1).returning(*_RETURNED)
+FIRST_IN_STATE = (
+    select(steps)
+    .where(_OF_PLAN, steps.c.state == bindparam("wanted"))
+    .order_by(steps.c.position)
+    .limit(1)
+)
+
+
+def definition(row: Row[Any]) -> Step:
+    return Step(**row.definition)
+
+
+def result(row: Row[Any]) -> StepResult | None:
+    return row.result and codec.structure(row.result, StepResult, "result")
+
+
+def all_of(db: Connection, plan_id: str) -> Sequence[Row[Any]]:
+    query = select(steps).where(_OF_PLAN, steps.c.definition.is_not(None))
+    return db.execute(query.order_by(steps.c.position), {"plan": plan_id}).all()
+
+
+def recognize(new: Sequence[Step], old: Sequence[Row[Any]]) -> dict[str, Row[Any]]:
+    """Which old row each step of an edited plan is, by its id.
+
+    It is the same step if it has the id that the plan gave it, or else the same text, or else a
+    title that only it has. A made id proves nothing, since a new step may have taken it.
+    """
+    found: dict[str, Row[Any]] = {}
+    left = {row.position: (definition(row), row) for row in old}
+    for trait in ("id", "text", "title"):
+        alike: dict[str, list[int]] = {}
+        for position, (step, _) in left.items():
+            if trait != "id" or step.named:
+                alike.setdefault(getattr(step, trait), []).append(position)
+        waiting = [step for step in new if step.id not in found and (trait != "id" or step.named)]
+        rivals = Counter(getattr(step, trait) for step in waiting)
+        for step in waiting:
+            positions = alike.get(value := getattr(step, trait))
+            if positions and (trait != "title" or len(positions) == rivals[value] == 1):
+                found[step.id] = left.pop(positions.pop(0))[1]
+    return found
+
+
+def lay_out(db: Connection, plan_id: str, plan: Plan, earlier: Mapping[str, Row[Any]]) -> None:
+    """Write the graph anew. A step's position is its index in the plan.
+
+    `earlier` has the rows that steps had before; those that were done or running stay so.
+    """
+    for table in (steps, step_edges):
+        db.execute(delete(table).where(table.c.plan_id == plan_id))
+    nodes: dict[str, Step | None] = {step.id: step for step in plan.steps}
+    nodes |= dict.fromkeys(plan.joins)
+    positions = {name: position for position, name in enumerate(nodes)}
+    rows, edges = [], []
+    for name, step in nodes.items():
+        after = set(plan.joins[name] if step is None else step.after)
+        edges += [{"earlier": positions[each], "later": positions[name]} for each in after]
+        row = _row(step, earlier.get(name), len(after))
+        rows.append({"plan_id": plan_id, "position": positions[name], "id": name, **row})
+    db.execute(steps.insert(), rows)
+    if edges:
+        db.execute(step_edges.insert().values(plan_id=plan_id), edges)
+    for row in rows:
+        if row["free"] and not row["blockers"]:
+            release(db, plan_id, row["position"])
+
+
+def _row(step: Step | None, old: Row[Any] | None, blockers: int) -> dict[str, Any]:
+    if old is not None and old.state in ("done", "running"):
+        state = old.state
+    elif step is None or step.ticked:
+        state, old = "done", None
+    else:
+        state = "waiting" if blockers else "ready"
+    kept = ("session_id", "started_at", "ended_at", "result")
+    return {
+        "key": old.key if old else secrets.token_hex(12),
+        "definition": step and attrs.asdict(step, filter=lambda field, _: field.name != "after"),
+        "state": state,
+        "free": state == "done",
+        "blockers": blockers,
+        "attempts": old.attempts if old else 0,
+        "failures": 0,
+        "setbacks": 0,
+        **{name: getattr(old, name) if old and state == old.state else None for name in kept},
+    }
+
+
+def release(db: Connection, plan_id: str, position: int) -> None:
+    """This step is done: make ready whatever waited for it alone."""
+    done, ready = [position], []
+    while done:
+        for row in db.execute(_UNBLOCK, {"plan": plan_id, "at": done.pop()}).all():
+            if row.blockers == 0 and row.free:
+                done.append(row.position)
+            elif row.blockers == 0 and row.state == "waiting":
+                ready.append({"plan": plan_id, "at": row.position, "state": "ready"})
+    if ready:
+        db.execute(CHANGE, ready)
+
+
+def skip_after(db: Connection, plan_id: str, position: int) -> list[str]:
+    """This step has failed: skip all that depends on it, and return their ids."""
+    failed, skipped = [position], {}
+    while failed:
+        for row in db.execute(_DOOM, {"plan": plan_id, "at": failed.pop()}).all():
+            failed.append(row.position)
+            if row.state == "waiting":
+                skipped[row.position] = row.id
+    if skipped:
+        db.execute(CHANGE, [{"plan": plan_id, "at": at, "state": "skipped"} for at in skipped])
+    return [skipped[at] for at in sorted(skipped)]
+
+
+def page(db: Connection, plan_id: str, first: int) -> StepPage:
+    query = select(steps).where(
+        _OF_PLAN, steps.c.position >= first, steps.c.definition.is_not(None)
+    )
+    rows = db.execute(query.order_by(steps.c.position).limit(_PAGE), {"plan": plan_id}).all()
+    infos = tuple(
+        StepInfo(
+            row.id,
+            row.definition["title"][:500],
+            row.state,
+            row.attempts,
+            row.session_id,
+            row.started_at,
+            row.ended_at,
+            result(row),
+        )
+        for row in rows
+    )
+    return StepPage(infos, rows[-1].position + 1 if len(rows) == _PAGE else None)

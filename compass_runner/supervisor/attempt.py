@@ -1,0 +1,212 @@
+"""`verified-done`: one attempt at a step, from its container to its commit.
+
+Any of it may run again, in another process, after a crash at any point. So each part either
+repeats harmlessly, or has a request id that comes from the claim.
+"""
+
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+import trio
+from attrs import evolve
+
+from ..link.calls import new_id
+from ..protocol.errors import Code, CompassError
+from ..protocol.plans import StepResult
+from ..protocol.workspaces import Keep, Land, Merge, Merged, Merging, ReserveBranch, Workspace
+from ..server.server import Server
+from ..store import plans
+from ..store.claims import Claim, Ending, Verdict
+from . import briefing
+from .evidence import Evidence
+from .station import Gone, Overdue, Station, turn_id
+
+_PAUSE = 1
+_LAST_ENTRIES = 5
+_CAUSES = {"runner": Ending.INTERRUPTED, "auth": Ending.BLOCKED, "quota": Ending.BLOCKED}
+
+
+class _Fails(Exception):
+    def __init__(self, message: str, output: str = "", ending: Ending = Ending.FAILED) -> None:
+        self.verdict = Verdict(ending, StepResult(ok=False, message=message, output=output))
+
+
+class Attempts:
+    """Begins attempts. Those of one plan share a lock for its branch."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._branch_locks = WeakValueDictionary[str, trio.Lock]()
+
+    def __call__(self, claim: Claim) -> "Attempt":
+        lock = self._branch_locks.setdefault(claim.plan_id, trio.Lock())
+        return Attempt(self._server, claim, lock)
+
+
+class Attempt:
+    def __init__(self, server: Server, claim: Claim, branch_lock: trio.Lock) -> None:
+        self._server = server
+        self._claim = claim
+        self._step = claim.step
+        self._branch_lock = branch_lock
+        self._station = Station(server, claim)
+        self._in_git = claim.options.workspace.repository is not None
+        self._turn = (claim.session_id, turn_id(claim.token))
+        self._evidence: Evidence | None = None
+
+    async def perform(self) -> Verdict:
+        waiting_for, begun = None, self._claim.inherited
+        while True:
+            try:
+                return Verdict(Ending.DONE, await self._deliver(await self._take_turn(begun)))
+            except _Fails as failure:
+                return failure.verdict
+            except (Gone, Overdue) as why:
+                ending = Ending.INTERRUPTED if isinstance(why, Gone) else Ending.FAILED
+                return Verdict(ending, StepResult(ok=False, message=str(why)))
+            except CompassError as error:
+                if not error.code.transient:
+                    raise
+                if error.message != waiting_for:
+                    with suppress(CompassError):
+                        await self._station.tell("step.waiting", waiting_for := error.message)
+            begun = True
+            await trio.sleep(_PAUSE)
+
+    async def _take_turn(self, begun: bool) -> Evidence:
+        station, (session_id, turn) = self._station, self._turn
+        if not (begun and (await station.look(*self._turn)).accepted):
+            await station.provision(await self._workspace())
+            text = briefing.prompt(self._claim)
+            await station.begin_turn(str(self._step.agent), text, self._claim.token)
+        await station.tell("step.working", session_id=session_id, turn_id=turn)
+        stall = math.inf if self._step.agent == "shell" else self._claim.options.stall_timeout
+        found = self._evidence = await station.follow(session_id, turn, stall)
+        if not found.end.ok:
+            raise _Fails(
+                found.complaint, found.output, _CAUSES.get(str(found.cause), Ending.FAILED)
+            )
+        return found
+
+    async def _workspace(self) -> Workspace:
+        workspace, branch = self._claim.options.workspace, self._claim.branch
+        if not self._in_git:
+            return workspace
+        if branch is None:
+            async with self._branch_lock:
+                branch = await self._reserve_branch(workspace)
+        return evolve(workspace, branch=branch)
+
+    async def _reserve_branch(self, workspace: Workspace) -> str:
+        store, claim = self._server.store, self._claim
+        while (branch := await store.read(plans.branch_of, claim.plan_id)) is None:
+            runner_id = await self._server.containers.choose(
+                claim.who, claim.scope or None, self._step.agent, workspaces=True
+            )
+            reserved = await self._server.router.call(runner_id, ReserveBranch(workspace))
+            await store.write(plans.set_branch, claim.plan_id, reserved.branch)
+        return branch
+
+    async def _deliver(self, found: Evidence) -> StepResult:
+        result = StepResult(ok=True, checked=self._step.check is not None, output=found.output)
+        if not self._in_git:
+            await self._check()
+            return result
+        commit = await self._land()
+        return evolve(result, changed=commit is not None, commit=commit)
+
+    async def _land(self) -> str | None:
+        """The commit, or `None` if there were no changes.
+
+        The first check takes no lock, so that checks run side by side. If the branch moves
+        meanwhile, the second holds it: otherwise n steps could need n * n checks between them.
+        """
+        merged = await self._merge_and_check() if self._step.check else None
+        if merged is not None and merged.outcome != Merging.MERGED:
+            return merged.commit
+        async with self._branch_lock:
+            while (merged := merged or await self._merge_and_check()).outcome == Merging.MERGED:
+                if commit := (await self._station.call(Land(self._station.name))).commit:
+                    return commit
+                merged = None
+        return merged.commit if merged.outcome == Merging.LANDED else None
+
+    async def _merge_and_check(self) -> Merged:
+        await self._station.quiet()  # So that no process changes what is checked.
+        message = briefing.commit_message(self._claim)
+        merged = await self._station.call(Merge(self._station.name, self._claim.key, message))
+        if merged.outcome == Merging.CONFLICT:
+            files = ", ".join(merged.conflicts[:20])
+            raise _Fails(f"its work conflicts with what has landed, in {files}")
+        if merged.outcome != Merging.LANDED:
+            await self._check()
+        return merged
+
+    async def _check(self) -> None:
+        if self._step.check is None:
+            return
+        station, request_id = self._station, new_id()
+        await station.quiet()
+        session_id = await station.begin_turn(
+            "shell", briefing.script(self._step.check), request_id
+        )
+        await station.tell("step.checking", session_id=session_id, turn_id=turn_id(request_id))
+        found = await station.follow(session_id, turn_id(request_id))
+        if found.cause == "runner":  # The work is still there, so only the check is repeated.
+            raise CompassError(Code.UNAVAILABLE, found.complaint)
+        if not found.end.ok:
+            raise _Fails(f"its check failed ({found.complaint})", found.output)
+
+    async def put_away(
+        self, verdict: Verdict, record: Callable[[Verdict], Awaitable[None]]
+    ) -> Verdict:
+        if self._claim.verdict is None:
+            if verdict.ending != Ending.DONE:
+                await self._station.quiet()
+                verdict = await self._keep_work(verdict)
+            verdict = self._with_evidence(verdict)
+            # A turn that ended well is in the transcript. All else is lost with the container.
+            if self._in_git or self._step.check or verdict.ending != Ending.DONE:
+                await record(verdict)
+        if verdict.result.kept_container is None:
+            await self._station.remove()
+        return verdict
+
+    async def _keep_work(self, verdict: Verdict) -> Verdict:
+        station, result = self._station, verdict.result
+        if self._evidence is None:
+            progress = await station.look(*self._turn)
+            if not progress.accepted:
+                return verdict
+            with trio.move_on_after(_LAST_ENTRIES):
+                self._evidence = (await station.last_look(*self._turn)).evidence
+        if self._claim.options.workspace.in_place:
+            return verdict
+        if self._in_git:
+            message, branch = (
+                briefing.commit_message(self._claim),
+                briefing.kept_branch(self._claim),
+            )
+            try:
+                kept = await station.call(Keep(station.name, self._claim.key, message, branch))
+            except Gone:
+                return verdict
+            except CompassError as error:
+                await station.tell("plan.notice", f"no branch has its work: {error.message}")
+            else:
+                if kept.landed is None:
+                    return evolve(verdict, result=evolve(result, kept_branch=kept.branch))
+                # It was stopped too late, and what lands has been checked.
+                checked = self._step.check is not None
+                done = StepResult(ok=True, checked=checked, changed=True, commit=kept.landed)
+                return Verdict(Ending.DONE, done)
+        return evolve(verdict, result=evolve(result, kept_container=station.name))
+
+    def _with_evidence(self, verdict: Verdict) -> Verdict:
+        if (found := self._evidence) is None:
+            return verdict
+        output = verdict.result.output or found.output
+        result = evolve(verdict.result, output=output, usage=found.usage, denied=found.denied)
+        return evolve(verdict, result=result)

@@ -1,0 +1,39 @@
+"""The texts of a step: what its agent is asked, and what its commit says."""
+
+import re
+
+from ..store.claims import Claim
+
+
+def script(command: str) -> str:
+    """As `sh -e` runs it. On the same line, so that the shell's line numbers stay right."""
+    return f"set -e; {command}"
+
+
+def prompt(claim: Claim) -> str:
+    step = claim.step
+    if step.run is not None:
+        return script(step.run)
+    if step.agent == "shell":  # A prompt from the command line, which is a script as it stands.
+        return step.text
+    parts = [step.text]
+    if claim.context:
+        parts = ["This is one step of a plan. The plan's own notes:", claim.context]
+        parts += ["Do only this step:", step.text]
+    if failure := claim.failure:
+        parts.append(f"An earlier attempt at this step failed: {failure.message}.")
+        if not claim.options.workspace.in_place:
+            parts.append("Its changes are not in your workspace.")
+        if failure.output:
+            parts += ["The end of the output was:", failure.output]
+    return "\n\n".join(parts)
+
+
+def commit_message(claim: Claim) -> str:
+    title = " ".join(claim.step.title.replace("\0", "").split()) or claim.step.id
+    return title if len(title) <= 72 else f"{title[:69]}...\n\n{title[:2000]}"
+
+
+def kept_branch(claim: Claim) -> str:
+    name = re.sub(r"\W+", "-", claim.step.id)[:32]
+    return f"compass-kept/{claim.plan_id}/{name}-{claim.token[:4]}"

@@ -1,0 +1,93 @@
+"""What clients ask about plans. It works on the store alone, so it never waits for a worker."""
+
+from functools import partial
+
+import trio
+from sqlalchemy import Connection
+
+from ..protocol import plans as asks
+from ..protocol.errors import Code, CompassError
+from ..protocol.fields import Done
+from ..protocol.limits import MAX_PROMPT_BYTES, KiB
+from ..protocol.steps import Plan
+from ..server.server import Server
+from ..store import claims, events, plans, steps
+from ..store.sessions import derived_id
+from ..store.tokens import Identity
+from . import parser
+
+_LONG_POLL = 20
+# What is added to a step's text and context: a few sentences, and a failure's output.
+_PROMPT_MARGIN = 32 * KiB
+
+
+class Desk:
+    def __init__(self, server: Server, scope: str = "") -> None:
+        self._server = server
+        self._store = server.store
+        self._scope = scope
+
+    async def handle(self, who: Identity, request: asks.PlanRequest, request_id: str) -> object:
+        store, tenant = self._store, who.tenant
+        match request:
+            case asks.SubmitPlan():
+                submit = partial(self._submit, who, request, request_id)
+                return await self._server.flights.join(
+                    (tenant, request_id), hash(repr(request)), submit, remember=True
+                )
+            case asks.ListPlans():
+                return asks.PlanList(tuple(await store.read(plans.listed, tenant, request.plan_id)))
+            case asks.ReadSteps():
+                await store.read(plans.state_of, tenant, request.plan_id)
+                return await store.read(steps.page, request.plan_id, request.first)
+            case asks.ReadEvents():
+                return await self._events(tenant, request)
+            case asks.CancelPlan():
+                await store.write(plans.cancel, tenant, request.plan_id)
+            case asks.KillStep():
+                await store.write(claims.kill, tenant, request.plan_id, request.step)
+        return Done()
+
+    async def _submit(
+        self, who: Identity, asked: asks.SubmitPlan, request_id: str
+    ) -> asks.PlanInfo:
+        offered = await self._server.containers.agents_on_offer(who, self._scope or None)
+        plan = await self._store.hop(partial(_read, asked, offered))
+        if asked.continued:
+            return await self._store.write(plans.go_on, who, self._scope, asked, plan)
+        plan_id = f"p-{derived_id(who.tenant, request_id)[:10]}"
+        return await self._store.write(plans.create, who, plan_id, self._scope, asked, plan)
+
+    async def _events(self, tenant: str, request: asks.ReadEvents) -> asks.EventPage:
+        give_up = trio.current_time() + (_LONG_POLL if request.wait else 0)
+        with self._store.changes.watch(f"plan:{request.plan_id}") as watch:
+            while True:
+                page = await self._store.read(_event_page, tenant, request)
+                if page.events or not page.running or trio.current_time() >= give_up:
+                    return page
+                await watch.wait()
+
+
+def _read(asked: asks.SubmitPlan, offered: set[str] | None) -> Plan:
+    if asked.markdown is None:
+        plan = parser.from_prompts(asked.prompts)
+    else:
+        plan = parser.parse(asked.markdown, asked.name)
+    plan = parser.assign_agents(plan, asked.options.agent, offered, asked.name)
+    room = MAX_PROMPT_BYTES - _PROMPT_MARGIN - len(plan.context.encode())
+    for step in plan.steps:
+        if step.line and step.run is None and len(step.text.encode()) > room:
+            raise CompassError(
+                Code.INVALID_ARGUMENT,
+                f"{asked.name}:{step.line}: with the plan's other text this step is over the"
+                " 2 MiB of a prompt; move some of it to a file",
+            )
+    return plan
+
+
+def _event_page(db: Connection, tenant: str, request: asks.ReadEvents) -> asks.EventPage:
+    # The state first: if the plan is over by then, its last event is stored too.
+    plan = plans.state_of(db, tenant, request.plan_id)
+    found = events.page(db, request.plan_id, request.after_seq)
+    more = bool(found) and found[-1].seq < plan.last_event
+    return asks.EventPage(found, more, plan.state == "running")

@@ -1,0 +1,76 @@
+"""What the transcript says of a turn: how it ended, what it cost, and the end of its output."""
+
+import json
+from typing import Any
+
+from attrs import frozen
+from sqlalchemy import Connection
+
+from ..protocol.api import TurnEnd
+from ..store import archive, placement, turns
+
+_ENTRIES = 64
+_CHARACTERS = 4000
+
+
+@frozen
+class Evidence:
+    end: TurnEnd
+    output: str
+    # `runner` if its runner went away; `auth` or `quota` if the agent's provider refused it.
+    cause: str | None
+    usage: dict[str, float]
+    denied: tuple[str, ...]
+
+    @property
+    def complaint(self) -> str:
+        how = f"exit code {self.end.exit_code}" if self.end.exit_code else self.end.stop_reason
+        return self.end.message or how
+
+
+@frozen
+class Progress:
+    # Whether a runner holds the session, so that more may be stored.
+    held: bool
+    entries: int
+    accepted: bool
+    evidence: Evidence | None = None
+
+
+def look(db: Connection, tenant: str, session_id: str, turn_id: str) -> Progress:
+    # The session first: if it is over by then, the turn's row is final too.
+    if (session := placement.find_session(db, tenant, session_id)) is None:
+        return Progress(False, 0, False)
+    turn = turns.find(db, session_id, turn_id)
+    if turn is None or (end := turns.outcome(turn)) is None:
+        return Progress(session.held, session.last_seq, turn is not None)
+    last: dict[str, Any] = {"cause": "runner"}  # Only a lost turn has an outcome and no entry.
+    output, through = "", turn.end_seq or 0
+    after = max(through - _ENTRIES, turn.prompt_seq or 0)
+    while after < through and (page := archive.page(db, session_id, after, through)):
+        for stored in page[: through - after]:
+            last = json.loads(stored.entry_json)
+            if last["type"] in ("output", "message") and isinstance(last.get("text"), str):
+                output = (output + last["text"])[-_CHARACTERS:]
+        after = page[-1].entry_seq
+    evidence = Evidence(end, _valid(output), last.get("cause"), _usage(last), _denied(last))
+    return Progress(session.held, session.last_seq, True, evidence)
+
+
+# Any runner may have written the entries, so nothing in them is taken on trust.
+def _valid(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _usage(entry: dict[str, Any]) -> dict[str, float]:
+    usage = entry.get("usage")
+    return {
+        _valid(name[:50]): value
+        for name, value in (list(usage.items())[:20] if isinstance(usage, dict) else ())
+        if type(value) in (int, float) and 0 <= value < 1e12
+    }
+
+
+def _denied(entry: dict[str, Any]) -> tuple[str, ...]:
+    denied = entry.get("denied")
+    return tuple(_valid(str(each)[:200]) for each in denied[:20]) if type(denied) is list else ()

@@ -1,0 +1,140 @@
+"""The container of one claim, and the sessions in it."""
+
+import logging
+import math
+from functools import partial
+
+import trio
+
+from ..link.calls import new_id
+from ..protocol import api, commands
+from ..protocol.errors import Code, CompassError
+from ..protocol.fields import R, Request
+from ..protocol.workspaces import Workspace
+from ..server.server import Server
+from ..store import events, placement, sessions
+from ..store.claims import Claim
+from . import evidence
+from .evidence import Evidence, Progress
+
+log = logging.getLogger(__name__)
+
+
+class Gone(Exception):
+    """The container or its session went away under the step."""
+
+
+class Overdue(Exception):
+    """A turn took too long, and is still running."""
+
+
+class Station:
+    def __init__(self, server: Server, claim: Claim) -> None:
+        self._server = server
+        self._store = server.store
+        self._claim = claim
+        self._who = claim.who
+        self.name = f"step-{claim.token[:16]}"
+
+    async def tell(self, kind: str, message: str | None = None, **rest: str) -> None:
+        event = events.event(kind, self._claim.step.id, message, **rest)
+        await self._store.write(events.add, self._claim.plan_id, event)
+
+    async def provision(self, workspace: Workspace) -> None:
+        command = commands.Provision(self.name, None if workspace == Workspace() else workspace)
+        await self._server.containers.provision(
+            self._who, command, self._claim.scope or None, new_id(), self._claim.step.agent
+        )
+
+    async def call(self, command: Request[R]) -> R:
+        """Ask the runner that has the container."""
+        row = await self._store.read(placement.find_container, self._who.tenant, self.name)
+        try:
+            if row is not None:
+                return await self._server.router.call(row.runner_id, command)
+        except CompassError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+        raise Gone("its container is gone")
+
+    async def begin_turn(self, agent: str, text: str, request_id: str) -> str:
+        """Start a session and prompt it, both under ids that make a repeat do nothing.
+
+        Returns the session's id. The turn's is `turn_id(request_id)`.
+        """
+        new = api.NewSession(self.name, agent, self._claim.options.env)
+        start = partial(self._server.sessions.start, self._who, new, request_id)
+        try:
+            # A flight, since a `start` cancelled halfway would leave a row that nobody releases.
+            session_id = (await self._server.flights.join(request_id, new, start)).session_id
+        except CompassError as error:
+            if error.code == Code.NOT_FOUND:
+                raise Gone("its container is gone") from None
+            raise
+        prompt, turn = commands.Prompt(session_id, text), turn_id(request_id)
+        try:
+            # A wake could provision the container again, and then without its workspace.
+            await self._server.sessions.prompt(self._who, prompt, turn, wake=False)
+        except CompassError as error:
+            if error.code not in (Code.NOT_FOUND, Code.FAILED_PRECONDITION):
+                raise
+            # A runner that died may have run the turn, and have yet to send its entries.
+            if not (await self.last_look(session_id, turn)).accepted:
+                raise Gone("its session ended before its turn began") from None
+        return session_id
+
+    async def look(self, session_id: str, turn: str) -> Progress:
+        return await self._store.read(evidence.look, self._who.tenant, session_id, turn)
+
+    async def last_look(self, session_id: str, turn: str) -> Progress:
+        """Once every entry of a session that has stopped is stored."""
+        with self._store.changes.watch(f"session:{session_id}") as watch:
+            while (progress := await self.look(session_id, turn)).held:
+                await watch.wait()
+        return progress
+
+    async def follow(self, session_id: str, turn: str, stall: float = math.inf) -> Evidence:
+        """Wait for a turn's end, for as long as the step's timeout allows."""
+        timeout = self._claim.step.timeout or math.inf
+        entries, heard_at = 0, trio.current_time()
+        with (
+            trio.move_on_after(timeout),
+            self._store.changes.watch(f"session:{session_id}") as watch,
+        ):
+            while (progress := await self.look(session_id, turn)).evidence is None:
+                if not progress.held:
+                    raise Gone("its session ended, and its turn never did")
+                if progress.entries != entries:
+                    entries, heard_at = progress.entries, trio.current_time()
+                elif trio.current_time() - heard_at >= stall:
+                    raise Overdue(f"its agent was silent for {stall:g} s")
+                await watch.wait()
+            return progress.evidence
+        raise Overdue(f"it ran past its timeout of {timeout:g} s")
+
+    async def quiet(self) -> None:
+        """Return once every session here is confirmed stopped, or fenced."""
+        while True:
+            try:
+                for session_id in await self._store.read(
+                    sessions.held_in, self._who.tenant, self.name
+                ):
+                    await self._server.sessions.stop(self._who, commands.Stop(session_id), new_id())
+                return
+            except CompassError as error:
+                if not error.code.transient:
+                    raise
+            await trio.sleep(1)
+
+    async def remove(self) -> None:
+        """This too returns only once the sessions are stopped. The container may have to stay."""
+        try:
+            remove = commands.Remove(self.name, force=True)
+            await self._server.containers.remove(self._who, remove, new_id())
+        except CompassError as error:
+            log.warning("container %s is not removed: %s", self.name, error.message)
+            await self.quiet()
+
+
+def turn_id(request_id: str) -> str:
+    return f"{request_id}-turn"

@@ -1,0 +1,223 @@
+"""The scheduler: it claims steps, gives each a worker, and never waits for one.
+
+`never-block`
+    The dispatch lock covers only the claim. All that can be slow is in a worker's task.
+`max-parallel`
+    The claim counts what runs and takes what fits, in one transaction. A worker's last write
+    wakes the next pass; the tick is a backstop.
+`bounded-drain`
+    Each worker has its own cancel scopes, and one nursery joins them all.
+`errors-are-events`
+    Whatever a worker raises is logged and stored, and fails only its step.
+`claim-once`
+    A heartbeat keeps claims fresh, and the reaper gives stale ones a new worker, which reattaches.
+"""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import NoReturn, Protocol
+
+import trio
+from attrs import Factory, define
+
+from .._nursery import open_service_nursery
+from ..link.calls import new_id
+from ..protocol.errors import CompassError, as_refusal
+from ..protocol.plans import StepResult
+from ..store import claims, events, plans
+from ..store.claims import Claim, Ending, Verdict
+from ..store.store import Store
+
+log = logging.getLogger(__name__)
+
+TICK = 1
+STALE_AFTER = 10
+_LAST_WRITE = 5
+_HALTS = {
+    "killed": (Ending.KILLED, "it was killed"),
+    "cancelled": (Ending.CANCELLED, "it was stopped with its plan"),
+    "edited": (Ending.INTERRUPTED, "it was edited while it was interrupted"),
+}
+
+
+class Work(Protocol):
+    """One attempt at a step."""
+
+    async def perform(self) -> Verdict:
+        """Provision, turn, usage, evidence, verification. Cancelling it may leave an agent."""
+
+    async def put_away(
+        self, verdict: Verdict, record: Callable[[Verdict], Awaitable[None]]
+    ) -> Verdict:
+        """Return only once the agent is confirmed stopped, with the verdict completed."""
+
+
+@define
+class _Worker:
+    claim: Claim
+    halt: str | None
+    # Cancelled to stop the step. Its worker goes on, to clean up and store how it ended.
+    step: trio.CancelScope = Factory(trio.CancelScope)
+    # Cancelled to walk away from it, and leave the agent to whoever has the claim next.
+    whole: trio.CancelScope = Factory(trio.CancelScope)
+    done: trio.Event = Factory(trio.Event)
+
+
+class Supervisor:
+    """Made by `open_supervisor`."""
+
+    def __init__(
+        self,
+        store: Store,
+        begin: Callable[[Claim], Work],
+        nursery: trio.Nursery,
+        max_parallel: int,
+        scope: str,
+    ) -> None:
+        self._store = store
+        self._begin = begin
+        self._nursery = nursery
+        self._max_parallel = max_parallel
+        self._scope = scope
+        self._id = new_id()
+        self._dispatching = trio.Lock()
+        self._draining = False
+        self._workers: dict[str, _Worker] = {}
+        # For each claim of another supervisor: its last beat, and when we first saw that.
+        self._beats: dict[str, tuple[int, float]] = {}
+        self._ticked_at = trio.current_time()
+
+    async def dispatch(self) -> int:
+        """One pass. Returns how many steps it has launched, none of which need have finished."""
+        async with self._dispatching:
+            if self._draining:
+                return 0
+            claimed, halts = await self._store.write(
+                claims.claim, self._scope, self._id, self._max_parallel
+            )
+            for claim in claimed:
+                self._launch(claim)
+        for token, halt in halts.items():
+            if worker := self._workers.get(token):
+                worker.halt = halt
+                worker.step.cancel()
+        return len(claimed)
+
+    def _launch(self, claim: Claim) -> None:
+        worker = self._workers[claim.token] = _Worker(claim, claim.halt)
+        self._nursery.start_soon(self._work, worker)
+
+    async def _work(self, worker: _Worker) -> None:
+        claim = worker.claim
+
+        async def record(verdict: Verdict) -> None:
+            await self._store.write(claims.record, claim.token, self._id, verdict)
+
+        with worker.whole:
+            try:
+                work = self._begin(claim)
+                verdict = claim.verdict or await self._perform(worker, work)
+                verdict = await work.put_away(verdict, record)
+                with trio.move_on_after(_LAST_WRITE, shield=True):
+                    await self._store.write(claims.finish, claim.token, self._id, verdict)
+            except Exception as error:
+                # The agent may still run, so the claim stays, and the reaper comes back to it.
+                await self._report(claim, error)
+                await trio.sleep(STALE_AFTER)
+        del self._workers[claim.token]
+        worker.done.set()
+
+    async def _perform(self, worker: _Worker, work: Work) -> Verdict:
+        if worker.halt is None:
+            with worker.step:
+                try:
+                    return await work.perform()
+                except Exception as error:
+                    message = await self._report(worker.claim, error)
+                    return Verdict(Ending.FAILED, StepResult(ok=False, message=message))
+        ending, message = _HALTS[str(worker.halt)]
+        return Verdict(ending, StepResult(ok=False, message=message))
+
+    async def _report(self, claim: Claim, error: Exception) -> str:
+        message = as_refusal(error, f"step {claim.step.id}").message
+        log.info("step %s of %s: %s", claim.step.id, claim.plan_id, message)
+        with suppress(CompassError):  # The store may be what has failed.
+            event = events.event("worker.dispatch_error", claim.step.id, message)
+            await self._store.write(events.add, claim.plan_id, event)
+        return message
+
+    async def _tick(self) -> None:
+        now = trio.current_time()
+        await self._store.write(claims.pass_time, self._scope, now - self._ticked_at)
+        self._ticked_at = now
+        await self._heartbeat()
+        await self._reap()
+
+    async def _heartbeat(self) -> None:
+        if workers := dict(self._workers):
+            ours = await self._store.write(claims.beat, self._id, list(workers))
+            for token in workers.keys() - ours:
+                workers[token].whole.cancel()
+
+    async def _reap(self) -> None:
+        async with self._dispatching:
+            held, now = await self._store.read(claims.held, self._scope), trio.current_time()
+            seen, self._beats = self._beats, {}
+            for row in held:
+                if row.token in self._workers or self._draining:
+                    continue
+                # Beats are counted, not dated, so no two machines' clocks are ever compared.
+                beat, since = seen.get(row.token, (row.beat, now))
+                since = since if beat == row.beat else now
+                if row.owner not in (None, self._id) and now - since < STALE_AFTER:
+                    self._beats[row.token] = (row.beat, since)
+                elif claim := await self._store.write(
+                    claims.take_over, row.token, row.beat, self._id
+                ):
+                    self._launch(claim)
+
+    async def _repeat(self, duty: Callable[[], Awaitable[object]], *topics: str) -> NoReturn:
+        failing = False
+        with self._store.changes.watch(*topics) as watch:
+            while True:
+                try:
+                    await duty()
+                    failing = False
+                except Exception as error:
+                    if not failing:
+                        log.error("%s", as_refusal(error, "the supervisor").message)
+                    failing = True
+                await watch.wait(TICK)
+
+    async def drain(self, seconds: float) -> None:
+        """Claim no more, and give workers this long to end. Returns after their last writes.
+
+        The rest are let go with their agents running, for the next supervisor to reattach to.
+        """
+        self._draining = True
+        with trio.move_on_after(seconds):
+            async with self._dispatching:  # A pass under way may yet launch some.
+                pass
+            await self._all_done()
+        with trio.move_on_after(2 * _LAST_WRITE), suppress(CompassError):
+            for worker in self._workers.values():
+                worker.whole.cancel()
+            await self._all_done()
+            await self._store.write(claims.let_go, self._id)
+
+    async def _all_done(self) -> None:
+        for worker in list(self._workers.values()):
+            await worker.done.wait()
+
+
+@asynccontextmanager
+async def open_supervisor(
+    store: Store, begin: Callable[[Claim], Work], *, max_parallel: int, scope: str = ""
+) -> AsyncIterator[Supervisor]:
+    """Run the plans of a scope. Leaving the block cancels every worker; `drain` first."""
+    async with open_service_nursery() as nursery:
+        supervisor = Supervisor(store, begin, nursery, max_parallel, scope)
+        nursery.start_soon(supervisor._repeat, supervisor.dispatch, plans.WORK)
+        nursery.start_soon(supervisor._repeat, supervisor._tick, plans.CONTINUED)
+        yield supervisor
