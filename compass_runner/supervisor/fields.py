@@ -1,79 +1,26 @@
-"""Reads one step's title and fields from its source lines.
-
-A command is taken exactly as typed or refused: where its end is in doubt, we never guess.
-"""
+"""Reads one step's title and fields from its source lines."""
 
 import re
 import unicodedata
-from os.path import commonprefix
 
 from attrs import frozen
 
 from compass_runner.protocol.steps import Step
+from compass_runner.supervisor.labels import BULLET, Label, read_field, read_label
 from compass_runner.supervisor.markdown import Item, Mistake, dedent, fence_end, indent, margin_of
+from compass_runner.supervisor.scripts import read_command
 
 MAX_ID_LENGTH = 64
 _MAX_TITLE_LENGTH = 200
 _MAX_RETRIES = 100
-_FIELDS = ("id", "after", "run", "check", "agent", "retries", "timeout")
 _NOTHING = ("none", "nothing", "-")
 
-_LABEL = re.compile(
-    r"(?P<lead>\s*(?:(?:[-*+]|\d+[.)])\s+)?)(?P<mark>\*{0,3}|_{1,2}|`)"
-    r"(?P<name>[A-Za-z]{1,12}(?:[ _-][A-Za-z]{1,5})?)"
-    r"(?:(?P=mark)\s?[:\uff1a]|\s?[:\uff1a](?P=mark)|(?P<wrapped>:))(?!//)\s*(?P<value>.*)"
-)
-_BULLET = re.compile(r"\s*(?:[-*+]|\d+[.)])\s+")
-_HEREDOC = re.compile(r"(?<!<)<<-?[ \t]*['\"\\]?([A-Za-z_][\w-]*)")
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([a-z]*)\s*")
 _UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
 }
-
-_MISNAMED = {
-    **dict.fromkeys(("depends", "dependson", "deps", "blockedby"), "after"),
-    **dict.fromkeys(("idd", "iid", "di"), "id"),
-    **dict.fromkeys(("retry", "retrys", "maxretries"), "retries"),
-    **dict.fromkeys(("rnu", "rn", "runn", "rrun", "ruun", "rum", "rin", "eun"), "run"),
-    "cmd": "run",
-}
-# These may also begin a sentence, so they count only in lower case or before code.
-_PLAUSIBLE = {"ids": "id", "runs": "run", "command": "run", "checks": "check", "agents": "agent"}
-_WORDS = ("alter", "cheek", "chick", "chuck", "heck", "retried", "retires", "timeouts")
-
-
-@frozen
-class _Label:
-    """A line of the form `name: value`."""
-
-    name: str
-    value: str
-    column: int
-
-    @property
-    def deliberate(self) -> bool:
-        return self.name.islower() or self.value.startswith("`")
-
-
-def _label(line: str) -> _Label | None:
-    if not (match := _LABEL.match(line)):
-        return None
-    value = match["value"]
-    # A space that ends a command is kept if it is escaped.
-    value = value if value.rstrip().endswith("\\") else value.rstrip()
-    if match["wrapped"]:
-        if not value.endswith(match["mark"]):
-            return None
-        value = value.removesuffix(match["mark"])
-    return _Label(match["name"], value, len(match["lead"].expandtabs(4)))
-
-
-def refuse_stray(number: int, line: str) -> None:
-    """Refuse a field that lies just outside its step, where it would be lost."""
-    if (label := _label(line)) and label.name.lower() in _FIELDS and label.deliberate:
-        raise Mistake(number, f'"{label.name}:" is outside any step', "indent it under its step")
 
 
 def one_line(text: str) -> str:
@@ -108,7 +55,7 @@ def read_step(item: Item) -> Draft:
             at += 1
         elif (end := fence_end(item.lines, at, item.line)) is not None:
             at = end + 1
-        elif label := _field(line, number, first=at == 0):
+        elif label := read_field(line, number, first=at == 0):
             name = label.name.lower()
             if name in given:
                 raise Mistake(
@@ -117,7 +64,7 @@ def read_step(item: Item) -> Draft:
                     "keep one; several commands go in one code block, several ids on one line",
                 )
             given[name] = number
-            read = _command if name in ("run", "check") else _setting
+            read = read_command if name in ("run", "check") else _setting
             values[name], at = read(item, at, label)
         else:
             title, at = title or one_line(line), at + 1
@@ -151,150 +98,17 @@ def read_step(item: Item) -> Draft:
     return Draft(step, given)
 
 
-def _field(line: str, number: int, *, first: bool) -> _Label | None:
-    if not (label := _label(line)):
-        return None
-    name = label.name.lower()
-    is_code = label.value.startswith("`") and label.value.endswith("`")
-    if name in _FIELDS:
-        # A title such as "Run: the whole suite" or "agent: fix the reconnect" is prose.
-        fits = name in ("run", "check", "after") or " " not in label.value
-        return label if not first or is_code or (label.name.islower() and fits) else None
-    if (is_code or not first) and (meant := _near_miss(label)):
-        raise Mistake(
-            number,
-            f'"{label.name}:" is not a field',
-            f'write "{meant}:", or reword the line if it is only text',
-        )
-    return None
-
-
-def _near_miss(label: _Label) -> str | None:
-    word = re.sub(r"[ _-]", "", label.name.lower())
-    if word in _PLAUSIBLE:
-        return _PLAUSIBLE[word] if label.deliberate else None
-    if word in _MISNAMED or word in _WORDS:
-        return _MISNAMED.get(word)
-    # Too many words are one letter from "id" and "run".
-    return next((name for name in _FIELDS if len(name) > 3 and _one_slip(word, name)), None)
-
-
-def _one_slip(a: str, b: str) -> bool:
-    """Whether at most one letter was added, dropped or changed, or two were swapped."""
-    same = len(commonprefix([a, b]))
-    a, b = a[same:], b[same:]
-    return a[1:] in (b, b[1:]) or a == b[1:] or a == b[1::-1] + b[2:]
-
-
-def _setting(item: Item, at: int, label: _Label) -> tuple[str, int]:
+def _setting(item: Item, at: int, label: Label) -> tuple[str, int]:
     """A field's plain value, and the offset of the line after it. `after` may go on below."""
     parts, at = [label.value], at + 1
     while label.name.lower() == "after" and at < len(item.lines):
         line = item.lines[at]
-        bullet = _BULLET.match(line) if not label.value and indent(line) >= label.column else None
-        if _label(line) or not (bullet or parts[-1].endswith(",")):
+        bullet = BULLET.match(line) if not label.value and indent(line) >= label.column else None
+        if read_label(line) or not (bullet or parts[-1].endswith(",")):
             break
         parts.append(line[bullet.end() if bullet else 0 :].strip())
         at += 1
     return " ".join(parts).strip(" `*\"'"), at
-
-
-def _command(item: Item, at: int, label: _Label) -> tuple[str, int]:
-    """The command of a `run` or `check`, and the offset of the line after it."""
-    lines, number, name = item.lines, item.line + at, label.name.lower()
-    delimited = label.value.startswith("`")
-    if delimited:
-        command, end = _code_span(label.value, number), at + 1
-    elif label.value not in ("", "|", "|-"):
-        command, end = _bare(item, at, label)
-    elif (start := _next_text(lines, at + 1)) == len(lines):
-        command, end = "", start
-    elif (close := fence_end(lines, start, item.line)) is not None:
-        margin = margin_of(lines[start].replace("- ", "  ", 1))
-        command = "\n".join(dedent(line, margin) for line in lines[start + 1 : close])
-        delimited, end = True, close + 1
-    elif (text := _BULLET.sub("", lines[start], 1).strip()).startswith("`"):
-        command, delimited, end = _code_span(text, item.line + start), True, start + 1
-    else:
-        command, end = _indented(lines, start, label.column)
-    if not command.strip():
-        raise Mistake(
-            number,
-            f'"{label.name}:" has no command',
-            "put one after it, or in a code block indented under it; if it is text, reword it",
-        )
-
-    if (following := _next_text(lines, end)) < len(lines):
-        line = lines[following]
-        if fence_end(lines, following, item.line) is not None:
-            doubtful = name == "run" or following == end
-        elif delimited:
-            doubtful = bool(re.fullmatch(r"\s*(?:[-*+] )?`+[^`]+`+\s*", line))
-        else:
-            doubtful = (following == end or indent(line) > label.column) and not _is_prose(line)
-        if doubtful:
-            raise Mistake(
-                item.line + following,
-                f'it is unclear whether this belongs to the "{name}:" on line {number}',
-                f'put the whole command in one code block under "{name}:", and other text above',
-            )
-    return command, end
-
-
-def _next_text(lines: list[str], start: int) -> int:
-    return next((n for n in range(start, len(lines)) if lines[n].strip()), len(lines))
-
-
-def _is_prose(line: str) -> bool:
-    """Whether a line is plainly not shell: a field, a bullet, a link, a comment or a sentence."""
-    if _label(line) or _BULLET.match(line) or re.match(r"\s*(?:https?://|<!--|\*\*)", line):
-        return True
-    word = line.split()[0]
-    return word[0].isalpha() and "=" not in word and (word.istitle() or not word.isascii())
-
-
-def _code_span(text: str, number: int) -> str:
-    ticks = text[: len(text) - len(text.lstrip("`"))]
-    inner = text[len(ticks) : -len(ticks)]
-    if text.endswith(ticks) and not inner.endswith("`") and ticks not in re.findall("`+", inner):
-        return inner[1:-1] if inner.startswith(" ") and inner.endswith(" ") else inner
-    if len(ticks) >= 3:
-        raise Mistake(number, "a code block cannot open here", f"move {ticks} to its own line")
-    raise Mistake(
-        number,
-        "the command's backticks do not close at the end of this line",
-        "move other text to its own line, or use a code block if it has backticks or several lines",
-    )
-
-
-def _bare(item: Item, at: int, label: _Label) -> tuple[str, int]:
-    """A command without backticks, with the lines that the shell would go on to read."""
-    parts, end = [label.value], at + 1
-    heredocs = _HEREDOC.findall(label.value)
-    while heredocs or re.search(r"(?:(?<!\\)\\|&&|\|)$", parts[-1]):
-        if end == len(item.lines) or (not heredocs and _label(item.lines[end])):
-            raise Mistake(
-                item.line + at,
-                "this command seems unfinished",
-                "finish it, or put all of it in backticks or a code block",
-            )
-        parts.append(dedent(item.lines[end], " " * label.column))
-        if not heredocs:
-            heredocs = _HEREDOC.findall(parts[-1])
-        elif parts[-1].lstrip("\t") == heredocs[0]:
-            del heredocs[0]
-        end += 1
-    return "\n".join(parts), end
-
-
-def _indented(lines: list[str], start: int, column: int) -> tuple[str, int]:
-    if _BULLET.match(lines[start]):
-        return "", start
-    end = start
-    while (n := _next_text(lines, end)) < len(lines) and indent(lines[n]) > column:
-        end = n + 1
-    margin = min((margin_of(x) for x in lines[start:end] if x.strip()), key=indent, default="")
-    return "\n".join(dedent(line, margin) for line in lines[start:end]), end
 
 
 def _id(value: str, number: int) -> str:

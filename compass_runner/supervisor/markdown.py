@@ -19,7 +19,8 @@ _FENCE = re.compile(r"\s*(?:[-*+][ \t]+)?(`{3,}(?=[^`]*$)|~{3,})")
 _SETTING = re.compile(r"[\w\"' .-]+[:=]|\[[\w.]+\]$")
 # Lines that a person reads as list items, but Markdown as part of a paragraph.
 _ALMOST_ITEM = re.compile(
-    r"\s*(?:[-*+]?\[[ xX]\]\s|(?:[-*+]|\d+[.)])[\u00a0\u3000]|[•◦▪]\s|-(?=[^\W\d_]{2,} ))"
+    r"\s*(?:[-*+]?\[[ xX]\]\s|(?:[-*+]|\d+[.)])[\u00a0\u3000]|[•◦▪]\s|-[^\W\d_]{2,}(?: |$)"
+    r"|\d+[.)][A-Z][a-z]|[\u200b-\u200f\u2060]+(?:[-*+]|\d+[.)])\s)"
 )
 _NUMBERED = re.compile(r"\s*(\d{1,9})[.)]\s")
 
@@ -55,7 +56,7 @@ class Outline:
     items: list[Item]
     order: Group
     context: str
-    # The first line of text after each step, by its number: where a field may have strayed.
+    # By number, the lines between a step and the next heading: where a field may have strayed.
     neighbours: dict[int, str]
 
 
@@ -171,6 +172,10 @@ class _Reader:
                 self._quoted.update(range(block.start, block.end))
             if kind == "html_block" and "-->" not in token.content:
                 raise Mistake(block.start + 1, "this comment is not closed", "end it with -->")
+            if kind == "code_block" and _MARKER.match(token.content):
+                above = stack[-1].children[-1:]
+                if above and above[0].kind == "heading":
+                    raise Mistake(block.start + 1, "this list is indented as code", "unindent it")
             if kind == "list_item" and all(outer.kind != "blockquote" for outer in stack):
                 self._checklist |= self._checkbox(block) is not None
             stack[-1].children.append(block)
@@ -212,8 +217,9 @@ class _Reader:
                 not self._checklist or self._checkbox(block) is not None
             )
             if after_step and not is_step and block.kind in ("paragraph", "list_item"):
-                self._neighbours[block.start + 1] = self._lines[block.start]
-            after_step = is_step
+                end = block.end if block.kind == "paragraph" else block.start + 1
+                self._neighbours.update(enumerate(self._lines[block.start : end], block.start + 1))
+            after_step = is_step or (after_step and block.kind != "heading")
             if block.kind == "heading":
                 self._heading, bullets = self._lines[block.start].strip("# \t"), None
             elif block.kind == "fence":
@@ -237,9 +243,8 @@ class _Reader:
     def _refuse_hidden_items(self, paragraph: _Block, next_number: int) -> None:
         for n in range(paragraph.start, paragraph.end):
             line = self._lines[n]
-            if n == paragraph.start and _MARKER.match(line) and not _ALMOST_ITEM.match(line):
-                continue
-            if (digits := _NUMBERED.match(line)) and int(digits[1]) == next_number:
+            digits = _NUMBERED.match(line)
+            if digits and n > paragraph.start and int(digits[1]) == next_number:
                 raise Mistake(
                     n + 1, "this item is part of the text above it", "put a blank line before it"
                 )

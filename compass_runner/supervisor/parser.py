@@ -11,8 +11,9 @@ from attrs import evolve
 
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.steps import Plan, Step
-from compass_runner.supervisor.fields import one_line, read_step, refuse_stray
+from compass_runner.supervisor.fields import one_line, read_step
 from compass_runner.supervisor.graph import link, waits_for
+from compass_runner.supervisor.labels import refuse_stray
 from compass_runner.supervisor.markdown import Mistake, outline
 
 __all__ = ["assign_agents", "decode", "from_prompts", "parse", "waits_for"]
@@ -104,8 +105,12 @@ def assign_agents(
 def _normalize(text: str, name: str) -> str:
     # Files joined with `cat` keep their byte order marks, each at the start of a line.
     text = re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r\r\n|\r\n?", "\n", text))
-    if bad := re.search(r"[\0\ud800-\udfff]", text):
+    if bad := re.search(r"[\0\x1b\ud800-\udfff]", text):
         line = text.count("\n", 0, bad.start()) + 1
+        if bad[0] == "\x1b":
+            # It is invisible in most editors, and would hide the list marker behind it.
+            fix = "delete it, or write it as \\033 in a command"
+            raise _refusal(name, line, "this line holds a terminal escape code", fix)
         raise _refusal(name, line, f"U+{ord(bad[0]):04X} is not text", "save the plan as UTF-8")
     return text
 

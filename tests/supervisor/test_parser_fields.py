@@ -1,0 +1,167 @@
+"""Fields as people type them, and commands exactly as typed."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from compass_runner.protocol.errors import CompassError
+from compass_runner.supervisor.parser import decode, parse, waits_for
+
+
+def step(body):
+    (only,) = parse("- Title\n" + "".join(f"  {line}\n" for line in body.split("\n")), "p").steps
+    return only
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["run: x", "RUN:x", "**Run:** x", "**run**: `x`", "- run: x", "\t* __run__ : x", "**run: x**"],
+)
+def test_spellings(line):
+    assert step(line).run == "x"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "- run: x",
+        "- [ ] **Run:** `x`",
+        "- a\nrun: x",
+        "1. a\n  - run: x",
+        "1. a\n\n  run:\n  ```\n  x\n  ```",
+        "-\ta\n\trun:\n\t```\n\tx\n\t```",
+    ],
+)
+def test_layouts(text):
+    assert [s.run for s in parse(text, "p").steps] == ["x"]
+
+
+def test_settings():
+    s = step("ID: `v1.2`\nagent: x\nRetries: 2\ntimeout: 1h 30m")
+    assert (s.id, s.agent, s.retries, s.timeout) == ("v1.2", "x", 2, 5400)
+    assert [step(f"timeout: {t}").timeout for t in ("90s", "90", "1.5 minutes")] == [90] * 3
+
+
+@pytest.mark.parametrize(
+    ("body", "command"),
+    [
+        (r"run: rm *.o _a_ **/b** \* &amp; <c>", r"rm *.o _a_ **/b** \* &amp; <c>"),
+        ("run: echo `date`", "echo `date`"),
+        ("run: `a  \tb\\`", "a  \tb\\"),
+        ("run: `` echo `date` ``", "echo `date`"),
+        ("run:\n`a`", "a"),
+        ("run: a \\\n  -b &&\nc", "a \\\n  -b &&\nc"),
+        ("run: cat <<'E'\nid: x\n\n- y\nE", "cat <<'E'\nid: x\n\n- y\nE"),
+        ("run:\n```make\na:\n\tb \n\ncheck: c\n```", "a:\n\tb \n\ncheck: c"),
+        ("run:\n\n````\n```\n````", "```"),
+        ("- run:\n  ~~~\n  a\n  ~~~", "a"),
+        ("run:\n\n    if a; then\n      b\n\n    fi", "if a; then\n  b\n\nfi"),
+        ("run: |\n  # a\n  b", "# a\nb"),
+        ("run: a\nThis takes a while.", "a"),
+    ],
+)
+def test_commands_are_exact(body, command):
+    parsed = step(body + "\ncheck: ok")
+    assert (parsed.run, parsed.check) == (command, "ok")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "Note: be brief",
+        "https://example.com/run:1",
+        "Agenda: none\nIdea: some\nFun: yes\nChecks: all of them\nAlter: it",
+        "Then run: the tests",
+        "```yaml\nrun: x\nchek: y\n```",
+        "\n    run: x",
+        "<!--\nrun: x\n-->",
+    ],
+)
+def test_prose_is_prose(body):
+    assert step(body).run is None
+
+
+@pytest.mark.parametrize("title", ["Run: the whole suite", "agent: fix it", "retry: add backoff"])
+def test_a_title_is_prose(title):
+    (only,) = parse(f"- {title}", "p").steps
+    assert (only.title, only.run, only.agent) == (title, None, None)
+
+
+@pytest.mark.parametrize(
+    ("body", "line", "words"),
+    [
+        ("chek: x", 2, '"check:"'),
+        ("**Chekc:** x", 2, '"check:"'),
+        ("rnu: x", 2, '"run:"'),
+        ("Depends on: x", 2, '"after:"'),
+        ("time-out: 1s", 2, '"timeout:"'),
+        ("check: a\nCheck: b", 3, "on line 2"),
+        ("run:\ncheck: a", 2, "no command"),
+        ("run: `a` and then `b`", 2, "backticks"),
+        ("run: `a\nb`", 2, "backticks"),
+        ("run: a\nb", 3, "unclear"),
+        ("run: a\nB=1 c", 3, "unclear"),
+        ("run: a\n  Rscript b.R", 3, "unclear"),
+        ("run: a\nRscript b.R", 3, "unclear"),
+        ("run: for a in b; do\necho a: b\ndone", 3, "unclear"),
+        ("run: echo 'a\nAnd then some more.'", 2, "unfinished"),
+        ("run:\n- `a`\n- `b`", 4, "unclear"),
+        ("run:\n```\na\n```\n\n```\nb\n```", 7, "unclear"),
+        ("run: a &&\ncheck: b", 2, "unfinished"),
+        ("run: cat <<E\na", 2, "unfinished"),
+        ("run:\n```\na", 3, "not closed"),
+        ("run: a\nagent: x", 3, "both"),
+        ("id: a b", 2, "cannot be an id"),
+        ("id: " + "a" * 65, 2, "cannot be an id"),
+        ("retries: -1", 2, "whole number"),
+        ("timeout: 0s", 2, "90s"),
+        ("timeout: 5ms", 2, "90s"),
+    ],
+)
+def test_mistakes(body, line, words):
+    with pytest.raises(CompassError) as caught:
+        step(body)
+    assert caught.value.message.startswith(f"p:{line}: ")
+    assert words in caught.value.message
+
+
+@pytest.mark.parametrize(
+    "text", ["- a\n\ncheck: b", "- a\n\nSome text.\n\ncheck: `b`", "- [ ] a\n- check: b"]
+)
+def test_a_field_outside_its_step_is_not_lost(text):
+    with pytest.raises(CompassError, match="outside any step"):
+        parse(text, "p")
+
+
+@given(st.lists(st.text("ab \t*_\\#-:<>`'\"1.[]\u2028\x0c"), min_size=1), st.sampled_from(" \t"))
+def test_a_fence_holds_anything(lines, space):
+    body = ["run:", "~~~", "x", *lines, "~~~"]
+    text = f"-{space}a\n" + "".join(f"{space.replace(' ', '  ')}{line}\n" for line in body)
+    assert parse(text, "p").steps[0].run == "\n".join(["x", *lines])
+
+
+PIECES = [
+    *"\n\n\n\t \u00a0`*a\\>",
+    *["\n- ", "\n1. ", "\n  ", "\n  - ", "\n# ", "[ ] ", "[x] ", "```", "---", "<!--", "<<a"],
+    *["run:", "check: ", "id: ", "after: ", "timeout: ", "retries: ", "agent: ", "1", "**"],
+]
+
+
+@settings(max_examples=400)
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=30).map("".join))
+def test_no_text_crashes_the_parser(text):
+    try:
+        plan = parse("- " + text, "p")
+    except CompassError as error:
+        assert 1 <= int(error.message.split(":")[1]) <= len(text.splitlines()) + 1
+    else:
+        assert len(waits_for(plan)) == len(plan.steps)
+        assert all(0 < len(s.id) <= 64 and s.title for s in plan.steps)
+
+
+@given(st.binary())
+def test_no_bytes_crash_the_decoder(data):
+    try:
+        assert "\r" not in decode(data, "p")
+    except CompassError as error:
+        assert error.message.endswith(("as UTF-8", "in a command"))
