@@ -64,11 +64,16 @@ class Child(subprocess.Popen):
 
 
 class Processes:
-    """Keyword arguments go to `subprocess`, but `env` adds to the environment."""
+    """Keyword arguments go to `subprocess`, but `env` adds to the environment.
+
+    `run` works on the current folder, so that is `cwd`, an empty one, and never this checkout.
+    """
 
     def __init__(self, folder):
         self.folder = folder
         self.state_dir = folder / "state"
+        self.cwd = folder / "cwd"
+        self.cwd.mkdir(parents=True, exist_ok=True)
         self._children = []
 
     def _environment(self, extra):
@@ -77,16 +82,26 @@ class Processes:
             for name, value in os.environ.items()
             if not (name.startswith("COMPASS_") or name.upper().endswith("_PROXY"))
         }
-        return {**ours, "COMPASS_STATE_DIR": str(self.state_dir), **(extra or {})}
+        # The code under test is the tree that holds this file, which may be a copy.
+        path = [str(Path(__file__).parents[1]), *filter(None, [ours.get("PYTHONPATH")])]
+        return {
+            **ours,
+            "COMPASS_STATE_DIR": str(self.state_dir),
+            "GIT_CEILING_DIRECTORIES": str(self.folder),
+            "PYTHONPATH": os.pathsep.join(path),
+            **(extra or {}),
+        }
 
     def spawn(self, *args, env=None, **options):
         log = self.folder / f"stderr-{len(self._children)}.log"
+        options.setdefault("cwd", self.cwd)
         child = Child([*PROGRAM, *args], log, env=self._environment(env), **options)
         self._children.append(child)
         return child
 
     def run(self, *args, code=0, env=None, input="", **options):
         """Run a command to its end and check its exit code. Returns the `CompletedProcess`."""
+        options.setdefault("cwd", self.cwd)
         done = subprocess.run(
             [*PROGRAM, *args],
             env=self._environment(env),

@@ -11,7 +11,8 @@ import click
 # Section, then command: its module and its line in `--help`.
 _COMMANDS = {
     "Run work": {
-        "run": ("run", "Run prompts at the same time, each in its own container."),
+        "run": ("run", "Run a Markdown plan, or prompts, through to checked and merged work."),
+        "plan": ("plan", "List, show and cancel plans, or kill a step."),
         "serve": ("serve", "Be the server."),
         "connect": ("connect", "Be a runner for a server."),
     },
@@ -81,7 +82,8 @@ def program(verbose: int) -> None:
     Exits 0 for success, 1 for failed or interrupted work, and 2 for bad usage or input.
 
     \b
-    Example:
+    Examples:
+      compass-runner run plan.md
       compass-runner run --agent shell -p 'echo one' -p 'echo two'
     """
 

@@ -2,7 +2,8 @@
 
 import logging
 import signal
-from functools import partial
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import click
@@ -11,7 +12,8 @@ import trio
 from .._nursery import open_service_nursery
 from ..link import discovery
 from ..link.dial import check_url, dial
-from ..link.errors import LinkError
+from ..link.errors import DialFailed, LinkError
+from ..link.transport import Transport
 from ..protocol.errors import CompassError
 from ..protocol.frames import RUNNER_DOOR
 from ..protocol.tokens import runner_id_in
@@ -93,10 +95,25 @@ def connect(
     """
     if url is not None:
         check_url(url)
-    token = options.given_token(token_file)
-    if url is None or token is None:
-        url, token = discovery.complete(state_dir, url, token, discovery.RUNNER_TOKEN)
-    dial_server = partial(dial, url, RUNNER_DOOR, token, keepalive=keepalive)
+    given = options.given_token(token_file)
+
+    def find() -> tuple[str, str]:
+        if url is not None and given is not None:
+            return url, given
+        return discovery.complete(state_dir, url, given, discovery.RUNNER_TOKEN)
+
+    # The folder is asked each time: a restarted server may have moved, and a stranger may have
+    # taken its port.
+    @asynccontextmanager
+    async def dial_server() -> AsyncIterator[Transport]:
+        try:
+            where, key = await trio.to_thread.run_sync(find)
+        except CompassError as error:
+            raise DialFailed(error.message) from None
+        async with dial(where, RUNNER_DOOR, key, keepalive=keepalive) as transport:
+            yield transport
+
+    _, token = find()
     settings = RunnerOptions(
         runner_id=runner_id or runner_id_in(token) or "local",
         max_provisions=max_provisions,

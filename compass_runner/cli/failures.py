@@ -19,6 +19,12 @@ class Failed(Exception):
     """The work did not succeed. The message says how."""
 
 
+class Refused(click.ClickException):
+    """Bad input that the command's usage would not explain."""
+
+    exit_code = 2
+
+
 class Interrupted(Exception):
     """A signal cut the work short."""
 

@@ -3,8 +3,9 @@
 import logging
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from .output import STDERR, write
 
@@ -17,6 +18,7 @@ class _Handler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.lines: queue.Queue[str | None] = queue.Queue(_BACKLOG)
+        self.show: Callable[[str], None] = partial(write, STDERR)
         self._dropped = 0
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -37,12 +39,23 @@ class _Handler(logging.Handler):
     def write_all(self) -> None:
         while (line := self.lines.get()) is not None:
             with suppress(OSError):
-                write(STDERR, line)
+                self.show(line)
 
 
 def be_verbose(steps: int) -> None:
     if steps:
         _ours.setLevel(max(logging.DEBUG, _ours.level - 10 * steps))
+
+
+@contextmanager
+def diverted(show: Callable[[str], None]) -> Iterator[None]:
+    """Have the logging thread hand its lines to `show`, while something else draws on stderr."""
+    [handler] = [each for each in logging.root.handlers if isinstance(each, _Handler)]
+    before, handler.show = handler.show, show
+    try:
+        yield
+    finally:
+        handler.show = before
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import locale
 import os
 import select
+from collections.abc import Sequence
 
 import trio
 
@@ -21,11 +22,13 @@ def defused(text: str) -> str:
 
 def write(fd: int, text: str) -> None:
     """Blocks. It bypasses `sys.stdout`, whose lock a stuck thread would still hold at exit."""
-    if os.isatty(fd):
-        data = defused(text).encode(locale.getpreferredencoding(False), "backslashreplace")
-    else:
-        data = text.encode(errors="backslashreplace")
-    rest = memoryview(data)
+    write_raw(fd, defused(text) if os.isatty(fd) else text)
+
+
+def write_raw(fd: int, text: str) -> None:
+    """For text whose escape sequences are our own."""
+    encoding = locale.getpreferredencoding(False) if os.isatty(fd) else "utf-8"
+    rest = memoryview(text.encode(encoding, "backslashreplace"))
     while rest:
         try:
             rest = rest[os.write(fd, rest) :]
@@ -57,3 +60,15 @@ def print_table(head: tuple[str, ...], rows: list[tuple[object, ...]]) -> None:
     cells = [head, *(tuple(map(str, row)) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     print_line("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def some_of(names: Sequence[str], most: int) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(int(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{whole:02}s" if minutes else f"{max(seconds, 0):.1f}s"

@@ -1,104 +1,252 @@
-"""`run`."""
+"""`run`. Prompts are a plan of parallel steps, so both take one path."""
 
+import json
+import os
+import shlex
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
+import attrs
 import click
-import trio
+from click.core import ParameterSource
 
 from ..client import Client
-from ..link.calls import new_id
-from ..protocol.errors import CompassError
+from ..protocol.plans import PlanInfo, PlanOptions
 from ..runner.options import RunnerOptions
-from . import equipment, options, rendering, values
+from . import equipment, options, source, values
 from .failures import Failed, Interrupted
-from .output import STDERR, STDOUT, Console
+from .following import attend
+from .output import STDERR, STDOUT, Console, print_line, write
+from .plan_file import Work, preview, read_work
 from .signals import Signals, run_command
+from .summary import Outcome
+from .target import Target
+from .views import Lines, Outputs, View
+
+# What only a runner of our own can be told.
+_RUNNER_SIDE = ("in_place", "copy", "setup", "engine", "stop_grace")
 
 
 @click.command()
+@click.argument("path", type=click.Path(path_type=Path), required=False, metavar="[PLAN.md]")
 @click.option(
     "-p",
     "--prompt",
     "prompts",
     type=values.text,
     multiple=True,
-    required=True,
     metavar="TEXT",
-    help="A prompt. Repeatable.",
+    help="A prompt, instead of a plan. Several run at the same time.",
 )
 @click.option(
-    "--agent", type=values.name, required=True, help="Who runs them; `shell` for commands."
+    "--agent",
+    type=values.name,
+    metavar="NAME",
+    help="Who runs the prompts, and the steps that name nobody; `shell` for commands.",
 )
 @click.option(
     "--max-parallel",
-    type=click.IntRange(min=1),
+    type=click.IntRange(1, 1_000_000),
     default=4,
     show_default=True,
     metavar="N",
-    help="How many run at once.",
+    help="How many steps run at once.",
+)
+@click.option("--dry-run", is_flag=True, help="Print the steps and their order, and run nothing.")
+@click.option(
+    "--continue",
+    "continued",
+    is_flag=True,
+    help="Go on with this plan's last run, without repeating its finished steps.",
+)
+@click.option("--in-place", is_flag=True, help="Work in this folder itself, and not in clones.")
+@click.option(
+    "--copy",
+    type=values.filled,
+    multiple=True,
+    metavar="PATH",
+    help="An untracked file or folder for each clone. It is never committed. Repeatable.",
+)
+@click.option(
+    "--deadline",
+    type=values.positive_seconds,
+    metavar="TIME",
+    help="How long the whole plan may take, such as 90s or 2h.",
+)
+@click.option(
+    "--spend-cap",
+    type=values.amount,
+    metavar="COST",
+    help="Begin no more steps once agents have reported this much cost.",
+)
+@click.option(
+    "--stall-timeout",
+    type=values.positive_seconds,
+    default="5m",
+    show_default=True,
+    metavar="TIME",
+    help="How long an agent may be silent.",
 )
 @options.env
-@options.state_dir
 @options.runner
-@options.verbose
+@options.as_json
+@click.option("--detach", is_flag=True, help="Leave the plan with a server, and print its id.")
+@click.option(
+    "--repo", type=values.filled, metavar="URL", help="What a server's runners clone and land in."
+)
+@options.target
 def run(
+    target: Target,
+    path: Path | None,
     prompts: tuple[str, ...],
-    agent: str,
+    agent: str | None,
     max_parallel: int,
+    dry_run: bool,
+    continued: bool,
+    in_place: bool,
+    copy: tuple[str, ...],
+    deadline: float | None,
+    spend_cap: float | None,
+    stall_timeout: float,
     env: dict[str, str],
-    state_dir: Path,
     engine: str,
     setup: str | None,
     stop_grace: float,
+    as_json: bool,
+    detach: bool,
+    repo: str | None,
 ) -> None:
-    """Run each prompt at the same time, in its own container, and show the output live."""
-    from ..local import open_local
+    """Run the steps of PLAN.md, or each prompt, and wait. Exits 0 only if all are done.
 
+    In a git repository each step gets a clone, and its checked work lands on a branch under
+    compass/. Your checkout is never written to. Elsewhere, steps work in the folder itself.
+
+    With no --server, it starts a server and a runner of its own. Ctrl-C cancels the plan, and a
+    second stops at once.
+
+    \b
+    Examples:
+      compass-runner run plan.md
+      compass-runner run --agent shell -p 'make test' -p 'make lint'
+    """
+    remote = detach or target.url is not None
+    _check_usage(click.get_current_context(), remote)
     agents = equipment.agents()
-    if agent not in agents:
+    if agent is not None and not remote and agent not in agents:
         raise click.BadParameter(f"choose from {', '.join(agents)}", param_hint="--agent")
-    console, failed, names = Console(), [], set()
+    work = read_work(path, prompts, agent, None if remote else agents.keys())
+    if dry_run:
+        write(STDOUT, preview(work.plan, as_json=as_json))
+        return
+    if detach:
+        target.require_lasting_server()
+    place = (
+        source.on_a_server(path, repo)
+        if remote
+        else source.here(path, in_place=in_place, copy=copy)
+    )
+    origin = place.origin(path) if path else None
 
-    async def one(client: Client, slots: trio.CapacityLimiter, number: int, text: str) -> None:
-        name = f"run-{new_id()[:12]}"
-        label = f"[{number}] " if len(prompts) > 1 else ""
-        lines = {fd: rendering.LabelledLines(label) for fd in (STDOUT, STDERR)}
-        async with slots:
-            names.add(name)
-            try:
-                await client.provision(name)
-                session = await client.start(name, agent=agent, env=env)
-                turn = await client.prompt(session, text)
-                async for entry in client.transcript(session, follow=True, turn=turn):
-                    fd, output = rendering.output_of(entry)
-                    await console.write(fd, lines[fd].feed(output) if label else output)
-                for fd, rest in lines.items():
-                    await console.write(fd, rest.finish())
-                if not (end := await client.wait(session, turn)).ok:
-                    failed.append(f"prompt {number}: {rendering.ending(end)}")
-            except CompassError as error:
-                failed.append(f"prompt {number}: {error.message}")
-            await client.remove(name)
-            names.remove(name)
+    async def submit(client: Client) -> PlanInfo:
+        return await client.submit_plan(
+            work.name,
+            markdown=work.markdown,
+            prompts=work.prompts,
+            origin=origin,
+            continued=continued,
+            options=PlanOptions(
+                agent=agent,
+                env=env,
+                workspace=place.workspace,
+                max_parallel=max_parallel,
+                stall_timeout=stall_timeout,
+                deadline=deadline,
+                spend_cap=spend_cap,
+            ),
+        )
+
+    if detach:
+        info = target.ask(submit)
+        print_line(json.dumps({"plan": attrs.asdict(info)}) if as_json else info.plan_id)
+        return
+
+    @asynccontextmanager
+    async def open_our_own() -> AsyncIterator[Client]:
+        from ..local import open_local
+
+        async with open_local(
+            target.state_dir,
+            RunnerOptions(setup=setup, stop_grace=stop_grace, source=place.folder),
+            equipment.engine_factory(engine),
+            agents,
+            max_parallel=max_parallel,
+            origin=origin if continued else None,
+        ) as local:
+            yield local.client
 
     async def command(signals: Signals) -> None:
-        settings = RunnerOptions(setup=setup, stop_grace=stop_grace)
-        async with open_local(
-            state_dir, settings, equipment.engine_factory(engine), agents
-        ) as local:
-            slots = trio.CapacityLimiter(max_parallel)
-            with signals.until_first():
-                async with trio.open_nursery() as nursery:
-                    for number, text in enumerate(prompts, 1):
-                        nursery.start_soon(one, local.client, slots, number, text)
-            async with trio.open_nursery() as nursery:
-                for name in names:
-                    nursery.start_soon(partial(local.client.remove, name, force=True))
+        console = Console()
+        async with target.open() if remote else open_our_own() as client:
+            view = _choose_view(work, console, as_json)
+            plan_id = await attend(client, partial(submit, client), view, signals)
+            outcome = await Outcome.read(client, plan_id)
+        if as_json:
+            await console.write(STDOUT, outcome.as_json())
+        elif path is None:
+            await console.write(STDERR, outcome.in_brief())
+        else:
+            await console.write(STDOUT, outcome.in_full() + _how_to_continue(outcome, path))
+        if outcome.info.state == "done":
+            return
         if signals.first is not None:
             raise Interrupted
-        if failed:
-            raise Failed("; ".join(failed))
+        raise Failed(outcome.prompt_failures() if path is None else _verdict(outcome.info))
 
     equipment.raise_open_files_limit()
     run_command(command)
+
+
+def _check_usage(ctx: click.Context, remote: bool) -> None:
+    given = ctx.params
+    if (given["path"] is None) == (not given["prompts"]):
+        ctx.fail("give either a plan file or -p TEXT")
+    if given["prompts"] and given["agent"] is None:
+        ctx.fail("say who runs the prompts with --agent; `--agent shell` runs them as commands")
+    if given["prompts"] and given["continued"]:
+        ctx.fail("--continue needs a plan file; prompts are simply run again")
+    if given["repo"] and not remote:
+        ctx.fail("--repo goes with --server or --detach; without them, run in the repository")
+    for name in _RUNNER_SIDE if remote else ():
+        if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            fix = "use --repo" if name in ("in_place", "copy") else "give it to `connect`"
+            ctx.fail(
+                f"--{name.replace('_', '-')} is for a runner that `run` starts itself;"
+                f" with a server, {fix}"
+            )
+
+
+def _choose_view(work: Work, console: Console, as_json: bool) -> View:
+    if work.prompts:
+        return Outputs(
+            console, labelled=len(work.prompts) > 1, stdout=STDERR if as_json else STDOUT
+        )
+    # If stdout is a pipe, a pager may be drawing on the same terminal.
+    if os.isatty(STDOUT) and os.isatty(STDERR) and os.environ.get("TERM", "dumb") != "dumb":
+        from .live import LiveView
+
+        return LiveView()
+    return Lines(console)
+
+
+def _how_to_continue(outcome: Outcome, path: Path) -> str:
+    if outcome.info.state == "done":
+        return ""
+    # Our own arguments are not repeated, since --env may hold a secret.
+    typed = f"./{path}" if str(path).startswith("-") else str(path)
+    return f"Continue, with the same options: compass-runner run --continue {shlex.quote(typed)}\n"
+
+
+def _verdict(info: PlanInfo) -> str:
+    return "the plan failed" if info.state == "failed" else f"the plan was {info.state}"

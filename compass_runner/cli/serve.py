@@ -19,10 +19,17 @@ from .signals import Signals, run_service
     metavar="HOST:PORT",
     help="Where to listen. Port 0 takes any free one.",
 )
+@options.setting(
+    "--max-parallel",
+    type=click.IntRange(1, 1_000_000),
+    default=16,
+    metavar="N",
+    help="How many steps run at once, across all plans.",
+)
 @options.state_dir
 @options.db
 @options.verbose
-def serve(listen: tuple[str, int], state_dir: Path, db: str | None) -> None:
+def serve(listen: tuple[str, int], max_parallel: int, state_dir: Path, db: str | None) -> None:
     """Be the server, until a signal ends it. Prints its URL when it is ready.
 
     It speaks plain ws://, so put a TLS proxy in front of it for other machines. Its first start
@@ -37,7 +44,9 @@ def serve(listen: tuple[str, int], state_dir: Path, db: str | None) -> None:
     host, port = listen
 
     async def service(signals: Signals) -> None:
-        settings = ServerOptions(state_dir=state_dir, host=host, port=port, db=db)
+        settings = ServerOptions(
+            state_dir=state_dir, host=host, port=port, db=db, max_parallel=max_parallel
+        )
         async with host_server(settings) as hosted:
             with signals.until_first():
                 await Console().write(STDOUT, f"{hosted.url}\n")

@@ -10,7 +10,7 @@ from attrs import field, frozen
 
 from ..client import Client, open_client
 from ..link import discovery
-from .failures import Failed
+from .failures import Failed, Refused
 from .signals import Signals, run_command
 
 T = TypeVar("T")
@@ -45,6 +45,16 @@ class Target:
             open_client(hosted.url, self.token or hosted.doors.invite(Identity())) as client,
         ):
             yield client
+
+    def require_lasting_server(self) -> None:
+        """The server of a `run` ends with it, and would take a plan left there along."""
+        if self.url is None:
+            discovery.running_servers(self.state_dir)  # It clears away the dead ones' files.
+            if not any(self.state_dir.glob("servers/0-*.json")):
+                raise Refused(
+                    f"--detach needs a server, and none is running in {self.state_dir};"
+                    " start `compass-runner serve` and `connect`, or pass --server URL"
+                )
 
     def require_history(self) -> None:
         """For commands that add nothing: a mistyped folder is not to be made and found empty."""

@@ -81,6 +81,12 @@ def age(value: str) -> float:
     return total
 
 
+def amount(value: str) -> float:
+    if not re.fullmatch(r"\d{0,12}\.?\d{1,12}", value) or not float(value):
+        raise click.BadParameter(f"{value!r} is not a number above 0, such as 5 or 0.25")
+    return float(value)
+
+
 def address(value: str) -> tuple[str, int]:
     found = re.fullmatch(r"(?:\[([^\]]+)\]:|([^:\[\]]*):)?(\d{1,5})", value)
     if not found or int(found[3]) > 65535:

@@ -33,9 +33,11 @@ def here(capfd, tmp_path):
     """Runs the program in this process, where that shows as much and saves starting one."""
     from compass_runner.cli import main
 
-    def call(*args, code=0):
+    def call(*args, code=0, cwd="."):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit:
             patch.setenv("COMPASS_STATE_DIR", str(tmp_path / "state"))
+            patch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+            patch.chdir(tmp_path / cwd)
             main([str(arg) for arg in args])
         printed = capfd.readouterr()
         assert exit.value.code == code, printed.err

@@ -6,17 +6,21 @@ import signal
 import pytest
 
 from ..processes import PATIENCE, is_running, until
+from .repos import make_repository
 from .support import meet, wait_for
 
 RUN = ("run", "--agent", "shell")
 
 
-def test_prompts_run_at_the_same_time_in_containers_of_their_own(processes, tmp_path):
+def test_prompts_run_at_the_same_time_in_clones_of_their_own(processes, tmp_path):
+    make_repository(processes.cwd)
     a, b = tmp_path / "a", tmp_path / "b"
     done = processes.run(
-        *RUN, "-p", f"touch one; {meet(a, b)}; ls", "-p", f"touch two; {meet(b, a)}; ls"
+        *RUN,
+        *("-p", f"touch one.x; {meet(a, b)}; ls *.x; rm one.x"),
+        *("-p", f"touch two.x; {meet(b, a)}; ls *.x; rm two.x"),
     )
-    assert sorted(done.stdout.splitlines()) == ["[1] one", "[2] two"]
+    assert sorted(done.stdout.splitlines()) == ["[1] one.x", "[2] two.x"]
     assert done.stderr == ""
 
 

@@ -88,3 +88,13 @@ def test_a_taken_port_and_a_taken_runner_id_are_named(site):
     address = site.url.removeprefix("ws://")
     assert "--listen" in site.run("serve", "--listen", address, code=1).stderr
     assert "locked by another runner" in site.run("connect", code=1).stderr
+
+
+@pytest.mark.slow
+def test_a_runner_follows_its_folders_server_to_another_port(processes):
+    first = processes.serve()
+    runner = processes.connect()
+    until(lambda: "enrolled" in runner.errors)
+    assert processes.serve().url != first.url
+    first.end()
+    until(lambda: runner.errors.count("enrolled") == 2)

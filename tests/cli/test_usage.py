@@ -24,8 +24,7 @@ def test_every_command_has_help_with_an_example(here, command):
     shown = here(*command.split(), "--help").out
     assert shown.startswith(f"Usage: compass-runner {command} ")
     assert re.search(rf"(?m)^  {command.split()[0]} +\w", here("--help").out)
-    if command != "run":
-        assert re.search(rf"(?s)Examples?:.*compass-runner {command}", shown)
+    assert re.search(rf"(?s)Examples?:.*compass-runner {command}", shown)
 
 
 def test_the_main_help_imports_nothing_heavy(processes):
@@ -39,7 +38,9 @@ def test_the_main_help_imports_nothing_heavy(processes):
     ("line", "said"),
     [
         ("statsu", "Did you mean 'status'?"),
+        ("run", "a plan file or -p"),
         ("run -p true", "--agent"),
+        ("run --agent shell -p true --continue", "needs a plan file"),
         ("run --agent nope -p true", "shell"),
         ("run --agent shell -p '\udcff'", "not valid UTF-8"),
         ("run --agent shell -p true --max-parallel 0", "--max-parallel"),
@@ -70,7 +71,9 @@ def test_bad_input_is_named_and_nothing_is_made(here, tmp_path, monkeypatch, lin
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("line", ["status", "logs s1", "status --state-dir ~no-such-user/state"])
+@pytest.mark.parametrize(
+    "line", ["status", "plan list", "logs s1", "status --state-dir ~no-such-user/state"]
+)
 def test_reading_a_mistyped_state_folder_does_not_make_it(here, tmp_path, monkeypatch, line):
     monkeypatch.chdir(tmp_path)
     assert "nothing has run in" in here(*line.split(), code=1).err

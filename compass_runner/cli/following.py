@@ -1,0 +1,69 @@
+"""Runs a plan to its end, and feeds a view with its events and its turns' output."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from .._nursery import open_service_nursery
+from ..client import Client
+from ..protocol.plans import PlanInfo
+from .signals import Signals
+from .views import View
+
+
+async def attend(
+    client: Client, submit: Callable[[], Awaitable[PlanInfo]], view: View, signals: Signals
+) -> str:
+    """Return the plan's id once it has stopped. A signal, or a reader that leaves, cancels it."""
+    submitted, shown = trio.Event(), trio.Event()
+    plan_id = ""
+    broken: OSError | None = None
+
+    # A task of its own: a signal must neither lose the id of a plan that is on its way to the
+    # server, nor stop the view while the plan winds down.
+    async def show() -> None:
+        nonlocal plan_id, broken
+        info = await submit()
+        plan_id = info.plan_id
+        submitted.set()
+        try:
+            async with view.showing(client, info):
+                await _follow(client, info, view)
+        except* OSError as errors:
+            broken = _first(errors)
+        shown.set()
+
+    async with open_service_nursery() as nursery:
+        nursery.start_soon(show)
+        with signals.until_first():
+            await shown.wait()
+        if broken or not shown.is_set():
+            await submitted.wait()
+            if (await client.list_plans(plan_id))[0].state == "running":
+                await client.cancel_plan(plan_id)
+                view.cancelling()
+            await shown.wait()
+    if broken:
+        async for _ in client.plan_events(plan_id, follow=True):
+            pass
+        raise broken
+    return plan_id
+
+
+def _first(errors: OSError | ExceptionGroup[OSError]) -> OSError:
+    return errors if isinstance(errors, OSError) else _first(errors.exceptions[0])
+
+
+async def _follow(client: Client, info: PlanInfo, view: View) -> None:
+    # A turn is announced again when another worker takes its step over.
+    followed: set[tuple[str, str]] = set()
+    async with trio.open_nursery() as nursery:
+        async for event in client.plan_events(
+            info.plan_id, after=info.first_event - 1, follow=True
+        ):
+            await view.event(event)
+            if event.step and event.session_id and event.turn_id:
+                turn = (event.session_id, event.turn_id)
+                if turn not in followed:
+                    followed.add(turn)
+                    nursery.start_soon(view.turn, client, event.step, *turn)

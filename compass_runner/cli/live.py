@@ -1,0 +1,204 @@
+"""The live view of a plan on a terminal. Tasks keep the rows, and a thread draws a copy of some."""
+
+import io
+import itertools
+import logging
+import re
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+
+import rich.console
+import trio
+from attrs import evolve, frozen
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from .._nursery import open_service_nursery
+from ..client import Client
+from ..protocol.errors import CompassError
+from ..protocol.plans import PlanEvent, PlanInfo
+from . import rendering
+from .log import diverted
+from .output import STDERR, defused, duration, write_raw
+from .views import NOTICES, View, describe
+
+log = logging.getLogger(__name__)
+
+_FRAME = 0.2  # Seconds.
+_LAST_DRAW = 2
+_TAIL = 1000  # Characters.
+_STYLES = {
+    "running": "cyan",
+    "checking": "cyan",
+    "retrying": "yellow",
+    "failed": "red",
+    "done": "green",
+    "cancelled": "yellow",
+    "skipped": "yellow",
+    "waiting": "dim",
+}
+_ENDS = ("done", "failed", "skipped", "cancelled")
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+@frozen
+class Row:
+    step: str
+    state: str
+    # On our monotonic clock, since the server's may differ.
+    began: float | None = None
+    took: float | None = None
+    said: str = ""
+
+
+class Board:
+    """Every step's row, kept so that a frame costs the same however many steps there are."""
+
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
+        self.rows: dict[str, Row] = {}
+        self._by_state: dict[str, dict[str, None]] = {state: {} for state in _STYLES}
+        for row in rows:
+            self.put(row)
+
+    def put(self, row: Row) -> None:
+        old = self.rows.get(row.step)
+        if old is not None and old.state != row.state:
+            del self._by_state[old.state][row.step]
+        self._by_state[row.state][row.step] = None
+        self.rows[row.step] = row
+
+    def counts(self) -> Counter[str]:
+        return +Counter({state: len(steps) for state, steps in self._by_state.items()})
+
+    def pick(self, room: int) -> list[Row]:
+        """All in the plan's order if they fit; or else the busy, the failed and the latest."""
+        if len(self.rows) <= room:
+            return list(self.rows.values())
+        ranked = (
+            self.rows[step]
+            for state, steps in self._by_state.items()
+            for step in (reversed(steps) if state in _ENDS else steps)
+        )
+        return list(itertools.islice(ranked, room))
+
+
+def draw(title: str, counts: Counter[str], rows: list[Row], width: int) -> rich.console.Group:
+    """Users' text goes in only as `Text`, in which rich looks for no markup."""
+    names = [_plain(row.step) for row in rows]
+    table = Table(
+        Column(width=min(max((n.cell_len for n in names), default=1), width // 3), no_wrap=True),
+        Column(width=max(map(len, _STYLES)), no_wrap=True),
+        Column(width=6, justify="right", no_wrap=True),
+        Column(ratio=1, style="dim", no_wrap=True),
+        box=None,
+        show_header=False,
+        expand=True,
+    )
+    now = time.monotonic()
+    for name, row in zip(names, rows, strict=True):
+        took = row.took if row.began is None else now - row.began
+        shown = "" if took is None else duration(took)
+        table.add_row(name, Text(row.state, _STYLES[row.state]), Text(shown), _plain(row.said))
+    tally = ", ".join(f"{count} {state}" for state, count in counts.items())
+    hidden = counts.total() - len(rows)
+    more = [Text(f" and {hidden} more", "dim")] if hidden else []
+    return rich.console.Group(_plain(f"{title}  {tally}", "bold"), table, *more)
+
+
+def _plain(text: str, style: str = "") -> Text:
+    last = "".join(_COLOURS.sub("", text).rstrip().splitlines()[-1:])
+    return Text(defused(last).replace("\t", " "), style, no_wrap=True, overflow="ellipsis")
+
+
+class _Terminal(io.TextIOBase):
+    def write(self, text: str) -> int:
+        write_raw(STDERR, text)
+        return len(text)
+
+    def isatty(self) -> bool:
+        return True
+
+
+class LiveView(View):
+    def __init__(self) -> None:
+        self._board = Board()
+        self._following: dict[str, trio.CancelScope] = {}
+
+    @asynccontextmanager
+    async def showing(self, client: Client, info: PlanInfo) -> AsyncIterator[None]:
+        for step in await client.plan_steps(info.plan_id):
+            # Events bring every other state, from the start of this run.
+            state = "done" if step.state == "done" else "waiting"
+            self._board.put(Row(step.id, state, said=step.title))
+        console = rich.console.Console(file=_Terminal())  # type: ignore[arg-type]
+        live = Live(
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+        def frame(title: str, counts: Counter[str], rows: list[Row]) -> None:
+            live.update(draw(title, counts, rows, console.width), refresh=True)
+
+        async def animate() -> None:
+            began = time.monotonic()
+            while True:
+                title = f"{info.name}  {duration(time.monotonic() - began)}"
+                rows = self._board.pick(max(1, console.height - 3))
+                await trio.to_thread.run_sync(
+                    frame, title, self._board.counts(), rows, abandon_on_cancel=True
+                )
+                await trio.sleep(_FRAME)
+
+        try:
+            await trio.to_thread.run_sync(live.start, abandon_on_cancel=True)
+            with diverted(lambda line: console.print(Text(defused(line.removesuffix("\n"))))):
+                async with open_service_nursery() as nursery:
+                    nursery.start_soon(animate)
+                    yield
+        finally:
+            # This gives the terminal its cursor back, unless the terminal has gone.
+            with trio.move_on_after(_LAST_DRAW, shield=True), suppress(OSError):
+                await trio.to_thread.run_sync(live.stop, abandon_on_cancel=True)
+
+    async def event(self, event: PlanEvent) -> None:
+        if event.kind in NOTICES and event.kind != "step.waiting":
+            log.warning("%s", describe(event))
+        if event.kind == "plan.ended":
+            for step in list(self._following):
+                self._stop_following(step)
+        if (row := self._board.rows.get(event.step or "")) is None:
+            return
+        what, now = event.kind.removeprefix("step."), time.monotonic()
+        if what in ("started", "working", "checking"):
+            state = "checking" if what == "checking" else "running"
+            row = evolve(row, state=state, began=row.began or now)
+        elif what == "waiting":
+            row = evolve(row, said=event.message or "")
+        elif what in (*_ENDS, "retrying"):
+            took = None if row.began is None else now - row.began
+            said = " ".join((event.message or "").split()) or row.said
+            row = Row(row.step, what, took=took, said=said)
+            self._stop_following(row.step)
+        self._board.put(row)
+
+    async def turn(self, client: Client, step: str, session: str, turn: str) -> None:
+        if self._board.rows[step].began is None:  # It was over before this task began.
+            return
+        self._stop_following(step)
+        tail = ""
+        # The last line is a nicety, and no reason to stop watching the plan.
+        with trio.CancelScope() as self._following[step], suppress(CompassError):
+            async for entry in client.transcript(session, follow=True, turn=turn):
+                tail = (tail + rendering.output_of(entry)[1])[-_TAIL:]
+                if tail.strip():
+                    self._board.put(evolve(self._board.rows[step], said=tail))
+
+    def _stop_following(self, step: str) -> None:
+        if scope := self._following.pop(step, None):
+            scope.cancel()

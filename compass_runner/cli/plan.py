@@ -1,0 +1,167 @@
+"""`plan`."""
+
+import json
+import time
+
+import attrs
+import click
+
+from ..client import Client
+from ..protocol.plans import PlanInfo, StepInfo
+from . import options, values
+from .failures import Failed
+from .output import STDOUT, duration, print_line, print_table, write
+from .summary import Outcome, verdict
+from .target import Target
+
+_plan_id = click.argument("plan_id", type=values.name, required=False, metavar="[ID]")
+
+
+async def _find(client: Client, plan_id: str | None) -> PlanInfo:
+    if not (found := await client.list_plans(plan_id)):
+        raise Failed("there are no plans yet; start one with `compass-runner run PLAN.md`")
+    return found[-1]
+
+
+@click.group()
+def plan() -> None:
+    """List, show and cancel plans, or kill a step.
+
+    \b
+    Example:
+      compass-runner plan show
+    """
+
+
+@plan.command("list")
+@options.as_json
+@options.target_or_folder
+def list_(target: Target, as_json: bool) -> None:
+    """List the newest hundred plans, oldest first. Needs no running server.
+
+    \b
+    Example:
+      compass-runner plan list
+    """
+    target.require_history()
+    found = target.ask(lambda client: client.list_plans(), embed=True)
+    if as_json:
+        print_line(json.dumps([attrs.asdict(each) for each in found]))
+        return
+    print_table(
+        ("ID", "NAME", "STATE", "DONE", "BRANCH", "CREATED"),
+        [
+            (
+                each.plan_id,
+                each.name,
+                each.state,
+                f"{each.steps.get('done', 0)}/{sum(each.steps.values())}",
+                each.branch or "-",
+                time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(each.created_at)),
+            )
+            for each in found
+        ],
+    )
+
+
+@plan.command()
+@_plan_id
+@options.as_json
+@options.target_or_folder
+def show(target: Target, plan_id: str | None, as_json: bool) -> None:
+    """Show the steps and the summary of a plan, by default the newest. Needs no running server.
+
+    \b
+    Example:
+      compass-runner plan show --json
+    """
+
+    async def read(client: Client) -> Outcome:
+        return await Outcome.read(client, (await _find(client, plan_id)).plan_id)
+
+    target.require_history()
+    outcome = target.ask(read, embed=True)
+    if as_json:
+        write(STDOUT, outcome.as_json())
+        return
+    print_table(
+        ("STEP", "STATE", "ATTEMPTS", "TIME", "SESSION", "TITLE"),
+        [
+            (s.id, verdict(s), s.attempts, _took(s), s.session_id or "-", s.title)
+            for s in outcome.steps
+        ],
+    )
+    write(STDOUT, "\n" + outcome.in_full())
+
+
+def _took(step: StepInfo) -> str:
+    end = time.time() if step.state == "running" else step.ended_at
+    return "-" if step.started_at is None or end is None else duration(end - step.started_at)
+
+
+@plan.command()
+@_plan_id
+@options.as_json
+@options.target
+def cancel(target: Target, plan_id: str | None, as_json: bool) -> None:
+    """Have a plan, by default the newest, begin no more steps and stop those that run.
+
+    \b
+    Example:
+      compass-runner plan cancel
+    """
+
+    async def request(client: Client) -> PlanInfo:
+        info = await _find(client, plan_id)
+        if info.state != "running":
+            raise Failed(f"plan {info.plan_id} is not running but {info.state}; see `plan list`")
+        await client.cancel_plan(info.plan_id)
+        return info
+
+    info = target.ask(request)
+    said = f"cancelling {info.name} ({info.plan_id})"
+    print_line(json.dumps({"plan_id": info.plan_id}) if as_json else said)
+
+
+@plan.command()
+@click.argument("step", type=values.text)
+@click.option(
+    "--plan",
+    "plan_id",
+    type=values.name,
+    metavar="ID",
+    help="By default, the plan in which STEP is running.",
+)
+@options.as_json
+@options.target
+def kill(target: Target, step: str, plan_id: str | None, as_json: bool) -> None:
+    """Stop the running STEP. It fails and is not tried again; the rest of its plan goes on.
+
+    \b
+    Example:
+      compass-runner plan kill build-the-wheel
+    """
+
+    async def request(client: Client) -> str:
+        chosen = plan_id or await _plan_running(client, step)
+        await client.kill_step(chosen, step)
+        return chosen
+
+    chosen = target.ask(request)
+    said = f"killing {step} in plan {chosen}"
+    print_line(json.dumps({"plan_id": chosen, "step": step}) if as_json else said)
+
+
+async def _plan_running(client: Client, step: str) -> str:
+    found = [
+        info.plan_id
+        for info in await client.list_plans()
+        if info.state == "running"
+        for each in await client.plan_steps(info.plan_id)
+        if (each.id, each.state) == (step, "running")
+    ]
+    if not found:
+        raise Failed(f"no step {step!r} is running; `compass-runner plan show` lists the steps")
+    if len(found) > 1:
+        raise click.UsageError(f"{step!r} is running in {', '.join(found)}; choose with --plan")
+    return found[0]

@@ -1,0 +1,106 @@
+"""What became of a plan, for people and as JSON."""
+
+import json
+import os
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+
+import attrs
+from attrs import frozen
+
+from ..client import Client
+from ..protocol.plans import PlanInfo, StepInfo
+from .output import some_of
+
+_MOST_NAMES, _MOST_FAILURES, _LAST_LINES, _LONGEST_LINE = 12, 20, 15, 400
+
+
+@frozen
+class Outcome:
+    info: PlanInfo
+    steps: list[StepInfo]
+
+    @classmethod
+    async def read(cls, client: Client, plan_id: str) -> "Outcome":
+        [info] = await client.list_plans(plan_id)
+        return cls(info, await client.plan_steps(plan_id))
+
+    def as_json(self) -> str:
+        steps = [attrs.asdict(step) for step in self.steps]
+        return json.dumps({"plan": attrs.asdict(self.info), "steps": steps}) + "\n"
+
+    def in_full(self) -> str:
+        info = self.info
+        reason = f" ({info.reason})" if info.reason and info.reason != info.state else ""
+        lines = [f"Plan {info.name} ({info.plan_id}): {info.state}{reason}"]
+        groups: dict[str, list[str]] = {}
+        for step in self.steps:
+            groups.setdefault(verdict(step), []).append(step.id)
+        width = max(map(len, groups), default=0)
+        for name, ids in sorted(groups.items(), key=lambda group: not group[0].startswith("done")):
+            lines.append(f"  {name:{width}}  {len(ids)}: {some_of(ids, _MOST_NAMES)}")
+        troubled = [step for step in self.steps if step.state == "failed" or any(self._kept(step))]
+        for step in troubled[:_MOST_FAILURES]:
+            lines += ["", *self._trouble(step)]
+        if (rest := len(troubled) - _MOST_FAILURES) > 0:
+            lines += ["", f"For {rest} more: compass-runner plan show --json {info.plan_id}"]
+        if closing := list(self._closing()):
+            lines += ["", *closing]
+        return "".join(f"{line}\n" for line in lines)
+
+    def in_brief(self) -> str:
+        """For prompts, whose output has been seen. It is empty if they left nothing."""
+        kept = [f"prompt {step.id}: {line}" for step in self.steps for line in self._kept(step)]
+        return "".join(f"{line}\n" for line in (*kept, *self._closing()))
+
+    def prompt_failures(self) -> str:
+        failures = [
+            f"prompt {step.id}: {(step.result and step.result.message) or step.state}"
+            for step in self.steps
+            if step.state != "done"
+        ]
+        return "; ".join(filter(None, [self.info.reason, *failures]))
+
+    def _trouble(self, step: StepInfo) -> Iterator[str]:
+        tries = f" after {step.attempts} attempts" if step.attempts > 1 else ""
+        why = f": {step.result.message}" if step.result and step.result.message else ""
+        yield f"{step.id} {step.state}{tries}{why}"
+        for line in (step.result.output if step.result else "").splitlines()[-_LAST_LINES:]:
+            yield f"  | {line[-_LONGEST_LINE:]}"
+        if step.session_id:
+            yield f"  transcript: compass-runner logs {step.session_id}"
+        yield from (f"  {line}" for line in self._kept(step))
+
+    def _kept(self, step: StepInfo) -> Iterator[str]:
+        if step.result and (branch := step.result.kept_branch):
+            yield f"its work is kept on {branch}: {self._review(branch)}"
+        if step.result and step.result.kept_container:
+            yield f"its work is kept in the container {step.result.kept_container}"
+
+    def _closing(self) -> Iterator[str]:
+        results = {step.id: step.result for step in self.steps if step.result}
+        denied = Counter(f"{id_}: {what}" for id_, got in results.items() for what in got.denied)
+        if denied:
+            yield f"Denied: {some_of(list(denied), _MOST_NAMES)}"
+        if self.info.spent:
+            yield f"Spent: {self.info.spent:.4f}".rstrip("0").rstrip(".")
+        if self.info.branch and any(result.commit for result in results.values()):
+            yield f"Review: {self._review(self.info.branch)}"
+
+    def _review(self, branch: str) -> str:
+        repository, start = self.info.repository or ".", (self.info.start or "HEAD")[:12]
+        if not os.path.isdir(repository):
+            fetch = shlex.join(["git", "fetch", repository, branch])
+            return f"{fetch} && git log -p {start}..FETCH_HEAD"
+        where = [] if os.path.samefile(repository, ".") else ["-C", repository]
+        return shlex.join(["git", *where, "log", "-p", f"{start}..{branch}"])
+
+
+def verdict(step: StepInfo) -> str:
+    if step.state != "done":
+        return step.state
+    if step.result is None:
+        return "done, ticked"
+    notes = {"unchecked": not step.result.checked, "no changes": step.result.changed is False}
+    return ", ".join(["done", *(note for note, holds in notes.items() if holds)])

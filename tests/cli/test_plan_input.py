@@ -1,0 +1,64 @@
+"""What `run` settles before anything starts."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+
+from compass_runner.cli.source import branch_for
+
+from .repos import git, make_repository, step, write_plan
+
+
+def test_a_dry_run_shows_the_order_and_who_runs_each_step(here, tmp_path):
+    write_plan(tmp_path, "# A\n", step("a", "touch a"), "# B\n- Write it up\n  id: b\n")
+    line = ("run", "plan.md", "--dry-run", "--detach", "--agent", "writer")
+    first, second = here(*line).out.split("b: Write it up\n")
+    assert "run      touch a\n" in first
+    assert "after    a\n  agent    writer\n" in second
+    assert [each["id"] for each in json.loads(here(*line, "--json").out)["steps"]] == ["a", "b"]
+    assert os.listdir(tmp_path) == ["plan.md"]
+
+
+@pytest.mark.parametrize(
+    ("plan", "flags", "said"),
+    [
+        ("- Think hard\n", "", "--agent"),
+        (step("a", "true", chek="true"), "", "chek"),
+        (step("a", "true", after="nope"), "", "nope"),
+        (step("a", "true"), "-p true", "either a plan file or -p"),
+        (step("a", "true"), "--copy missing", "missing does not exist"),
+        (step("a", "true"), "--copy ..", "must be a file or folder inside"),
+        (step("a", "true"), "--copy .git/config", "not git's own"),
+        (step("a", "true"), "--spend-cap nan", "above 0"),
+        (step("a", "true"), "--repo .", "goes with --server"),
+        (step("a", "true"), "--detach", "compass-runner serve"),
+        (step("a", "true"), "--detach --setup true", "give it to `connect`"),
+        (step("a", "true"), "--detach --in-place", "use --repo"),
+    ],
+    ids=lambda value: value[:20].partition("\n")[0],
+)
+def test_bad_input_is_refused_before_anything_starts(here, tmp_path, plan, flags, said):
+    write_plan(make_repository(tmp_path / "repo"), plan)
+    assert said in here("run", "plan.md", *shlex.split(flags), code=2, cwd="repo").err
+    assert os.listdir(tmp_path) == ["repo"]
+
+
+def test_a_repository_with_no_commit_is_refused(here, tmp_path):
+    git(tmp_path, "init")
+    assert "has no commit" in here("run", "--agent", "shell", "-p", "true", code=2).err
+
+
+def test_a_missing_plan_may_be_a_prompt(here):
+    assert "use -p TEXT" in here("run", "fix the tests", code=2).err
+
+
+@pytest.mark.parametrize(
+    "stem", ["a b", "..x..y.", "x.lock", "x.lock.", "@{", "-", "план", "\udcff", "é" * 120, "~^:?*"]
+)
+def test_any_file_name_makes_a_branch_that_git_takes(tmp_path, stem):
+    branch = branch_for(Path(f"{stem}.md"))
+    assert git(tmp_path, "check-ref-format", "--branch", branch) == f"{branch}\n"
+    assert len(branch.encode()) < 150
