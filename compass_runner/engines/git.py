@@ -17,7 +17,7 @@ _GRACE = 2
 # Nothing is started on the side. Without gc, a commit needs no ref to keep it.
 QUIET = (
     f"-c core.hooksPath={os.devnull} -c core.fsmonitor= -c gc.auto=0 -c maintenance.auto=false "
-    "-c protocol.version=2 -c protocol.ext.allow=never"
+    "-c protocol.version=2 -c protocol.ext.allow=never -c push.pushOption="
 )
 _NO_PROMPTS = {
     "GIT_TERMINAL_PROMPT": "0",
@@ -28,7 +28,7 @@ _NO_PROMPTS = {
 }
 # Git's other variables, such as those set around a hook, would point it at another repository.
 _USERS_OWN = re.compile(r"(?!GIT_)|GIT_(SSH|SSL|HTTP|PROXY|ALLOW_PROTOCOL|EXEC_PATH|CONFIG_)")
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_CREDENTIALS = re.compile(r"(?<=://)\S*@")
 
 
 def hide_credentials(text: str) -> str:

@@ -133,6 +133,9 @@ class Mirror:
         git = evolve(self.git, env=env)
         return await git("commit-tree", "-p", parent, tree, stdin=message.encode())
 
+    async def differences(self, one: str, other: str) -> set[str]:
+        return set((await self.git.run("diff-tree", "-r", "-z", "--name-only", one, other)).fields)
+
     async def habits(self) -> Habits:
         git = Git(Path(self._location), as_user=True) if self._local else self._as_user
         wanted = r"^(user\.(name|email)|core\.excludesfile)$"
@@ -173,9 +176,10 @@ class Mirror:
                 for name in ("config", "HEAD", "shallow", "refs/fetched"):
                     await trio.Path(self.path, f"{name}.lock").unlink(missing_ok=True)
                 await self.git("init", "-q", "--bare", "--template=", object_format(commit))
-                self._ready = True
+            self._ready = False
             # The ref tells the next fetch what we have, and makes this one bring tags along.
             await self._as_user(*FETCH, "--", self._location, f"+{commit}:refs/fetched")
+            self._ready = True
         return commit
 
     def _checked_out(self, branch: str) -> CompassError:

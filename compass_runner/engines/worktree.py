@@ -6,11 +6,13 @@ its work tree. Even so `git add` would run `git status` in nested repositories, 
 which is why paths are handed to `update-index` one by one.
 """
 
+import os
 import re
 import shutil
 import stat
 from collections.abc import Iterable
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 import trio
@@ -33,11 +35,11 @@ class Worktree:
     """`folder` is ours alone. `copied` paths are neither read nor written."""
 
     def __init__(
-        self, mirror: Mirror, workspace: Path, folder: Path, copied: tuple[str, ...], habits: Habits
+        self, mirror: Mirror, workspace: Path, folder: Path, copied: Iterable[str], habits: Habits
     ) -> None:
         self._mirror = mirror
         self._workspace = workspace
-        self._copied = copied
+        self._copied = frozenset(copied)
         self._habits = habits
         # As of the first checkout. With its file times, untouched files need not be read again.
         self._first_index = folder / "index"
@@ -101,12 +103,14 @@ class Worktree:
         (self._scratch / "empty").mkdir(parents=True)
         copied = ("/" + re.sub(r"([\\*?\[ ])", r"\\\1", name) for name in self._copied)
         patterns = "".join(name.replace("\n", "?") + "\n" for name in copied)
-        (self._scratch / "exclude").write_text(self._habits.ignored + patterns, "utf-8")
+        (self._scratch / "exclude").write_bytes(
+            self._habits.ignored.encode() + os.fsencode(patterns)
+        )
         if self._first_index.exists():
             shutil.copy2(self._first_index, self._scratch / "index")
 
     def _is_copied(self, path: str) -> bool:
-        return any(path == name or path.startswith(f"{name}/") for name in self._copied)
+        return not self._copied.isdisjoint(accumulate(path.split("/"), "{}/{}".format))
 
     async def _scan(self) -> None:
         """Bring the index up to the workspace."""

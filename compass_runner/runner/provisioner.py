@@ -111,6 +111,7 @@ class Provisioner:
                     Code.FAILED_PRECONDITION,
                     f"the --setup command exited with status {code}: {output.strip()}",
                 )
+            await self._workspaces.note_set_up(container)
 
     async def _roll_back(self, container: Container) -> None:
         with trio.move_on_after(DESTROY_TIMEOUT, shield=True):

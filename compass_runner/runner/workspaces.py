@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import trio
 from attrs import asdict, define
@@ -45,10 +45,12 @@ class _Record:
     repository: str
     branch: str
     start: str | None
+    # Never committed, and never overwritten.
     copied: list[str]
     habits: dict[str, str]
-    # The commit that the workspace was filled from, and the tree it held at the first merge.
+    # The commit that the workspace was filled from, its tree after set-up, and at the first merge.
     base: str
+    set_up: str | None = None
     work: str | None = None
     # The last merge: its key, the tip it was made on (`None` with no branch yet), and its commit.
     key: str | None = None
@@ -96,6 +98,13 @@ class Workspaces:
         if source is not None and not wanted.in_place:
             await trio.to_thread.run_sync(copy_in, source, copied, container.workspace)
 
+    async def note_set_up(self, container: Container) -> None:
+        """What set-up has left is not work, unless it is changed afterwards."""
+        if container.name in self._clones:
+            record = await self._load(container)
+            record.set_up = await self._worktree(container, record).snapshot(record.base)
+            await self._save(container, record)
+
     async def forget(self, name: str) -> None:
         if name in self._clones:
             await trio.to_thread.run_sync(delete, self._place(name))
@@ -120,16 +129,16 @@ class Workspaces:
                 return await self._keep(container, record, command)
 
     async def _merge(self, container: Container, record: _Record, command: Merge) -> Merged:
-        mirror, worktree = self._mirror(record.repository), self._worktree(container, record)
+        mirror = self._mirror(record.repository)
         onto, landed = await self._look(record, command.key)
         record.key, record.onto, record.merged = command.key, onto, None
         if landed:
             await self._save(container, record)
             return Merged(Merging.LANDED, landed)
-        tree = record.work = record.work or await worktree.snapshot(record.base)
+        tree = record.work = record.work or await self._snapshot(container, record)
         await self._save(container, record)
 
-        tip = onto or record.base
+        tip, worktree = onto or record.base, self._worktree(container, record)
         if tip != record.base:
             work = await self._commit(record, tree, record.base, command)
             merged = await worktree.merge(record.base, tip, work)
@@ -166,12 +175,27 @@ class Workspaces:
         if landed := (await self._look(record, command.key))[1]:
             return Kept(landed=landed)
         if record.kept is None:
-            tree = record.work or await self._worktree(container, record).snapshot(record.base)
+            tree = record.work or await self._snapshot(container, record)
             if tree == await mirror.git("rev-parse", f"{record.base}^{{tree}}"):
                 return Kept()
             record.kept = await self._commit(record, tree, record.base, command)
             await self._save(container, record)
         return Kept(await mirror.create(command.branch, record.kept, reuse=True))
+
+    async def _snapshot(self, container: Container, record: _Record) -> str:
+        """The tree of the work. Set-up's untouched leavings count as copies from here on."""
+        tree = await self._worktree(container, record).snapshot(record.base)
+        if record.set_up is not None:
+            mirror = self._mirror(record.repository)
+            leavings = await mirror.differences(record.base, record.set_up)
+            leavings -= await mirror.differences(record.set_up, tree)
+            # A file that set-up deleted may be a folder of work by now.
+            for path in await mirror.differences(record.base, tree) - leavings:
+                leavings -= set(map(str, PurePosixPath(path).parents))
+            if leavings:
+                record.copied += leavings
+                return await self._worktree(container, record).snapshot(record.base)
+        return tree
 
     async def _look(self, record: _Record, key: str | None) -> tuple[str | None, str | None]:
         """The branch's tip, and the commit on it that has `key`."""
@@ -194,7 +218,7 @@ class Workspaces:
     def _worktree(self, container: Container, record: _Record) -> Worktree:
         mirror, place = self._mirror(record.repository), self._place(container.name)
         habits = Habits(**record.habits)
-        return Worktree(mirror, container.workspace, place, tuple(record.copied), habits)
+        return Worktree(mirror, container.workspace, place, record.copied, habits)
 
     def _place(self, name: str) -> Path:
         return self._folder / "clones" / name
