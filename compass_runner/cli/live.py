@@ -3,7 +3,7 @@
 import io
 import itertools
 import logging
-import re
+import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
@@ -22,7 +22,7 @@ from ..protocol.errors import CompassError
 from ..protocol.plans import PlanEvent, PlanInfo
 from . import rendering
 from .log import diverted
-from .output import STDERR, defused, duration, write_raw
+from .output import STDERR, defused, duration, uncoloured, write_raw
 from .views import NOTICES, View, describe
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,6 @@ _STYLES = {
     "waiting": "dim",
 }
 _ENDS = ("done", "failed", "skipped", "cancelled")
-_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 @frozen
@@ -104,12 +103,13 @@ def draw(title: str, counts: Counter[str], rows: list[Row], width: int) -> rich.
         table.add_row(name, Text(row.state, _STYLES[row.state]), Text(shown), _plain(row.said))
     tally = ", ".join(f"{count} {state}" for state, count in counts.items())
     hidden = counts.total() - len(rows)
-    more = [Text(f" and {hidden} more", "dim")] if hidden else []
-    return rich.console.Group(_plain(f"{title}  {tally}", "bold"), table, *more)
+    # Even if empty: after a full row, the terminal's echo of ^C would wrap and shift the frame.
+    foot = Text(f" and {hidden} more" if hidden else "", "dim")
+    return rich.console.Group(_plain(f"{title}  {tally}", "bold"), table, foot)
 
 
 def _plain(text: str, style: str = "") -> Text:
-    last = "".join(_COLOURS.sub("", text).rstrip().splitlines()[-1:])
+    last = "".join(uncoloured(text).rstrip().splitlines()[-1:])
     return Text(defused(last).replace("\t", " "), style, no_wrap=True, overflow="ellipsis")
 
 
@@ -125,6 +125,9 @@ class _Terminal(io.TextIOBase):
 class LiveView(View):
     def __init__(self) -> None:
         self._board = Board()
+        self._ended = False
+        # On the server's clock: events come in batches, so ours would make short steps shorter.
+        self._started_at: dict[str, float] = {}
         self._following: dict[str, trio.CancelScope] = {}
 
     @asynccontextmanager
@@ -142,8 +145,20 @@ class LiveView(View):
             redirect_stderr=False,
         )
 
+        # A log line redraws the frame below it, from the logging thread.
+        drawing = threading.Lock()
+
         def frame(title: str, counts: Counter[str], rows: list[Row]) -> None:
-            live.update(draw(title, counts, rows, console.width), refresh=True)
+            with drawing:
+                live.update(draw(title, counts, rows, console.width), refresh=True)
+
+        def print_above(line: str) -> None:
+            with drawing:
+                console.print(Text(defused(line.removesuffix("\n"))))
+
+        def stop() -> None:
+            with drawing:
+                live.stop()
 
         async def animate() -> None:
             began = time.monotonic()
@@ -157,19 +172,20 @@ class LiveView(View):
 
         try:
             await trio.to_thread.run_sync(live.start, abandon_on_cancel=True)
-            with diverted(lambda line: console.print(Text(defused(line.removesuffix("\n"))))):
+            with diverted(print_above):
                 async with open_service_nursery() as nursery:
                     nursery.start_soon(animate)
                     yield
         finally:
             # This gives the terminal its cursor back, unless the terminal has gone.
             with trio.move_on_after(_LAST_DRAW, shield=True), suppress(OSError):
-                await trio.to_thread.run_sync(live.stop, abandon_on_cancel=True)
+                await trio.to_thread.run_sync(stop, abandon_on_cancel=True)
 
     async def event(self, event: PlanEvent) -> None:
         if event.kind in NOTICES and event.kind != "step.waiting":
             log.warning("%s", describe(event))
         if event.kind == "plan.ended":
+            self._ended = True
             for step in list(self._following):
                 self._stop_following(step)
         if (row := self._board.rows.get(event.step or "")) is None:
@@ -178,17 +194,19 @@ class LiveView(View):
         if what in ("started", "working", "checking"):
             state = "checking" if what == "checking" else "running"
             row = evolve(row, state=state, began=row.began or now)
+            self._started_at.setdefault(row.step, event.time)
         elif what == "waiting":
             row = evolve(row, said=event.message or "")
         elif what in (*_ENDS, "retrying"):
-            took = None if row.began is None else now - row.began
+            started_at = self._started_at.pop(row.step, None)
+            took = None if started_at is None else event.time - started_at
             said = " ".join((event.message or "").split()) or row.said
             row = Row(row.step, what, took=took, said=said)
             self._stop_following(row.step)
         self._board.put(row)
 
     async def turn(self, client: Client, step: str, session: str, turn: str) -> None:
-        if self._board.rows[step].began is None:  # It was over before this task began.
+        if self._ended or self._board.rows[step].began is None:  # Over before this task began.
             return
         self._stop_following(step)
         tail = ""

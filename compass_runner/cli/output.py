@@ -2,6 +2,7 @@
 
 import locale
 import os
+import re
 import select
 from collections.abc import Sequence
 
@@ -18,6 +19,11 @@ _CONTROLS = {
 def defused(text: str) -> str:
     """Control characters spelled out. It keeps no state, so a split sequence cannot slip by."""
     return text.translate(_CONTROLS)
+
+
+def uncoloured(text: str) -> str:
+    """For excerpts of output, which colour codes would only clutter once they are defused."""
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
 
 
 def write(fd: int, text: str) -> None:

@@ -57,6 +57,8 @@ def here(plan: Path | None, *, in_place: bool, copy: Sequence[str]) -> Source:
         if copy:
             log.warning("--copy does nothing here, since steps work in the folder itself")
         return Source(Workspace(in_place=True), current)
+    if re.search(r"[\x00-\x1f\ud800-\udfff]", str(top)):
+        raise Refused(f"the path {top} is not plain UTF-8 text; rename it, {_OR_IN_PLACE}")
     head = _git(top, "rev-parse", "--verify", "--quiet", "HEAD^{commit}").stdout.strip()
     if not head:
         raise Refused(f"{top} has no commit for steps to start from; make one, {_OR_IN_PLACE}")

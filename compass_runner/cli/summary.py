@@ -11,7 +11,7 @@ from attrs import frozen
 
 from ..client import Client
 from ..protocol.plans import PlanInfo, StepInfo
-from .output import some_of
+from .output import some_of, uncoloured
 
 _MOST_NAMES, _MOST_FAILURES, _LAST_LINES, _LONGEST_LINE = 12, 20, 15, 400
 
@@ -32,7 +32,7 @@ class Outcome:
 
     def in_full(self) -> str:
         info = self.info
-        reason = f" ({info.reason})" if info.reason and info.reason != info.state else ""
+        reason = f" ({info.reason})" if info.reason and info.state not in info.reason else ""
         lines = [f"Plan {info.name} ({info.plan_id}): {info.state}{reason}"]
         groups: dict[str, list[str]] = {}
         for step in self.steps:
@@ -66,7 +66,9 @@ class Outcome:
         tries = f" after {step.attempts} attempts" if step.attempts > 1 else ""
         why = f": {step.result.message}" if step.result and step.result.message else ""
         yield f"{step.id} {step.state}{tries}{why}"
-        for line in (step.result.output if step.result else "").splitlines()[-_LAST_LINES:]:
+        for line in uncoloured(step.result.output if step.result else "").splitlines()[
+            -_LAST_LINES:
+        ]:
             yield f"  | {line[-_LONGEST_LINE:]}"
         if step.session_id:
             yield f"  transcript: compass-runner logs {step.session_id}"

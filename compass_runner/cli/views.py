@@ -19,6 +19,8 @@ def describe(event: PlanEvent) -> str:
     what = event.kind.removeprefix("step.").replace(".", " ").replace("_", " ")
     label = f"[{event.step}] " if event.step else ""
     said = " ".join((event.message or "").split())
+    if event.kind == "plan.notice":
+        return label + said
     return f"{label}{what}: {said}" if said else label + what
 
 

@@ -24,5 +24,5 @@ def test_ten_thousand_steps_fit_the_screen_with_the_busy_and_the_failed_first():
 
 def test_a_row_shows_the_last_line_as_text():
     said = "first\n10%\r\x1b[31m[/red] :smile:\x1b[0m \x1b]0;t\x07\n\n"
-    [_, row] = frame(Board([Row("[b]", "running", said=said)]), 5).splitlines()
+    [_, row, _] = frame(Board([Row("[b]", "running", said=said)]), 5).splitlines()
     assert row.split() == ["[b]", "running", "[/red]", ":smile:", r"\x1b]0;t\x07"]

@@ -51,6 +51,12 @@ def test_a_repository_with_no_commit_is_refused(here, tmp_path):
     assert "has no commit" in here("run", "--agent", "shell", "-p", "true", code=2).err
 
 
+def test_a_repository_whose_path_is_not_text_is_refused(here, tmp_path):
+    git(tmp_path, "init", "--quiet", "b\udcff")
+    printed = here("run", "--agent", "shell", "-p", "true", code=2, cwd="b\udcff")
+    assert "rename it" in printed.err
+
+
 def test_a_missing_plan_may_be_a_prompt(here):
     assert "use -p TEXT" in here("run", "fix the tests", code=2).err
 

@@ -1,6 +1,7 @@
 """`run PLAN.md` and `plan`, on real processes and real repositories."""
 
 import json
+import os
 import re
 import shlex
 import signal
@@ -33,9 +34,13 @@ def test_eight_steps_land_a_ninth_conflicts_and_the_checkout_is_untouched(proces
         *(step(f"s{n}", f"{wait_for(cloned)}; echo {n} > f{n}") for n in range(2, 9)),
         step("s9", f"touch {cloned}; until {landed}; do sleep 0.1; done; echo nine > shared.txt"),
     )
+    (repo / "still.txt").touch()
+    git(repo, "add", "still.txt")
+    git(repo, "commit", "-m", "Add a file that nobody edits")
     (repo / "shared.txt").write_text("stashed\n")
     git(repo, "stash")
     (repo / "shared.txt").write_text("uncommitted\n")
+    os.utime(repo / "still.txt", (1, 1))  # A plain `git status` would now rewrite the index.
     before = own_files(repo)
 
     done = processes.run("run", "plan.md", "--max-parallel", "9", code=1, env=BARE_GIT)
@@ -44,7 +49,7 @@ def test_eight_steps_land_a_ninth_conflicts_and_the_checkout_is_untouched(proces
     assert "uncommitted changes in shared.txt;" in done.stderr
     assert git(repo, "rev-list", "--count", "main..compass/plan") == "8\n"
     files = git(repo, "ls-tree", "--name-only", "compass/plan").split()
-    assert files == [*(f"f{n}" for n in range(1, 9)), "shared.txt"]
+    assert files == [*(f"f{n}" for n in range(1, 9)), "shared.txt", "still.txt"]
     assert re.search(r"(?m)^  done +1: s1\n  done, unchecked +7: s2, ", done.stdout)
     assert re.search(r"(?m)^s9 failed: .*conflict.*shared\.txt", done.stdout)
     [kept] = re.findall(r"kept on (compass-kept/\S+):", done.stdout)
