@@ -54,6 +54,10 @@ class Flights:
         result: T = flight.outcome
         return result
 
+    def under_way(self, key: Hashable) -> trio.Event | None:
+        """If work with this key is running, an event that is set when it ends."""
+        return flight.landed if (flight := self._flights.get(key)) else None
+
     async def _fly(self, key: Hashable, flight: _Flight, work: Callable[[], Awaitable[T]]) -> None:
         flight.outcome = CompassError(Code.UNAVAILABLE, "the server is shutting down")
         try:

@@ -49,6 +49,11 @@ class Router:
     def all_linked(self) -> Iterator[tuple[str, Route]]:
         return ((name, route) for name, route in self._routes.items() if route.peer is not None)
 
+    def spooled(self, runner_id: str, session_id: str) -> bool:
+        """Whether the runner had entries of this session when it last enrolled."""
+        hello = self._route(runner_id).hello
+        return hello is not None and session_id in (hello.spooled or ())
+
     def starting(self, runner_id: str) -> set[str]:
         """The new sessions whose `start` this runner has not answered."""
         unanswered = self._route(runner_id).calls

@@ -34,7 +34,8 @@ class Sessions:
     async def start(self, who: Identity, new: api.NewSession, request_id: str) -> commands.Started:
         session_id = sessions.id_for(who.tenant, request_id)
         session = await self._store.write(sessions.create, who, session_id, new)
-        if session.last_seq:  # A retry. A restarted runner would not know, and run it again.
+        # A retry. A restarted runner would not know, and run it again.
+        if session.last_seq or self._router.spooled(session.runner_id, session_id):
             return commands.Started(session_id)
         start = commands.Start(new.container_name, session_id, agent=new.agent, env=new.env)
         try:

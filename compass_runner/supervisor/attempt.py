@@ -7,6 +7,7 @@ repeats harmlessly, or has a request id that comes from the claim.
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from weakref import WeakValueDictionary
 
 import trio
@@ -21,9 +22,8 @@ from ..store import plans
 from ..store.claims import Claim, Ending, Verdict
 from . import briefing
 from .evidence import Evidence
-from .station import Gone, Overdue, Station, turn_id
+from .station import PAUSE, Gone, Overdue, Station, insist, turn_id
 
-_PAUSE = 1
 _LAST_ENTRIES = 5
 _CAUSES = {"runner": Ending.INTERRUPTED, "auth": Ending.BLOCKED, "quota": Ending.BLOCKED}
 
@@ -73,7 +73,7 @@ class Attempt:
                     with suppress(CompassError):
                         await self._station.tell("step.waiting", waiting_for := error.message)
             begun = True
-            await trio.sleep(_PAUSE)
+            await trio.sleep(PAUSE)
 
     async def _take_turn(self, begun: bool) -> Evidence:
         station, (session_id, turn) = self._station, self._turn
@@ -95,8 +95,9 @@ class Attempt:
         if not self._in_git:
             return workspace
         if branch is None:
-            async with self._branch_lock:
-                branch = await self._reserve_branch(workspace)
+            # A flight, since a branch that was made and never stored would be made again.
+            reserve = partial(self._reserve_branch, workspace)
+            branch = await self._server.flights.join(("branch", self._claim.plan_id), None, reserve)
         return evolve(workspace, branch=branch)
 
     async def _reserve_branch(self, workspace: Workspace) -> str:
@@ -177,20 +178,19 @@ class Attempt:
     async def _keep_work(self, verdict: Verdict) -> Verdict:
         station, result = self._station, verdict.result
         if self._evidence is None:
-            progress = await station.look(*self._turn)
-            if not progress.accepted:
-                return verdict
+            # Only the session's last entry tells for sure that its turn never began.
             with trio.move_on_after(_LAST_ENTRIES):
-                self._evidence = (await station.last_look(*self._turn)).evidence
+                progress = await station.last_look(*self._turn)
+                if not progress.accepted:
+                    return verdict
+                self._evidence = progress.evidence
         if self._claim.options.workspace.in_place:
             return verdict
         if self._in_git:
-            message, branch = (
-                briefing.commit_message(self._claim),
-                briefing.kept_branch(self._claim),
-            )
+            message = briefing.commit_message(self._claim)
+            keep = Keep(station.name, self._claim.key, message, briefing.kept_branch(self._claim))
             try:
-                kept = await station.call(Keep(station.name, self._claim.key, message, branch))
+                kept = await insist(partial(station.call, keep))
             except Gone:
                 return verdict
             except CompassError as error:

@@ -25,7 +25,8 @@ def prompt(claim: Claim) -> str:
         if not claim.options.workspace.in_place:
             parts.append("Its changes are not in your workspace.")
         if failure.output:
-            parts += ["The end of the output was:", failure.output]
+            # A prompt may become an argument of a process, which cannot hold a NUL.
+            parts += ["The end of the output was:", failure.output.replace("\0", "")]
     return "\n\n".join(parts)
 
 

@@ -34,6 +34,7 @@ class Progress:
     held: bool
     entries: int
     accepted: bool
+    runner_id: str = ""
     evidence: Evidence | None = None
 
 
@@ -43,7 +44,7 @@ def look(db: Connection, tenant: str, session_id: str, turn_id: str) -> Progress
         return Progress(False, 0, False)
     turn = turns.find(db, session_id, turn_id)
     if turn is None or (end := turns.outcome(turn)) is None:
-        return Progress(session.held, session.last_seq, turn is not None)
+        return Progress(session.held, session.last_seq, turn is not None, session.runner_id)
     last: dict[str, Any] = {"cause": "runner"}  # Only a lost turn has an outcome and no entry.
     output, through = "", turn.end_seq or 0
     after = max(through - _ENTRIES, turn.prompt_seq or 0)
@@ -54,7 +55,7 @@ def look(db: Connection, tenant: str, session_id: str, turn_id: str) -> Progress
                 output = (output + last["text"])[-_CHARACTERS:]
         after = page[-1].entry_seq
     evidence = Evidence(end, _valid(output), last.get("cause"), _usage(last), _denied(last))
-    return Progress(session.held, session.last_seq, True, evidence)
+    return Progress(session.held, session.last_seq, True, session.runner_id, evidence)
 
 
 # Any runner may have written the entries, so nothing in them is taken on trust.

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
@@ -19,6 +20,10 @@ from .evidence import Evidence, Progress
 
 log = logging.getLogger(__name__)
 
+# Seconds between tries after a fault that may pass.
+PAUSE = 1
+_TRIES = 3
+
 
 class Gone(Exception):
     """The container or its session went away under the step."""
@@ -35,6 +40,7 @@ class Station:
         self._claim = claim
         self._who = claim.who
         self.name = f"step-{claim.token[:16]}"
+        self._last_start: str | None = None
 
     async def tell(self, kind: str, message: str | None = None, **rest: str) -> None:
         event = events.event(kind, self._claim.step.id, message, **rest)
@@ -64,6 +70,7 @@ class Station:
         """
         new = api.NewSession(self.name, agent, self._claim.options.env)
         start = partial(self._server.sessions.start, self._who, new, request_id)
+        self._last_start = request_id
         try:
             # A flight, since a `start` cancelled halfway would leave a row that nobody releases.
             session_id = (await self._server.flights.join(request_id, new, start)).session_id
@@ -104,7 +111,9 @@ class Station:
             while (progress := await self.look(session_id, turn)).evidence is None:
                 if not progress.held:
                     raise Gone("its session ended, and its turn never did")
-                if progress.entries != entries:
+                # With no link, what the agent says is waiting in its runner's spool.
+                away = not self._server.router.linked(progress.runner_id)
+                if away or progress.entries != entries:
                     entries, heard_at = progress.entries, trio.current_time()
                 elif trio.current_time() - heard_at >= stall:
                     raise Overdue(f"its agent was silent for {stall:g} s")
@@ -114,6 +123,13 @@ class Station:
 
     async def quiet(self) -> None:
         """Return once every session here is confirmed stopped, or fenced."""
+        starting = self._server.flights.under_way(self._last_start)
+        await self._stop_held()
+        if starting is not None:  # The `stop` may have overtaken it.
+            await starting.wait()
+            await self._stop_held()
+
+    async def _stop_held(self) -> None:
         while True:
             try:
                 for session_id in await self._store.read(
@@ -124,16 +140,28 @@ class Station:
             except CompassError as error:
                 if not error.code.transient:
                     raise
-            await trio.sleep(1)
+            await trio.sleep(PAUSE)
 
     async def remove(self) -> None:
         """This too returns only once the sessions are stopped. The container may have to stay."""
         try:
             remove = commands.Remove(self.name, force=True)
-            await self._server.containers.remove(self._who, remove, new_id())
+            await insist(lambda: self._server.containers.remove(self._who, remove, new_id()))
         except CompassError as error:
             log.warning("container %s is not removed: %s", self.name, error.message)
             await self.quiet()
+
+
+async def insist(ask: Callable[[], Awaitable[R]]) -> R:
+    """Enough tries to get past a runner's restart, and no more: it may be gone for good."""
+    for _ in range(_TRIES - 1):
+        try:
+            return await ask()
+        except CompassError as error:
+            if not error.code.transient:
+                raise
+        await trio.sleep(PAUSE)
+    return await ask()
 
 
 def turn_id(request_id: str) -> str:

@@ -1,0 +1,222 @@
+"""`claim-once`: a supervisor or a runner goes away under a step, and another takes its place."""
+
+from contextlib import asynccontextmanager
+from functools import partial
+
+import pytest
+import trio
+
+from compass_runner._nursery import open_service_nursery
+from compass_runner.client import open_client
+from compass_runner.engines.process import ProcessEngine
+from compass_runner.hosting import ServerOptions, host_server
+from compass_runner.link.dial import dial
+from compass_runner.protocol.errors import Code, CompassError
+from compass_runner.protocol.frames import RUNNER_DOOR
+from compass_runner.runner.options import RunnerOptions
+from compass_runner.runner.runner import open_runner
+from compass_runner.store.tokens import Identity
+from compass_runner.supervisor import attempt, station
+from compass_runner.supervisor.attempt import Attempts
+from compass_runner.supervisor.supervisor import open_supervisor
+
+from ..engines import repos
+from ..engines.repos import BRANCH, sh
+from ..waiting import eventually
+from .stack import Actor, Stack, agents_with, clone_of, landed, until
+
+repo = repos.repo
+
+
+class Parts(Stack):
+    """A server whose supervisor and runner come and go."""
+
+    def __init__(self, client, hosted, folder):
+        super().__init__(client, hosted.server, None)
+        self._folder = folder
+        token = hosted.doors.invite(Identity(runner_id="local"))
+        self._dial = partial(dial, hosted.url, RUNNER_DOOR, token)
+
+    @asynccontextmanager
+    async def supervising(self):
+        async with open_supervisor(self.server.store, Attempts(self.server), max_parallel=4) as one:
+            yield
+            await one.drain(0)
+
+    @asynccontextmanager
+    async def booted(self, actor=None):
+        options = RunnerOptions(source=self._folder, stop_grace=1)
+        engine, spool = ProcessEngine(self._folder / "containers"), self._folder / "spool"
+        async with open_runner(options, engine, agents_with(actor), spool) as self.runner:
+            yield
+
+    @asynccontextmanager
+    async def linked(self):
+        async with open_service_nursery() as nursery:
+            nursery.start_soon(self.runner.connect, self._dial)
+            await eventually(lambda: self.server.router.linked("local"))
+            yield
+        await eventually(lambda: not self.server.router.linked("local"))
+
+
+@pytest.fixture
+async def parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(attempt, "PAUSE", 0.01)
+    monkeypatch.setattr(station, "PAUSE", 0.01)
+    async with (
+        host_server(ServerOptions(state_dir=tmp_path / "state", lasting=False)) as hosted,
+        open_client(hosted.url, hosted.doors.invite(Identity())) as client,
+    ):
+        yield Parts(client, hosted, tmp_path)
+
+
+def counted(folder, turn="true", check="true"):
+    return f"""
+- Go
+  run: `echo >> {folder}/turns; echo more >> src/a; {turn}`
+  check: `echo >> {folder}/checks; {check}`
+"""
+
+
+def assert_once(folder, repo, step):
+    assert (step.state, step.attempts) == ("done", 1)
+    assert (folder / "turns").read_text() == "\n"
+    assert landed(repo) == ["Go"]
+    assert step.result.commit == sh(repo, f"git rev-parse {BRANCH}")
+    assert sh(repo, "git branch --format='%(refname:short)'").split() == [BRANCH, "main"]
+
+
+@pytest.mark.parametrize(
+    "command", ["reserve_branch", "provision", "start", "prompt", "merge", "land", "remove"]
+)
+@pytest.mark.slow
+async def test_claim_once_a_supervisor_stops_just_after_a_command(parts, tmp_path, repo, command):
+    async with parts.booted(), parts.linked():
+        reached, go = parts.hold_reply(command)
+        async with parts.supervising():
+            await parts.submit(counted(tmp_path), clone_of(repo))
+            await reached.wait()
+        go.set()
+        async with parts.supervising():
+            [step] = await parts.finish()
+    assert_once(tmp_path, repo, step)
+    assert (tmp_path / "checks").read_text() == "\n"
+
+
+@pytest.mark.parametrize("phase", ["turn", "check"])
+async def test_claim_once_a_supervisor_stops_in_the_middle(parts, tmp_path, repo, phase):
+    async with parts.booted(), parts.linked():
+        async with parts.supervising():
+            await parts.submit(counted(tmp_path, **{phase: until(tmp_path / "go")}), clone_of(repo))
+            await eventually((tmp_path / f"{phase}s").exists)
+        async with parts.supervising():
+            await eventually(partial(has_reattached, parts))
+            (tmp_path / "go").touch()
+            [step] = await parts.finish()
+    assert_once(tmp_path, repo, step)
+
+
+async def has_reattached(parts):
+    return len(await parts.event("step.working")) == 2
+
+
+async def test_claim_once_a_finished_turn_is_not_run_again_by_a_new_runner(parts, tmp_path):
+    async with parts.booted(), parts.linked(), parts.supervising():
+        reached, _ = parts.hold_reply("remove")
+        await parts.submit("- Go\n  run: `echo >> turns`")
+        await reached.wait()
+    async with parts.booted(), parts.linked(), parts.supervising():
+        [step] = await parts.finish()
+    assert (step.state, step.attempts, (tmp_path / "turns").read_text()) == ("done", 1, "\n")
+
+
+@pytest.mark.parametrize("drained", [False, True])
+async def test_a_runner_restarted_in_a_turn_costs_no_retry(parts, tmp_path, drained):
+    async with parts.supervising():
+        async with parts.booted(), parts.linked():
+            await parts.submit("- Go\n  run: `test -e begun || { touch begun; sleep 99; }`")
+            await eventually((tmp_path / "begun").exists)
+            if drained:
+                await parts.runner.drain(0)
+        async with parts.booted(), parts.linked():
+            [step] = await parts.finish()
+    assert (step.state, step.attempts) == ("done", 2)
+
+
+@pytest.mark.slow
+async def test_a_runner_restarted_in_a_check_repeats_only_the_check(parts, tmp_path, repo):
+    async with parts.supervising():
+        async with parts.booted(), parts.linked():
+            await parts.submit(counted(tmp_path, check=until(tmp_path / "go")), clone_of(repo))
+            await parts.event("step.checking")
+        (tmp_path / "go").touch()
+        async with parts.booted(), parts.linked():
+            [step] = await parts.finish()
+    assert_once(tmp_path, repo, step)
+
+
+@pytest.mark.parametrize("command", ["keep", "remove"])
+@pytest.mark.slow
+async def test_a_restart_while_a_step_is_put_away_leaves_no_container(parts, repo, command):
+    call, failed = parts.server.router.call, []
+
+    async def once_unavailable(runner_id, body, request_id=None):
+        if body.kind == command and not failed:
+            failed.append(body)
+            raise CompassError(Code.UNAVAILABLE, "runner local restarted; try again")
+        return await call(runner_id, body, request_id)
+
+    parts.server.router.call = once_unavailable
+    async with parts.booted(), parts.linked(), parts.supervising():
+        [step] = await parts.run("- Go\n  run: `touch half; false`", clone_of(repo))
+    assert failed
+    assert "half" in repos.files(repo, step.result.kept_branch)
+
+
+@pytest.mark.slow
+async def test_an_agent_is_not_silent_while_its_runner_is_away(parts, monkeypatch):
+    go, looks, look = trio.Event(), [], station.Station.look
+
+    async def timed(*args):
+        looks.append(trio.current_time())
+        return await look(*args)
+
+    async def act(say, workspace):
+        while not go.is_set():
+            say("Still here")
+            await trio.sleep(0.05)
+
+    monkeypatch.setattr(station.Station, "look", timed)
+    async with parts.booted(Actor(act)), parts.supervising():
+        async with parts.linked():
+            await parts.submit("- Think", agent="actor", stall_timeout=0.8)
+            await parts.event("step.working")
+        away = trio.current_time()
+        await eventually(lambda: looks[-1] > away + 1.3, 5)
+        go.set()
+        async with parts.linked():
+            [step] = await parts.finish()
+    assert step.state == "done"
+
+
+async def test_claim_once_a_turn_known_only_to_a_dead_runners_spool(parts, tmp_path, monkeypatch):
+    store, heard = parts.server.store, trio.Event()
+    write = store.write
+
+    async def late(query, *args, **kwargs):
+        if query.__module__.endswith("transcripts"):
+            await heard.wait()
+        return await write(query, *args, **kwargs)
+
+    monkeypatch.setattr(store, "write", late)
+    parts.hold_reply("prompt")
+    async with parts.booted(), parts.linked(), parts.supervising():
+        await parts.submit("- Go\n  run: `echo >> turns`")
+        await eventually(lambda: parts.runner.statistics().unsent_entries == 3)
+    async with parts.booted(), parts.linked():
+        async with parts.supervising():
+            await trio.testing.wait_all_tasks_blocked(0.1)
+            assert parts.runner.statistics().live_sessions == 0
+            heard.set()
+            [step] = await parts.finish()
+    assert (step.state, step.attempts, (tmp_path / "turns").read_text()) == ("done", 1, "\n")
