@@ -4,7 +4,7 @@ import enum
 import secrets
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -27,6 +27,9 @@ from .tokens import Identity
 # How often a step is begun again because its runner went away.
 _SETBACKS = 3
 _CLAIMS_A_PASS = 64
+
+# A plan's id and its first event, which is another each time it is continued.
+Run = tuple[str, int]
 
 
 class Ending(enum.StrEnum):
@@ -77,7 +80,7 @@ _HELD = select(claims).where(
     claims.c.plan_id == plan_rows.c.id, claims.c.scope == bindparam("of"), *_RUNNING
 )
 _OURS = claims.c.token == bindparam("ours"), claims.c.owner == bindparam("by")
-_DROP = delete(claims).where(*_OURS).returning(claims.c.plan_id, claims.c.position)
+_DROP = delete(claims).where(*_OURS).returning(claims.c.plan_id, claims.c.position, claims.c.halt)
 _CHANGE = update(claims).where(*_OURS)
 _ADD = claims.insert()
 _SPEND = plans.CHANGE.values(spent=plan_rows.c.spent + bindparam("cost"))
@@ -181,14 +184,23 @@ def beat(db: Connection, owner: str, tokens: Collection[str]) -> set[str]:
     return set(db.scalars(ours.values(beat=claims.c.beat + 1).returning(claims.c.token)))
 
 
-def pass_time(db: Connection, scope: str, seconds: float) -> None:
+def count_down(db: Connection, scope: str, reckoned: Mapping[Run, float]) -> dict[Run, float]:
+    """The seconds that plans have left: the least that any supervisor has reckoned.
+
+    If each took off the time that had passed, two would reach a deadline twice as fast.
+    """
     plans.lock(db)
-    timed = update(plan_rows).where(*_RUNNING, plan_rows.c.time_left.is_not(None))
-    counted = timed.values(time_left=plan_rows.c.time_left - seconds)
-    left = counted.returning(plan_rows.c.id, plan_rows.c.time_left)
-    for plan_id, time_left in db.execute(left, {"of": scope}).all():
-        if time_left <= 0:
+    timed = select(plan_rows.c.id, plan_rows.c.first_event, plan_rows.c.time_left).where(
+        *_RUNNING, plan_rows.c.time_left.is_not(None)
+    )
+    left = {}
+    for plan_id, first_event, stored in db.execute(timed, {"of": scope}).all():
+        run = plan_id, first_event
+        left[run] = min(stored, reckoned.get(run, stored))
+        db.execute(plans.CHANGE, {"plan": plan_id, "time_left": left[run]})
+        if left[run] <= 0:
             plans.halt(db, plan_id, "failed", "it ran past its deadline")
+    return left
 
 
 def let_go(db: Connection, owner: str) -> None:
@@ -205,13 +217,35 @@ def kill(db: Connection, tenant: str, plan_id: str, step_id: str) -> None:
     if (state := step.state if plan.state == "running" else plan.state) != "running":
         raise CompassError(Code.FAILED_PRECONDITION, f"step {step_id} is {state}, not running")
     this = claims.c.plan_id == plan_id, claims.c.position == step.position
-    db.execute(update(claims).where(*this, claims.c.halt.is_(None)).values(halt="killed"))
+    db.execute(update(claims).where(*this).values(halt="killed"))
     announce(db, plans.WORK)
 
 
-def record(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
-    """Store a verdict ahead of `finish`, before the container that it rests on is removed."""
-    db.execute(_CHANGE, {"ours": token, "by": owner, "verdict": codec.unstructure(verdict)})
+def record(db: Connection, token: str, owner: str, verdict: Verdict | None) -> bool:
+    """Store a verdict ahead of `finish`, before the container that it rests on is removed.
+
+    Returns whether the claim is still the owner's.
+    """
+    plans.lock(db)
+    change = {"ours": token, "by": owner, "verdict": verdict and codec.unstructure(verdict)}
+    return db.execute(_CHANGE, change).rowcount == 1
+
+
+def report(db: Connection, claim: Claim, owner: str, message: str) -> None:
+    plans.lock(db)
+    if db.scalar(select(claims.c.token).where(*_OURS), {"ours": claim.token, "by": owner}):
+        events.add(db, claim.plan_id, event("worker.dispatch_error", claim.step.id, message))
+
+
+def _ending(ending: Ending, halt: str | None) -> Ending:
+    """A verdict may be older than a kill, an edit or a continuation, which then overrules it."""
+    if ending == Ending.DONE:
+        return ending
+    if halt == "killed":
+        return Ending.KILLED
+    if halt == "edited" or (halt is None and ending in (Ending.KILLED, Ending.CANCELLED)):
+        return Ending.INTERRUPTED
+    return ending
 
 
 def finish(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
@@ -219,15 +253,20 @@ def finish(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
     plans.lock(db)
     if (dropped := db.execute(_DROP, {"ours": token, "by": owner}).first()) is None:
         return
-    plan_id, position = dropped
+    plan_id, position, halt = dropped
     step = db.execute(steps.FIND, {"plan": plan_id, "at": position}).one()
-    ending, result = verdict.ending, verdict.result
+    ending, result = _ending(verdict.ending, halt), verdict.result
     failures = step.failures + (ending == Ending.FAILED)
     setbacks = step.setbacks + (ending == Ending.INTERRUPTED)
-    if ending in (Ending.DONE, Ending.CANCELLED):
+    ticked = step.definition["ticked"] and ending != Ending.DONE  # While it was interrupted.
+    if ticked:
+        state = "done"
+    elif ending in (Ending.DONE, Ending.CANCELLED):
         state = str(ending)
     elif ending == Ending.KILLED or failures > step.definition["retries"] or setbacks > _SETBACKS:
         state = "failed"
+    elif step.blockers < 0:
+        state = "skipped"
     else:
         state = "waiting" if step.blockers else "ready"
     if cost := result.usage.get("cost"):
@@ -236,15 +275,17 @@ def finish(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
         usage = Counter[str](last.usage) + Counter[str](result.usage)
         result = attrs.evolve(result, usage=dict(usage))
     counts = {"state": state, "failures": failures, "setbacks": setbacks, "ended_at": time.time()}
+    # An edit may have put new steps before it. Then it passes on the order, as a join does.
+    free = state == "done" and step.blockers != 0
+    stored = None if ticked else codec.unstructure(result)
     db.execute(
-        steps.CHANGE,
-        {"plan": plan_id, "at": position, "result": codec.unstructure(result), **counts},
+        steps.CHANGE, {"plan": plan_id, "at": position, "result": stored, "free": free, **counts}
     )
     kind = "retrying" if state in ("waiting", "ready") else state
     told = [event(f"step.{kind}", step.id, result.message)]
-    if kind == "retrying" and (kept := result.kept_branch or result.kept_container):
+    if (ticked or kind == "retrying") and (kept := result.kept_branch or result.kept_container):
         told.append(event("plan.notice", step.id, f"the work of this attempt is kept in {kept}"))
-    if state == "done":
+    if state == "done" and not free:
         steps.release(db, plan_id, position)
     elif state == "failed":
         why = f"{step.id} failed"

@@ -7,6 +7,7 @@ from sqlalchemy import Connection, bindparam, select, update
 
 from ..protocol.plans import PlanEvent
 from .changes import announce
+from .database import exclusive
 from .schema import plan_events, plans
 
 _PAGE = 1000
@@ -35,6 +36,8 @@ def event(
 
 
 def add(db: Connection, plan_id: str, *events: dict[str, Any]) -> None:
+    # Before the plan's row, as everywhere: writes share transactions, and could deadlock.
+    exclusive(db, "plans")
     last = db.execute(_NUMBER, {"plan": plan_id, "count": len(events)}).scalar_one()
     numbered = enumerate(events, last - len(events) + 1)
     db.execute(_ADD, [{"plan_id": plan_id, "seq": seq, "event": each} for seq, each in numbered])

@@ -82,8 +82,11 @@ def info(db: Connection, tenant: str, plan_id: str) -> PlanInfo:
     )
 
 
-def _settings(scope: str, plan: Plan, chosen: PlanOptions) -> dict[str, object]:
+def _settings(db: Connection, scope: str, plan: Plan, chosen: PlanOptions) -> dict[str, object]:
+    rivals = plans.c.scope == scope, plans.c.state == "running"
     return {
+        # At the back of the queue, or a stream of new plans would starve the old ones.
+        "served": (db.scalar(select(func.max(plans.c.served)).where(*rivals)) or 0) + 1,
         "scope": scope,
         "state": "running",
         "halt": None,
@@ -112,8 +115,8 @@ def create(
             "branch": asked.options.workspace.branch if asked.prompts else None,
             "created_at": time.time(),
         }
-        db.execute(plans.insert(), row | _settings(scope, plan, asked.options))
-        steps.lay_out(db, plan_id, plan, {})
+        db.execute(plans.insert(), row | _settings(db, scope, plan, asked.options))
+        steps.lay_out(db, plan_id, plan, {}, ())
         events.add(db, plan_id, event("plan.started"))
         settle(db, plan_id)
     return info(db, who.tenant, plan_id)
@@ -139,7 +142,7 @@ def go_on(db: Connection, who: Identity, scope: str, asked: SubmitPlan, plan: Pl
         )
     chosen = attrs.evolve(asked.options, workspace=attrs.evolve(was, copy=now.copy))
     change = {"plan": old.id, "first_event": old.last_event + 1}
-    db.execute(CHANGE, change | _settings(scope, plan, chosen))
+    db.execute(CHANGE, change | _settings(db, scope, plan, chosen))
     events.add(db, old.id, event("plan.continued"), *_carry_over(db, old, scope, plan))
     announce(db, CONTINUED)
     settle(db, old.id)
@@ -152,22 +155,20 @@ def _carry_over(db: Connection, old: Row[Any], scope: str, plan: Plan) -> list[d
     of_plan = claims.c.plan_id == old.id
     held = {each.position: each for each in db.execute(select(claims).where(of_plan))}
     db.execute(delete(claims).where(of_plan))
-    notices, orphaned = [], []
+    notices, resumed = [], set()
     for position, step in enumerate(plan.steps):
         if (row := earlier.get(step.id)) is None:
             continue
         edited = steps.definition(row).text != step.text
-        if row.state == "done" and edited and row.result:
+        if row.state == "done" and edited and row.result and not step.ticked:
             notices.append(event("plan.notice", step.id, "edited, but done: it is not run again"))
-        elif row.state == "running" and scope == old.scope:
-            moved = {"position": position, "owner": None, "halt": "edited" if edited else None}
-            db.execute(claims.insert(), held.pop(row.position)._asdict() | moved)
-        elif row.state == "running":  # Its container is another runner's.
-            orphaned.append({"plan": old.id, "at": position})
-    steps.lay_out(db, old.id, plan, earlier)
-    for where in orphaned:
-        blockers = db.execute(steps.FIND, where).one().blockers
-        db.execute(steps.CHANGE, where | {"state": "waiting" if blockers else "ready"})
+        elif row.state == "running" and scope == old.scope:  # Or its container is out of reach.
+            claim = held.pop(row.position)
+            halt = "edited" if edited or step.ticked or claim.halt == "edited" else None
+            moved = {"position": position, "owner": None, "halt": halt}
+            db.execute(claims.insert(), claim._asdict() | moved)
+            resumed.add(step.id)
+    steps.lay_out(db, old.id, plan, earlier, resumed)
     for claim in held.values():
         left = f"the interrupted session {claim.session_id} is not taken up; its container stays"
         notices.append(event("plan.notice", None, left))
@@ -240,4 +241,5 @@ def branch_of(db: Connection, plan_id: str) -> str | None:
 
 
 def set_branch(db: Connection, plan_id: str, branch: str) -> None:
+    lock(db)
     db.execute(CHANGE.where(plans.c.branch.is_(None)), {"plan": plan_id, "branch": branch})

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -69,10 +69,16 @@ def recognize(new: Sequence[Step], old: Sequence[Row[Any]]) -> dict[str, Row[Any
     return found
 
 
-def lay_out(db: Connection, plan_id: str, plan: Plan, earlier: Mapping[str, Row[Any]]) -> None:
+def lay_out(
+    db: Connection,
+    plan_id: str,
+    plan: Plan,
+    earlier: Mapping[str, Row[Any]],
+    resumed: Container[str],
+) -> None:
     """Write the graph anew. A step's position is its index in the plan.
 
-    `earlier` has the rows that steps had before; those that were done or running stay so.
+    `earlier` has the rows that steps had before; finished ones stay so, and `resumed` ones run on.
     """
     for table in (steps, step_edges):
         db.execute(delete(table).where(table.c.plan_id == plan_id))
@@ -81,9 +87,10 @@ def lay_out(db: Connection, plan_id: str, plan: Plan, earlier: Mapping[str, Row[
     positions = {name: position for position, name in enumerate(nodes)}
     rows, edges = [], []
     for name, step in nodes.items():
-        after = set(plan.joins[name] if step is None else step.after)
+        # A ticked step waits for nothing, so the parser lets a cycle pass through one.
+        after = set(plan.joins[name] if step is None else () if step.ticked else step.after)
         edges += [{"earlier": positions[each], "later": positions[name]} for each in after]
-        row = _row(step, earlier.get(name), len(after))
+        row = _row(step, earlier.get(name), len(after), name in resumed)
         rows.append({"plan_id": plan_id, "position": positions[name], "id": name, **row})
     db.execute(steps.insert(), rows)
     if edges:
@@ -93,8 +100,9 @@ def lay_out(db: Connection, plan_id: str, plan: Plan, earlier: Mapping[str, Row[
             release(db, plan_id, row["position"])
 
 
-def _row(step: Step | None, old: Row[Any] | None, blockers: int) -> dict[str, Any]:
-    if old is not None and old.state in ("done", "running"):
+def _row(step: Step | None, old: Row[Any] | None, blockers: int, resumed: bool) -> dict[str, Any]:
+    # One that is done with no result was only ticked, and may not be any more.
+    if old is not None and (resumed or (old.state == "done" and old.result)):
         state = old.state
     elif step is None or step.ticked:
         state, old = "done", None

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import attrs
 import trio
 from sqlalchemy import Connection
 
@@ -32,8 +33,9 @@ class Desk:
         match request:
             case asks.SubmitPlan():
                 submit = partial(self._submit, who, request, request_id)
+                body = hash(repr(attrs.asdict(request)))  # Its own repr hides the text.
                 return await self._server.flights.join(
-                    (tenant, request_id), hash(repr(request)), submit, remember=True
+                    (tenant, request_id), body, submit, remember=True
                 )
             case asks.ListPlans():
                 return asks.PlanList(tuple(await store.read(plans.listed, tenant, request.plan_id)))

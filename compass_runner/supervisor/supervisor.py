@@ -25,7 +25,7 @@ from .._nursery import open_service_nursery
 from ..link.calls import new_id
 from ..protocol.errors import CompassError, as_refusal
 from ..protocol.plans import StepResult
-from ..store import claims, events, plans
+from ..store import claims, plans
 from ..store.claims import Claim, Ending, Verdict
 from ..store.store import Store
 
@@ -50,7 +50,10 @@ class Work(Protocol):
     async def put_away(
         self, verdict: Verdict, record: Callable[[Verdict], Awaitable[None]]
     ) -> Verdict:
-        """Return only once the agent is confirmed stopped, with the verdict completed."""
+        """Return only once the agent is confirmed stopped, with the verdict completed.
+
+        `record` stores a verdict, or cancels its caller if the claim has been taken over.
+        """
 
 
 @define
@@ -86,16 +89,13 @@ class Supervisor:
         self._workers: dict[str, _Worker] = {}
         # For each claim of another supervisor: its last beat, and when we first saw that.
         self._beats: dict[str, tuple[int, float]] = {}
-        self._ticked_at = trio.current_time()
+        self._deadlines: dict[claims.Run, float] = {}
 
     async def dispatch(self) -> int:
         """One pass. Returns how many steps it has launched, none of which need have finished."""
         async with self._dispatching:
-            if self._draining:
-                return 0
-            claimed, halts = await self._store.write(
-                claims.claim, self._scope, self._id, self._max_parallel
-            )
+            cap = 0 if self._draining else self._max_parallel
+            claimed, halts = await self._store.write(claims.claim, self._scope, self._id, cap)
             for claim in claimed:
                 self._launch(claim)
         for token, halt in halts.items():
@@ -109,24 +109,34 @@ class Supervisor:
         self._nursery.start_soon(self._work, worker)
 
     async def _work(self, worker: _Worker) -> None:
+        try:
+            with worker.whole:
+                await self._see_through(worker)
+        except Exception as error:  # Outside the scope, which takes `Cancelled` out of a group.
+            # The agent may still run, so the claim stays, and the reaper comes back to it.
+            await self._report(worker.claim, error)
+            if not worker.whole.cancel_called:
+                with trio.CancelScope() as worker.whole:
+                    await trio.sleep(STALE_AFTER)
+        del self._workers[worker.claim.token]
+        worker.done.set()
+
+    async def _see_through(self, worker: _Worker) -> None:
         claim = worker.claim
 
-        async def record(verdict: Verdict) -> None:
-            await self._store.write(claims.record, claim.token, self._id, verdict)
+        async def record(verdict: Verdict | None) -> None:
+            if not await self._store.write(claims.record, claim.token, self._id, verdict):
+                worker.whole.cancel()
+                await trio.lowlevel.checkpoint()
 
-        with worker.whole:
-            try:
-                work = self._begin(claim)
-                verdict = claim.verdict or await self._perform(worker, work)
-                verdict = await work.put_away(verdict, record)
-                with trio.move_on_after(_LAST_WRITE, shield=True):
-                    await self._store.write(claims.finish, claim.token, self._id, verdict)
-            except Exception as error:
-                # The agent may still run, so the claim stays, and the reaper comes back to it.
-                await self._report(claim, error)
-                await trio.sleep(STALE_AFTER)
-        del self._workers[claim.token]
-        worker.done.set()
+        work = self._begin(claim)
+        verdict = claim.verdict or await self._perform(worker, work)
+        if verdict.ending != Ending.DONE:
+            # The agent is about to be stopped, so make sure that it is not another's by now.
+            await record(claim.verdict)
+        verdict = await work.put_away(verdict, record)
+        with trio.move_on_after(_LAST_WRITE, shield=True):
+            await self._store.write(claims.finish, claim.token, self._id, verdict)
 
     async def _perform(self, worker: _Worker, work: Work) -> Verdict:
         if worker.halt is None:
@@ -143,16 +153,20 @@ class Supervisor:
         message = as_refusal(error, f"step {claim.step.id}").message
         log.info("step %s of %s: %s", claim.step.id, claim.plan_id, message)
         with suppress(CompassError):  # The store may be what has failed.
-            event = events.event("worker.dispatch_error", claim.step.id, message)
-            await self._store.write(events.add, claim.plan_id, event)
+            await self._store.write(claims.report, claim, self._id, message)
         return message
 
     async def _tick(self) -> None:
-        now = trio.current_time()
-        await self._store.write(claims.pass_time, self._scope, now - self._ticked_at)
-        self._ticked_at = now
+        await self._count_down()
         await self._heartbeat()
         await self._reap()
+
+    async def _count_down(self) -> None:
+        known, now = self._deadlines, trio.current_time()
+        ours = {run: deadline - now for run, deadline in known.items()}
+        left = await self._store.write(claims.count_down, self._scope, ours)
+        now = trio.current_time()
+        self._deadlines = {run: known.get(run, now + seconds) for run, seconds in left.items()}
 
     async def _heartbeat(self) -> None:
         if workers := dict(self._workers):
@@ -201,8 +215,9 @@ class Supervisor:
                 pass
             await self._all_done()
         with trio.move_on_after(2 * _LAST_WRITE), suppress(CompassError):
-            for worker in self._workers.values():
-                worker.whole.cancel()
+            async with self._dispatching:
+                for worker in self._workers.values():
+                    worker.whole.cancel()
             await self._all_done()
             await self._store.write(claims.let_go, self._id)
 

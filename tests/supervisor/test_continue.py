@@ -1,0 +1,106 @@
+"""A plan goes on after it has failed or was interrupted, and perhaps edited."""
+
+import pytest
+import trio
+
+from compass_runner.protocol import plans as asks
+from compass_runner.protocol.errors import CompassError
+from compass_runner.store import plans
+from compass_runner.store.claims import Ending
+
+from .support import bullets, settled
+
+
+async def interrupted(world, text):
+    async with world.supervisor():
+        plan = await world.submit(text)
+    await world.store.write(plans.interrupt_all, "")
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "runs"),
+    [
+        ("- a\n- z\n", "- z\n- new\n- a\n", ["new", "z"]),
+        ("- a\n  id: a\n- z\n", "- reworded\n  id: a\n- z\n", ["z"]),
+        ("- a\n- z\n", "- a\n  check: true\n- z\n  retries: 1\n", ["z"]),
+        ("- a\n- z\n", "- A!\n- a\n- z\n", ["a", "z"]),  # The new step has taken the made id.
+        ("1. a\n2. z\n", "1. new\n2. a\n3. z\n", ["new"]),
+        ("- [ ] a\n- [ ] z\n", "- [x] a\n- [x] z\n- [ ] new\n", ["new"]),
+        ("- [ ] a\n- [x] b\n- [ ] z\n", "- [ ] a\n- [ ] b\n- [ ] z\n", ["b", "z"]),
+    ],
+)
+async def test_a_finished_step_is_recognized_after_edits(
+    world, autojump_clock, before, after, runs
+):
+    async with world.supervisor():
+        plan = await world.submit(before)
+        await world.end("a")
+        await world.end("z", Ending.FAILED)
+        assert await world.submit(after, continued=True) == plan
+        assert world.live == runs
+
+
+async def test_only_a_plan_that_has_stopped_is_continued(world, autojump_clock):
+    with pytest.raises(CompassError, match="has not run here"):
+        await world.submit("- a\n", continued=True)
+    await world.submit("- a\n")
+    with pytest.raises(CompassError, match="still running"):
+        await world.submit("- a\n", continued=True)
+
+
+async def test_an_interrupted_step_is_taken_up_unless_it_was_edited(world, autojump_clock):
+    await interrupted(world, bullets("ab"))
+    for _ in range(2):  # The edit is not forgotten if the next run dies too.
+        await world.store.write(plans.interrupt_all, "")
+        await world.submit("- b\n- a\n  check: true\n", continued=True)
+    async with world.supervisor():
+        await settled()
+        assert (sorted(world.begun), world.live) == (["a", "a", "b"], ["a", "b"])
+
+
+async def test_an_interrupted_step_that_is_ticked_does_not_run(world, autojump_clock):
+    plan = await interrupted(world, "1. [ ] a\n2. [ ] b\n")
+    async with world.supervisor():
+        await world.submit("1. [x] a\n2. [ ] b\n", continued=True)
+        assert await world.steps(plan) == {"a": "done", "b": "running"}
+        assert world.live == ["b"]
+
+
+async def test_a_step_put_before_an_interrupted_one_holds_back_the_later_ones(
+    world, autojump_clock
+):
+    await interrupted(world, "1. a\n1. b\n")
+    async with world.supervisor():
+        await world.submit("1. new\n1. a\n1. b\n", continued=True)
+        await world.end("a")
+        assert world.live == ["new"]
+        await world.end("new")
+        assert world.live == ["b"]
+
+
+async def test_an_interrupted_step_is_skipped_if_a_new_one_before_it_fails(world, autojump_clock):
+    plan = await interrupted(world, "1. a\n")
+    async with world.supervisor():
+        await world.submit("1. new\n1. a\n", continued=True)
+        await world.end("new", Ending.FAILED)
+        await world.end("a", Ending.INTERRUPTED)
+        assert await world.steps(plan) == {"new": "failed", "a": "skipped"}
+
+
+async def test_a_step_that_was_being_cancelled_runs_again(world, autojump_clock):
+    async with world.supervisor():
+        plan = await world.submit("- a\n")
+        world.agent("a").stoppable = stopped = trio.Event()
+        await world.ask(asks.CancelPlan(plan))
+    await world.store.write(plans.interrupt_all, "")
+    stopped.set()
+    async with world.supervisor():
+        await world.submit("- a\n", continued=True)
+        assert (world.begun, world.live) == (["a", "a"], ["a"])
+
+
+async def test_a_cycle_through_a_ticked_step_holds_nothing_up(world, autojump_clock):
+    async with world.supervisor():
+        await world.submit("- [x] a\n  after: b\n- [ ] b\n  after: a\n")
+        assert world.live == ["b"]
