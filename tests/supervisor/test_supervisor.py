@@ -85,6 +85,29 @@ async def test_bounded_drain_hands_a_slow_step_to_the_next_supervisor(world, aut
         assert world.begun == world.live == ["a"]
 
 
+async def test_bounded_drain_lets_go_of_what_a_pass_under_way_claims(world, autojump_clock):
+    async def write(query, *args):
+        await trio.sleep(1 if query is claims.claim else 0)
+        return await world.store.write(query, *args)
+
+    await world.submit(bullets("a"))
+    link = Stalling(world.store)
+    link.write = write
+    async with world.supervisor(store=link) as supervisor:
+        await settled()
+        await supervisor.drain(0)
+        assert [claim.owner for claim in await world.store.read(claims.held, "")] == [None]
+
+
+async def test_bounded_drain_still_heeds_a_cancel(world, autojump_clock):
+    async with world.supervisor() as supervisor, trio.open_nursery() as nursery:
+        plan = await world.submit(bullets("a"))
+        nursery.start_soon(supervisor.drain, 60)
+        await settled()
+        await world.ask(asks.CancelPlan(plan))
+        assert world.live == []
+
+
 async def test_bounded_drain_a_kill_stops_one_step_for_good(world, autojump_clock):
     async with world.supervisor():
         plan = await world.submit(bullets("ab", retries=2) + "# Then\n- c\n")
