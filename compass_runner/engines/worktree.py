@@ -61,6 +61,23 @@ class Worktree:
         await self._scan()
         return await self._git("write-tree")
 
+    async def submodules(self, base: str) -> dict[str, str]:
+        """The tree of the files in each submodule that has any. No snapshot holds them."""
+        trees = {}
+        for entry in (await self._mirror.git.run("ls-tree", "-rdz", base)).fields:
+            path = entry.partition("\t")[2]
+            if not entry.startswith(_SUBMODULE) or self._is_copied(path):
+                continue
+            if await trio.to_thread.run_sync(self._is_folder, path):
+                inner = Worktree(
+                    self._mirror, self._workspace / path, self._scratch / "inner", (), self._habits
+                )
+                await trio.to_thread.run_sync(inner._reset)
+                await inner._scan()
+                if await inner._git("ls-files"):
+                    trees[path] = await inner._git("write-tree")
+        return trees
+
     async def merge(self, base: str, tip: str, work: str) -> str | Conflict:
         """The tree of `tip` with the changes from `base` to `work`. The workspace is not used."""
         await trio.to_thread.run_sync(self._reset)
@@ -108,6 +125,11 @@ class Worktree:
         )
         if self._first_index.exists():
             shutil.copy2(self._first_index, self._scratch / "index")
+
+    def _is_folder(self, path: str) -> bool:
+        """Whether it is one, and is reached through no link."""
+        parts = [self._workspace / part for part in accumulate(path.split("/"), "{}/{}".format)]
+        return all(part.is_dir() and not part.is_symlink() for part in parts)
 
     def _is_copied(self, path: str) -> bool:
         return not self._copied.isdisjoint(accumulate(path.split("/"), "{}/{}".format))

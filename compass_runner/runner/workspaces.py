@@ -11,7 +11,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 import trio
-from attrs import asdict, define
+from attrs import Factory, asdict, define
 
 from ..engines.deletion import delete
 from ..engines.interface import Container
@@ -52,6 +52,8 @@ class _Record:
     base: str
     set_up: str | None = None
     work: str | None = None
+    # The tree of each submodule that set-up filled.
+    submodules: dict[str, str] = Factory(dict)
     # The last merge: its key, the tip it was made on (`None` with no branch yet), and its commit.
     key: str | None = None
     onto: str | None = None
@@ -103,6 +105,7 @@ class Workspaces:
         if container.name in self._clones:
             record = await self._load(container)
             record.set_up = await self._worktree(container, record).snapshot(record.base)
+            record.submodules = await self._worktree(container, record).submodules(record.base)
             await self._save(container, record)
 
     async def forget(self, name: str) -> None:
@@ -185,6 +188,7 @@ class Workspaces:
     async def _snapshot(self, container: Container, record: _Record) -> str:
         """The tree of the work. Set-up's untouched leavings count as copies from here on."""
         tree = await self._worktree(container, record).snapshot(record.base)
+        await self._refuse_work_in_submodules(container, record)
         if record.set_up is not None:
             mirror = self._mirror(record.repository)
             leavings = await mirror.differences(record.base, record.set_up)
@@ -196,6 +200,18 @@ class Workspaces:
                 record.copied += leavings
                 return await self._worktree(container, record).snapshot(record.base)
         return tree
+
+    async def _refuse_work_in_submodules(self, container: Container, record: _Record) -> None:
+        """No commit of ours can hold it, so it would vanish with the container."""
+        found = await self._worktree(container, record).submodules(record.base)
+        for path, tree in found.items():
+            if tree != record.submodules.get(path):
+                name = os.fsencode(path).decode(errors="replace")
+                raise CompassError(
+                    Code.FAILED_PRECONDITION,
+                    f"files changed in the submodule {name}, where work cannot be committed;"
+                    " run the plan in that repository, or to only read it, fill it with --setup",
+                )
 
     async def _look(self, record: _Record, key: str | None) -> tuple[str | None, str | None]:
         """The branch's tip, and the commit on it that has `key`."""
