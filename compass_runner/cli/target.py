@@ -48,13 +48,11 @@ class Target:
 
     def require_lasting_server(self) -> None:
         """The server of a `run` ends with it, and would take a plan left there along."""
-        if self.url is None:
-            discovery.running_servers(self.state_dir)  # It clears away the dead ones' files.
-            if not any(self.state_dir.glob("servers/0-*.json")):
-                raise Refused(
-                    f"--detach needs a server, and none is running in {self.state_dir};"
-                    " start `compass-runner serve` and `connect`, or pass --server URL"
-                )
+        if self.url is None and not discovery.running_servers(self.state_dir, lasting=True):
+            raise Refused(
+                f"--detach needs a server, and none is running in {self.state_dir};"
+                " start `compass-runner serve` and `connect`, or pass --server URL"
+            )
 
     def require_history(self) -> None:
         """For commands that add nothing: a mistyped folder is not to be made and found empty."""

@@ -58,10 +58,13 @@ class Advert:
         os.close(self._fd)
 
 
-def running_servers(state_dir: Path) -> list[str]:
-    """The URLs of the servers that use this state folder now, the best first."""
+def running_servers(state_dir: Path, *, lasting: bool = False) -> list[str]:
+    """The URLs of the servers that use this state folder now, the best first.
+
+    With `lasting`, only those of `serve`.
+    """
     urls = []
-    for path in sorted(state_dir.glob("servers/*.json")):
+    for path in sorted(state_dir.glob("servers/0-*.json" if lasting else "servers/*.json")):
         try:
             with path.open() as file:
                 try:
