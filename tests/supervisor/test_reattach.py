@@ -108,6 +108,7 @@ async def test_claim_once_a_supervisor_stops_in_the_middle(parts, tmp_path, repo
     async with parts.booted(), parts.linked():
         async with parts.supervising():
             await parts.submit(counted(tmp_path, **{phase: until(tmp_path / "go")}), clone_of(repo))
+            await parts.event("step.working")
             await eventually((tmp_path / f"{phase}s").exists)
         async with parts.supervising():
             await eventually(partial(has_reattached, parts))
@@ -213,10 +214,9 @@ async def test_claim_once_a_turn_known_only_to_a_dead_runners_spool(parts, tmp_p
     async with parts.booted(), parts.linked(), parts.supervising():
         await parts.submit("- Go\n  run: `echo >> turns`")
         await eventually(lambda: parts.runner.statistics().unsent_entries == 3)
-    async with parts.booted(), parts.linked():
-        async with parts.supervising():
-            await trio.testing.wait_all_tasks_blocked(0.1)
-            assert parts.runner.statistics().live_sessions == 0
-            heard.set()
-            [step] = await parts.finish()
+    async with parts.booted(), parts.linked(), parts.supervising():
+        await trio.testing.wait_all_tasks_blocked(0.1)
+        assert parts.runner.statistics().live_sessions == 0
+        heard.set()
+        [step] = await parts.finish()
     assert (step.state, step.attempts, (tmp_path / "turns").read_text()) == ("done", 1, "\n")
