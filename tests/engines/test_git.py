@@ -141,6 +141,8 @@ async def test_no_hook_or_config_of_the_agents_is_run(site, repo, tmp_path):
         sh(folder, f"touch file; {arm}")
     sh(repo, f"set -- --global; {arm}")
     await site.finish("a")
+    assert await site.merge("b").code() == "FAILED_PRECONDITION"  # The submodule was read.
+    (site.workspace("b") / "sub/file").unlink()
     await site.finish("b")
     assert not marker.exists()
     assert {"sub", "nest/file"} < set(files(repo))
