@@ -275,7 +275,7 @@ class Host:
 
     async def _stop_locked(self, session: Session) -> None:
         if session.lifetime is not None:
-            await session.lifetime.stop("stopped")
+            await session.lifetime.stop("shutdown" if self.draining else "stopped")
         self.sessions.forget(session)
         await self._supplies.take_secrets_back(session.container)
 

@@ -115,7 +115,7 @@ def _row(step: Step | None, old: Row[Any] | None, blockers: int, resumed: bool) 
         "state": state,
         "free": state == "done",
         "blockers": blockers,
-        "attempts": old.attempts if old else 0,
+        "attempts": old.attempts if old and (resumed or state == "done") else 0,
         "failures": 0,
         "setbacks": 0,
         **{name: getattr(old, name) if old and state == old.state else None for name in kept},

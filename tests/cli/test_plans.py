@@ -103,6 +103,8 @@ def test_a_failed_plan_is_summed_up_looked_up_and_continued_after_an_edit(proces
     shown = processes.run("plan", "show", listed["plan_id"], "--json").stdout
     assert states(shown) == {"a": "done", "b": "failed", "c": "skipped"}
 
+    assert "b failed: exit code 3" in processes.run("run", "--continue", name, code=1).stdout
+
     plan = processes.cwd / name
     plan.write_text(plan.read_text().replace("exit 3", "true"))
     processes.run("run", "--continue", name)
