@@ -24,6 +24,7 @@ from typing import Protocol
 
 import trio
 
+from .. import tracing
 from ..link.errors import Overloaded
 from ..link.link import Link
 from ..protocol import commands
@@ -68,7 +69,7 @@ class Dispatcher:
         self._link = link
         self._host = host
         self._ledger = ledger
-        self._arrived: deque[Asked | Signal] = deque()
+        self._arrived: deque[tuple[Asked | Signal, float | None]] = deque()
         self._unfinished = 0
 
     async def run(self, companion: Callable[[], Awaitable[None]]) -> None:
@@ -90,19 +91,20 @@ class Dispatcher:
             self._link.fail(Overloaded(f"the server has {self._unfinished} commands unanswered"))
         else:
             self._unfinished += 1
-            self._arrived.append(arrival)
+            self._arrived.append((arrival, tracing.now()))
             nursery.start_soon(self._serve_oldest)
 
     async def _serve_oldest(self) -> None:
         # The tempting way is to pass each task its own command. But Trio starts the tasks of one
         # tick in any order, and a `stop` would overtake its `start`. So whichever task runs first
         # takes the oldest command, and reaches the host with no checkpoint on the way.
-        arrival = self._arrived.popleft()
+        arrival, arrived = self._arrived.popleft()
         try:
             # On a dying link the commands ahead may have been undone, and all will be sent again.
             await trio.lowlevel.checkpoint_if_cancelled()
             if isinstance(arrival, Asked):
-                self._link.reply(arrival, await self._answer(arrival))
+                with tracing.request(arrival.body, arrived):
+                    self._link.reply(arrival, await self._answer(arrival))
             elif isinstance(arrival, commands.SecretsVersion):
                 await self._rotate_secrets(arrival)
         finally:

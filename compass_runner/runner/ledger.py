@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 import trio
 from attrs import define
 
+from .. import tracing
 from ..protocol import codec
 from ..protocol.errors import Code, CompassError
 from ..protocol.frames import Asked
@@ -63,7 +64,8 @@ class Ledger:
             if earlier.outcome is None:
                 if earlier.over is None:
                     earlier.over = trio.Event()
-                await earlier.over.wait()
+                with tracing.waiting("first run"):
+                    await earlier.over.wait()
             if earlier.outcome is not None:
                 return earlier.outcome
 

@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 import trio
 from attrs import Factory, define
 
+from .. import tracing
+
 
 @define
 class _Entry:
@@ -31,8 +33,12 @@ class ContainerLocks:
         entry = self._entries.setdefault(name, _Entry())
         entry.users += 1
         try:
-            async with entry.lock:
+            with tracing.waiting("lock"):
+                await entry.lock.acquire()
+            try:
                 yield
+            finally:
+                entry.lock.release()
         finally:
             entry.users -= 1
             if not entry.users:

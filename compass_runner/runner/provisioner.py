@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import trio
 
+from .. import tracing
 from ..agents.script import run_script
 from ..engines.interface import Container, Engine
 from ..engines.source import find_source
@@ -75,7 +76,7 @@ class Provisioner:
         try:
             self._slots.acquire_nowait()
         except trio.WouldBlock:
-            with ticket:
+            with ticket, tracing.waiting("slot"):
                 await self._slots.acquire()
             if ticket.cancelled_caught:
                 raise CompassError(Code.ABORTED, "removed while it waited for a slot") from None

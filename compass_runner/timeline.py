@@ -1,0 +1,138 @@
+"""Spans as a picture: a lane for each command, with time running to the right."""
+
+from collections.abc import Iterable, Sequence
+
+from attrs import frozen
+from rich.cells import cell_len, set_cell_size
+
+from .tracing import Span
+
+__all__ = ["draw"]
+
+MAX_LANES = 60
+MIN_WIDTH = 40
+RUNNING, QUEUED = "running", "queued"
+_GLYPHS = {RUNNING: "█", QUEUED: "·", "waiting for lock": "░", "waiting for slot": "▒"}
+_SPARE_GLYPHS = "~=-+:"
+
+
+@frozen
+class Stretch:
+    """Times count from the first arrival."""
+
+    state: str
+    began: float
+    ended: float
+
+
+@frozen
+class Lane:
+    label: str
+    # Each is painted over those before it. The first is the whole command.
+    stretches: list[Stretch]
+    note: str
+
+
+@frozen
+class Chart:
+    """What to show, in whatever medium."""
+
+    lanes: list[Lane]
+    duration: float
+    left_out: int
+
+    @property
+    def states(self) -> list[str]:
+        used = {stretch.state for lane in self.lanes for stretch in lane.stretches}
+        return [state for state in _GLYPHS if state in used] + sorted(used - _GLYPHS.keys())
+
+    @property
+    def footnote(self) -> str:
+        total = len(self.lanes) + self.left_out
+        return f"The {len(self.lanes):,} longest of {total:,} commands." if self.left_out else ""
+
+
+def lay_out(spans: Iterable[Span], max_lanes: int = MAX_LANES) -> Chart:
+    """Lanes in order of arrival. Of too many, the longest are kept."""
+    ordered = sorted(spans, key=lambda span: span.arrived)
+    origin = ordered[0].arrived if ordered else 0
+    last = max(map(_last_seen, ordered), default=0)
+
+    def end(span: Span) -> float:
+        return last if span.ended is None else span.ended
+
+    def lane(span: Span) -> Lane:
+        pauses = [(QUEUED, span.arrived, span.began)]
+        for wait in span.waits:
+            until = end(span) if wait.ended is None else wait.ended
+            pauses.append((f"waiting for {printable(wait.reason, 20)}", wait.began, until))
+        parts = [(RUNNING, span.arrived, end(span)), *(p for p in pauses if p[2] > p[1])]
+        took = seconds(end(span) - span.arrived)
+        return Lane(
+            printable(span.label, 80),
+            [Stretch(state, began - origin, ended - origin) for state, began, ended in parts],
+            took if span.outcome == "answered" else f"{took} {span.outcome}",
+        )
+
+    by_length = sorted(range(len(ordered)), key=lambda i: ordered[i].arrived - end(ordered[i]))
+    lanes = [lane(ordered[i]) for i in sorted(by_length[:max_lanes])]
+    return Chart(lanes, last - origin, len(ordered) - len(lanes))
+
+
+def _last_seen(span: Span) -> float:
+    times = [span.began, span.ended, *(t for w in span.waits for t in (w.began, w.ended))]
+    return max(time for time in times if time is not None)
+
+
+def printable(text: str, cells: int) -> str:
+    """`text` with its control characters spelled out, and cut to at most `cells` columns."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: 4 * cells])
+    return text if cell_len(text) <= cells else set_cell_size(text, cells - 1) + "…"
+
+
+def seconds(duration: float) -> str:
+    duration = round(duration, 6)
+    if 0 < duration < 0.9995:
+        return f"{duration * 1000:.3g} ms"
+    return f"{duration:.3g} s" if duration < 100 else f"{duration:,.0f} s"
+
+
+def draw(spans: Iterable[Span], width: int = 80, *, max_lanes: int = MAX_LANES) -> str:
+    """The spans as lines of at most `width` columns (40 or more), with an axis and a legend."""
+    chart = lay_out(spans, max_lanes)
+    if not chart.lanes:
+        return "No commands."
+    width = max(width, MIN_WIDTH)
+    left = min(max(cell_len(lane.label) for lane in chart.lanes), width // 3) or 1
+    columns = max(1, width - left - max(len(lane.note) for lane in chart.lanes) - 4)
+    others = [state for state in chart.states if state not in _GLYPHS]
+    glyphs = _GLYPHS | {s: _SPARE_GLYPHS[i % len(_SPARE_GLYPHS)] for i, s in enumerate(others)}
+
+    def column(time: float) -> int:
+        # Rounded twice, so that a clock's origin cannot tip a boundary into the next column.
+        return round(round(time / chart.duration * columns, 4)) if chart.duration else 0
+
+    lines = []
+    for lane in chart.lanes:
+        cells = [" "] * columns
+        for stretch in lane.stretches:
+            first, last = column(stretch.began), column(stretch.ended)
+            if stretch.state == RUNNING:  # However brief, a command is seen.
+                first = min(first, columns - 1)
+                last = max(last, first + 1)
+            cells[first:last] = glyphs[stretch.state] * (last - first)
+        label = set_cell_size(printable(lane.label, left), left)
+        lines.append(f"{label} │{''.join(cells)}│ {lane.note}")
+    lines.append(f"{' ' * left} 0{seconds(chart.duration):>{columns + 1}}")
+    lines += _fill([f"{glyphs[state]} {state}" for state in chart.states], width)
+    return "\n".join(filter(None, [*lines, chart.footnote]))
+
+
+def _fill(items: Sequence[str], width: int) -> list[str]:
+    lines = [items[0]]
+    for item in items[1:]:
+        if cell_len(longer := f"{lines[-1]}   {item}") <= width:
+            lines[-1] = longer
+        else:
+            lines.append(item)
+    return lines
