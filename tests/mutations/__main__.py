@@ -1,6 +1,7 @@
 import argparse
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from .catalog import ROOT, CheckFailed, load
 from .trial import check, copy_of, run_tests
@@ -25,8 +26,10 @@ def main():
     mutations = choose(parser)
 
     # Every trial starts from one snapshot, so an edit during the run changes nothing.
-    with copy_of(ROOT) as snapshot:
-        unmutated = run_tests(snapshot, sorted({each.test for each in mutations}))
+    with copy_of(ROOT) as snapshot, ThreadPoolExecutor(2) as pool:
+        tests = sorted({each.test for each in mutations})
+        halves = pool.map(partial(run_tests, snapshot), filter(None, [tests[::2], tests[1::2]]))
+        unmutated = [record for half in halves for record in half]
 
         def trial(mutation):
             try:
@@ -35,11 +38,10 @@ def main():
                 return False, str(problem)
 
         total = 0
-        with ThreadPoolExecutor(2) as pool:
-            for each, (caught, why) in zip(mutations, pool.map(trial, mutations), strict=True):
-                total += caught
-                verdict = "caught" if caught else "FAILED"
-                print(f"{verdict}  {each.invariant:18} {each.test_name}: {why}", flush=True)
+        for each, (caught, why) in zip(mutations, pool.map(trial, mutations), strict=True):
+            total += caught
+            verdict = "caught" if caught else "FAILED"
+            print(f"{verdict}  {each.invariant:18} {each.test_name}: {why}", flush=True)
     print(f"{total} of {len(mutations)} mutations caught")
     return int(total < len(mutations))
 

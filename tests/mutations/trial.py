@@ -1,19 +1,32 @@
 """Runs tests in copies of the project, as it is and mutated."""
 
+import gc
 import json
+import multiprocessing
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from .catalog import CheckFailed
-from .witness import OUTCOMES
+import pytest
 
-_TEST_TIMEOUT = 60
-_PYTEST = ("-m", "pytest", "-p", "tests.mutations.witness", "-p", "no:cacheprovider", "-q")
+from .catalog import CheckFailed
+
+_OPTIONS = (
+    *("-p", "tests.mutations.witness", "-p", "no:cacheprovider", "-q", "--slow", "--timeout=60"),
+    # The plugins are imported before pytest starts, so it cannot rewrite their assertions.
+    "-Wignore::pytest.PytestAssertRewriteWarning",
+)
+# Importing these takes longer than most tests, so each run is forked from a process that has.
+_LIBRARIES = """
+    alembic.command alembic.config cattrs hypothesis.stateful markdown_it pytest pytest_timeout
+    pytest_trio sqlalchemy.dialects.postgresql sqlalchemy.dialects.sqlite trio.testing
+    trio_websocket xdist
+"""
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(_LIBRARIES.split())
 
 
 @contextmanager
@@ -25,23 +38,38 @@ def copy_of(root):
         yield Path(folder)
 
 
+def _pytest_in(copy, log, arguments):
+    """The whole life of a forked process."""
+    gc.freeze()
+    os.chdir(copy)
+    sys.path.insert(0, str(copy))
+    os.environ["PYTHONPATH"] = str(copy)  # For a test's own child processes.
+    # The unmutated run leaves its bytecode for the copies that are made afterwards.
+    sys.dont_write_bytecode = False
+    for name in list(sys.modules):
+        if name.partition(".")[0] in ("compass_runner", "tests"):
+            del sys.modules[name]
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.exit(int(pytest.main(arguments)))
+
+
 def run_tests(copy, tests, *options):
-    """The witness's records. `PYTHONPATH` makes a test's own child processes use the copy too."""
-    ran = subprocess.run(
-        [sys.executable, *_PYTEST, "--slow", f"--timeout={_TEST_TIMEOUT}", *options, *tests],
-        cwd=copy,
-        env=os.environ | {"PYTHONPATH": str(copy)},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    if ran.returncode not in (0, 1) or not (copy / OUTCOMES).exists():
-        lines = ran.stdout.strip().splitlines() or [""]
-        why = next((line for line in lines if line.startswith(("E ", "ERROR"))), lines[-1])
-        raise CheckFailed(f"pytest could not run the test: {why}")
-    return [json.loads(line) for line in (copy / OUTCOMES).read_text().splitlines()]
+    """The witness's records."""
+    with tempfile.TemporaryDirectory(prefix="compass-mutation-") as folder:
+        log, outcomes = Path(folder, "log"), Path(folder, "outcomes")
+        log.touch()
+        places = f"--outcomes={outcomes}", f"--basetemp={folder}/tmp"
+        arguments = [*_OPTIONS, *places, *options, *tests]
+        process = _forks.Process(target=_pytest_in, args=(copy, log, arguments))
+        process.start()
+        process.join()
+        if process.exitcode not in (0, 1) or not outcomes.exists():
+            lines = log.read_text(errors="replace").strip().splitlines() or [""]
+            why = next((line for line in lines if line.startswith(("E ", "ERROR"))), lines[-1])
+            raise CheckFailed(f"pytest could not run the test: {why}")
+        return [json.loads(line) for line in outcomes.read_text().splitlines()]
 
 
 def check(mutation, root, unmutated):
@@ -52,8 +80,10 @@ def check(mutation, root, unmutated):
         if mine and record["outcome"] != "passed":
             raise CheckFailed(f"{record['outcome']} with no mutation: {record['why']}")
     with copy_of(root) as copy:
-        (copy / mutation.file).write_text(source)
-        shutil.rmtree((copy / mutation.file).parent / "__pycache__", ignore_errors=True)
+        file = copy / mutation.file
+        file.write_text(source)
+        for stale in file.parent.glob(f"__pycache__/{file.stem}.*"):
+            stale.unlink()
         records = run_tests(copy, [mutation.test], "-x", "--tb=no")
     for record in records:
         if record["outcome"] == "failed":

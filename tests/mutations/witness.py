@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 from hypothesis import Phase, settings
 
-OUTCOMES = "outcomes.jsonl"
 # These say that the mutation is broken, not that the guard was missed.
 _MISTAKES = (ImportError, NameError, SyntaxError)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--outcomes", type=Path, help="the file that gets a JSON line for each test")
 
 
 def pytest_sessionstart(session):
@@ -40,6 +43,6 @@ def pytest_runtest_makereport(item, call):
         broken = report.failed and (mistake or report.when != "call")
         outcome = "broken" if broken else report.outcome
         why = f"{type(errors[0]).__name__}: {errors[0]}".splitlines()[0] if errors else ""
-        with (item.config.rootpath / OUTCOMES).open("a") as file:
+        with item.config.getoption("--outcomes").open("a") as file:
             print(json.dumps({"test": item.nodeid, "outcome": outcome, "why": why}), file=file)
     return report
