@@ -1,19 +1,24 @@
 """Spans as a picture: a lane for each command, with time running to the right."""
 
-from collections.abc import Iterable, Sequence
+import html
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from attrs import frozen
 from rich.cells import cell_len, set_cell_size
 
 from .tracing import Span
 
-__all__ = ["draw"]
+__all__ = ["draw", "draw_svg"]
 
 MAX_LANES = 60
 MIN_WIDTH = 40
 RUNNING, QUEUED = "running", "queued"
 _GLYPHS = {RUNNING: "█", QUEUED: "·", "waiting for lock": "░", "waiting for slot": "▒"}
 _SPARE_GLYPHS = "~=-+:"
+_COLOURS = dict(zip(_GLYPHS, ["#0b62c4", "#b4bcc6", "#f0a020", "#cc79a7"], strict=True))
+# In pixels. A cell is one character of the SVG's font.
+_WIDTH, _MARGIN, _TOP, _ROW, _CELL = 900, 16, 40, 22, 7.3
 
 
 @frozen
@@ -136,3 +141,83 @@ def _fill(items: Sequence[str], width: int) -> list[str]:
         else:
             lines.append(item)
     return lines
+
+
+def draw_svg(panels: Mapping[str, Iterable[Span]], *, max_lanes: int = MAX_LANES) -> str:
+    """Titled timelines side by side, on one time scale.
+
+    The picture has its own background, so it reads the same on a light page and a dark one.
+    """
+    charts = {title: lay_out(spans, max_lanes) for title, spans in panels.items()}
+    duration = max(chart.duration for chart in charts.values())
+    bottom = _TOP + _ROW * max(1, *(len(chart.lanes) for chart in charts.values()))
+    lanes = [lane for chart in charts.values() for lane in chart.lanes]
+    parts: list[str] = []
+    for number, (title, chart) in enumerate(charts.items()):
+        shift = _MARGIN + number * (_WIDTH - _MARGIN) / len(charts)
+        room = (_WIDTH - _MARGIN) / len(charts) - _MARGIN
+        parts.append(f'<g transform="translate({shift:.1f})">')
+        parts.append(_text(0, 28, printable(title, int(room / _CELL)), 'font-weight="bold"'))
+        parts += [*_panel(chart, lanes, room, duration, bottom), "</g>"]
+    x, y = float(_MARGIN), bottom + 44
+    for state in dict.fromkeys(state for chart in charts.values() for state in chart.states):
+        if x + (step := 40 + _CELL * cell_len(state)) > _WIDTH:
+            x, y = _MARGIN, y + _ROW
+        parts += [_bar(x, y - 11, 14, state), _text(x + 20, y, state)]
+        x += step
+    for footnote in filter(None, (chart.footnote for chart in charts.values())):
+        parts.append(_text(_MARGIN, y := y + _ROW, footnote))
+    size = f'width="{_WIDTH}" height="{y + _MARGIN}"'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {_WIDTH} {y + _MARGIN}"'
+        ' role="img" font-family="monospace" font-size="12" fill="#1f2328">\n'
+        "<title>When each command arrived, waited, ran and was answered</title>\n"
+        f'<rect {size} rx="8" fill="#f6f8fa"/>'
+    )
+    return "\n".join([head, *parts, "</svg>\n"])
+
+
+def _panel(
+    chart: Chart, all_lanes: list[Lane], room: float, duration: float, bottom: int
+) -> Iterator[str]:
+    """Columns are sized for the lanes of all panels, so that a second is as long in each."""
+    if not chart.lanes:
+        yield _text(0, _TOP + 15, "No commands.")
+        return
+    cells = min(max(cell_len(lane.label) for lane in all_lanes), int(room / 3 / _CELL)) or 1
+    left = (cells + 1) * _CELL
+    track = room - left - (max(len(lane.note) for lane in all_lanes) + 1) * _CELL
+    scale = track / duration if duration else 0
+    for tick in _ticks(duration):
+        x = left + tick * scale
+        yield f'<path d="M{x:.1f} {_TOP}V{bottom + 4}" stroke="#d1d9e0"/>'
+        yield _text(x, bottom + 18, seconds(tick), 'text-anchor="middle" fill="#59636e"')
+    for row, lane in enumerate(chart.lanes):
+        y = _TOP + row * _ROW + 4
+        yield _text(0, y + 11, printable(lane.label, cells))
+        end = left
+        for stretch in lane.stretches:
+            x, length = left + stretch.began * scale, (stretch.ended - stretch.began) * scale
+            if stretch.state == RUNNING:  # However brief, it is seen after its waits.
+                length += 2
+                end = x + length
+            yield _bar(x, y, length, stretch.state)
+        yield _text(end + 5, y + 11, lane.note)
+
+
+def _ticks(duration: float) -> list[float]:
+    """At most five round times."""
+    if duration < 1e-6:
+        return [0]
+    unit = 10.0 ** math.floor(math.log10(duration / 5))
+    step = next(unit * n for n in (1, 2, 5, 10, 20) if duration / (unit * n) < 5)
+    return [step * n for n in range(int(duration / step) + 1)]
+
+
+def _bar(x: float, y: float, length: float, state: str) -> str:
+    colour = _COLOURS.get(state, "#1b9e77")
+    return f'<rect x="{x:.1f}" y="{y}" width="{length:.1f}" height="14" fill="{colour}"/>'
+
+
+def _text(x: float, y: float, text: str, style: str = "") -> str:
+    return f'<text x="{x:.1f}" y="{y}"{style and " "}{style}>{html.escape(text)}</text>'

@@ -28,6 +28,10 @@ _COMMANDS = {
         "status": ("reports", "List sessions and their states."),
         "logs": ("reports", "Show a session's transcript."),
     },
+    "Examine a runner": {
+        "timeline": ("timeline", "Draw a trace: when each command waited and ran."),
+        "conform": ("conform", "Check any runner against the protocol."),
+    },
     "Administer": {
         "token": ("tokens", "Create, list and revoke tokens."),
         "secret": ("upkeep", "Set, list and remove the secrets that sessions get."),

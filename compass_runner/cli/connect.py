@@ -20,7 +20,7 @@ from ..protocol.tokens import runner_id_in
 from ..runner.folder import claim_folder
 from ..runner.options import RunnerOptions
 from ..runner.runner import open_runner
-from . import equipment, options, values
+from . import equipment, options, trace_file, values
 from .signals import Signals, run_service
 
 log = logging.getLogger(__name__)
@@ -75,6 +75,7 @@ def connect(
     engine: str,
     setup: str | None,
     stop_grace: float,
+    trace: Path | None,
     max_provisions: int,
     max_sessions: int | None,
     keepalive: float,
@@ -126,6 +127,7 @@ def connect(
     async def service(signals: Signals) -> None:
         async with (
             claim_folder(state_dir, settings.runner_id) as folder,
+            trace_file.recording(trace),
             open_runner(
                 settings, make_engine(folder / "containers"), equipment.agents(), folder / "spool"
             ) as runner,

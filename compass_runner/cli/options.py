@@ -78,6 +78,12 @@ runner = _together(
         metavar="SECONDS",
         help="The time between TERM and KILL.",
     ),
+    setting(
+        "--trace",
+        type=click.Path(dir_okay=False, path_type=Path),
+        metavar="FILE",
+        help="Record when each command waited and ran, for `timeline` or Perfetto.",
+    ),
 )
 
 

@@ -15,7 +15,7 @@ from click.core import ParameterSource
 from ..client import Client
 from ..protocol.plans import PlanInfo, PlanOptions
 from ..runner.options import RunnerOptions
-from . import equipment, options, source, values
+from . import equipment, options, source, trace_file, values
 from .failures import Failed, Interrupted
 from .following import attend
 from .output import STDERR, STDOUT, Console, print_line, write
@@ -26,7 +26,7 @@ from .target import Target
 from .views import Lines, Outputs, View
 
 # What only a runner of our own can be told.
-_RUNNER_SIDE = ("in_place", "copy", "setup", "engine", "stop_grace")
+_RUNNER_SIDE = ("in_place", "copy", "setup", "engine", "stop_grace", "trace")
 
 
 @click.command()
@@ -114,6 +114,7 @@ def run(
     engine: str,
     setup: str | None,
     stop_grace: float,
+    trace: Path | None,
     as_json: bool,
     detach: bool,
     repo: str | None,
@@ -176,14 +177,17 @@ def run(
     async def open_our_own() -> AsyncIterator[Client]:
         from ..local import open_local
 
-        async with open_local(
-            target.state_dir,
-            RunnerOptions(setup=setup, stop_grace=stop_grace, source=place.folder),
-            equipment.engine_factory(engine),
-            agents,
-            max_parallel=max_parallel,
-            origin=origin if continued else None,
-        ) as local:
+        async with (
+            trace_file.recording(trace),
+            open_local(
+                target.state_dir,
+                RunnerOptions(setup=setup, stop_grace=stop_grace, source=place.folder),
+                equipment.engine_factory(engine),
+                agents,
+                max_parallel=max_parallel,
+                origin=origin if continued else None,
+            ) as local,
+        ):
             yield local.client
 
     async def command(signals: Signals) -> None:

@@ -1,0 +1,251 @@
+"""Traces on disk, in the Trace Event format: an array of begin and end events, one a line.
+
+The format lets the closing bracket be missing, so what a killed runner leaves is still a trace.
+"""
+
+import fcntl
+import json
+import logging
+import os
+import re
+import stat
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TextIO, get_args
+
+import trio
+from attrs import Factory, define
+
+from .. import tracing
+from .._nursery import open_service_nursery
+from ..tracing import Outcome, Span, Wait
+from .failures import Refused
+
+log = logging.getLogger(__name__)
+
+MAX_UNWRITTEN = 50_000
+WRITE_INTERVAL = 0.05
+CLOSE_TIMEOUT = 5
+_HEAD = b'[\n{"ph":"M","pid":1,"name":"process_name","args":{"name":"compass-runner"}}'
+_CHUNK = 1 << 16
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+@asynccontextmanager
+async def recording(path: Path | None) -> AsyncIterator[None]:
+    """Trace the block into `path`, if given. A slow or full disk costs events, and never work."""
+    if path is None:
+        yield
+        return
+    writer = _Writer(await trio.to_thread.run_sync(_create, path), path)
+    try:
+        async with open_service_nursery() as nursery:
+            nursery.start_soon(writer.run)
+            try:
+                with tracing.record(writer.note):
+                    yield
+            finally:
+                writer.finish()
+    finally:
+        writer.close()
+
+
+def _create(path: Path) -> int:
+    """Only an earlier trace is replaced: `run --trace plan.md` is an easy slip."""
+    fd = None
+    try:
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            problem = "it is not a regular file"
+        elif not _HEAD.startswith(os.pread(fd, len(_HEAD), 0)):
+            problem = "it holds something other than a trace"
+        else:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.ftruncate(fd, 0)
+            _write_all(fd, _HEAD)
+            return fd
+    except BlockingIOError:
+        problem = "another runner is writing to it"
+    except OSError as error:
+        problem = str(error.strerror)
+    if fd is not None:
+        os.close(fd)
+    raise Refused(f"cannot write a trace to {path}: {problem}; give --trace another file")
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]
+
+
+class _Writer:
+    """A command has a track to itself while it lasts, so its events nest as viewers require."""
+
+    def __init__(self, fd: int, path: Path) -> None:
+        self._fd = fd
+        self._path = path
+        self._origin = trio.current_time()
+        self._tracks: dict[int, int] = {}  # By the `id` of an open span.
+        self._free: deque[tuple[float, int]] = deque()  # Since when, and which.
+        self._unwritten: list[str] = []
+        self._dropped = 0
+        self._news = trio.Event()
+        self._finishing = False
+        self._stopped = False
+        self._shield = trio.CancelScope(shield=True)
+
+    def note(self, span: Span, wait: Wait | None) -> None:
+        if self._stopped:
+            return
+        if wait is None and span.ended is None:
+            self._begin(span)
+        elif (track := self._tracks.get(id(span))) is None:
+            return
+        elif wait is not None:
+            phase, time = ("B", wait.began) if wait.ended is None else ("E", wait.ended)
+            self._add(phase, time, tid=track, cat="wait", name=wait.reason)
+        elif span.ended is not None:
+            self._add("E", span.ended, tid=track, cat="command", args={"outcome": span.outcome})
+            self._free.append((span.ended, self._tracks.pop(id(span))))
+
+    def _begin(self, span: Span) -> None:
+        # Whole commands are dropped, so that none in the file lacks its end.
+        if len(self._unwritten) >= MAX_UNWRITTEN:
+            self._dropped += 1
+            return
+        if self._free and self._free[0][0] <= span.arrived:
+            _, track = self._free.popleft()
+        else:
+            track = len(self._tracks) + len(self._free) + 1
+        self._tracks[id(span)] = track
+        self._add("B", span.arrived, tid=track, cat="command", name=span.label)
+        if span.began > span.arrived:
+            self._add("B", span.arrived, tid=track, cat="queue", name="queued")
+            self._add("E", span.began, tid=track, cat="queue")
+
+    def _add(self, phase: str, time: float, **fields: object) -> None:
+        microseconds = round((time - self._origin) * 1e6)
+        self._unwritten.append(
+            ",\n" + _encode({"ph": phase, "ts": microseconds, "pid": 1} | fields)
+        )
+        self._news.set()
+
+    async def run(self) -> None:
+        """Outlives a cancellation, until `finish` has had its time, to write the last events."""
+        with self._shield:
+            await self._write_batches()
+            self._stopped = True
+
+    async def _write_batches(self) -> None:
+        last = False
+        while not last:
+            await self._news.wait()
+            await trio.sleep(WRITE_INTERVAL)
+            if self._dropped:
+                count, self._dropped = {"commands": self._dropped}, 0
+                self._add("i", trio.current_time(), tid=0, name="dropped", args=count)
+            self._news, last = trio.Event(), self._finishing
+            text, self._unwritten = "".join(self._unwritten) + "\n]\n" * last, []
+            try:
+                await trio.to_thread.run_sync(
+                    _write_all, self._fd, text.encode(), abandon_on_cancel=True
+                )
+            except OSError as error:
+                log.warning("the trace in %s ends here: %s", self._path, error.strerror)
+                return
+
+    def finish(self) -> None:
+        self._finishing = True
+        self._news.set()
+        self._shield.deadline = trio.current_time() + CLOSE_TIMEOUT
+
+    def close(self) -> None:
+        # A thread that is stuck in a write must not find another file under this number.
+        if self._stopped:
+            os.close(self._fd)
+
+
+@define
+class Recorded:
+    spans: list[Span] = Factory(list)
+    dropped: int = 0
+
+
+def read(path: Path) -> Recorded:
+    """Raises `Refused` for anything but a trace, whole or cut short."""
+    recorded = Recorded()
+    tracks: dict[object, Span] = {}
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, event in enumerate(_events(file), 1):
+                try:
+                    _apply(event, tracks, recorded)
+                except (LookupError, TypeError, ValueError):
+                    raise ValueError(f"event {number} is not one that a runner writes") from None
+    except OSError as error:
+        raise Refused(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        why = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
+        raise Refused(
+            f"{path} is not a trace: {why}; record one with `run --trace` or `connect --trace`"
+        ) from None
+    return recorded
+
+
+def _events(file: TextIO) -> Iterator[Any]:
+    """The array's items, without holding its text."""
+    text = file.read(_CHUNK)
+    if not (start := re.match(r'\s*(\{\s*"traceEvents"\s*:\s*)?\[', text)):
+        raise ValueError("it is not a JSON array" if text else "it is empty")
+    decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[^\s,]|\Z")
+    position, count = start.end(), 0
+    while found := gap.search(text, position):
+        if found.group() == "]":
+            return
+        try:
+            event, position = decode(text, found.start())
+        except (ValueError, RecursionError):
+            text, position = text[found.start() :], 0
+            if len(text) < _CHUNK and (more := file.read(_CHUNK)):
+                text += more
+            elif count and len(text) < _CHUNK and "\n" not in text.rstrip():
+                return  # The writer was killed, perhaps within a line.
+            else:
+                raise ValueError(f"event {count + 1} is not JSON") from None
+        else:
+            count += 1
+            yield event
+
+
+def _apply(event: Any, tracks: dict[object, Span], recorded: Recorded) -> None:
+    match event:
+        case {"ph": "M"}:
+            return
+        case {"ph": "i", "name": "dropped", "args": {"commands": int(count)}}:
+            recorded.dropped += count
+            return
+        case {"ts": int(ts) | float(ts), "tid": track} if abs(ts) < 1e18:
+            time = ts / 1e6
+        case _:
+            raise ValueError
+    if (event["cat"], event["ph"]) == ("command", "B") and isinstance(event["name"], str):
+        tracks[track] = Span(event["name"], time, time)
+        recorded.spans.append(tracks[track])
+        return
+    span = tracks[track]
+    if time < span.began:
+        raise ValueError
+    match event:
+        case {"cat": "queue"}:
+            span.began = time
+        case {"cat": "wait", "ph": "B", "name": str(reason)}:
+            span.waits.append(Wait(reason, time))
+        case {"cat": "wait", "ph": "E", "name": reason}:
+            [w for w in span.waits if w.reason == reason and w.ended is None][-1].ended = time
+        case {"cat": "command", "ph": "E", "args": {"outcome": how}} if how in get_args(Outcome):
+            span.ended, span.outcome = time, how
+            del tracks[track]
+        case _:
+            raise ValueError
