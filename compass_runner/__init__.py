@@ -1,6 +1,7 @@
 """Run coding agents and commands in containers, concurrently, losing nothing.
 
-The public names are those listed here and in `compass_runner.testing`. The rest is private.
+The public names are those in the `__all__` of this module, of `compass_runner.testing`, and of its
+`contract` and `strategies`. The rest is private.
 """
 
 import importlib
@@ -8,10 +9,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .client import Client, Entry, open_client
+    from .engines.interface import Container, Engine, Output, Paths, Process
     from .protocol.api import SessionInfo, TurnEnd
+    from .protocol.bundle import File
     from .protocol.errors import Code, CompassError
 
-__all__ = ["Client", "Code", "CompassError", "Entry", "SessionInfo", "TurnEnd", "open_client"]
+__all__ = [
+    "Client",
+    "Code",
+    "CompassError",
+    "Container",
+    "Engine",
+    "Entry",
+    "File",
+    "Output",
+    "Paths",
+    "Process",
+    "SessionInfo",
+    "TurnEnd",
+    "open_client",
+]
 
 # Imported on first use, so that `--help` and pytest's start-up do not pay for Trio.
 _HOMES = {
@@ -22,6 +39,13 @@ _HOMES = {
     "TurnEnd": "protocol.api",
     "Code": "protocol.errors",
     "CompassError": "protocol.errors",
+    # For those who write an engine.
+    "Engine": "engines.interface",
+    "Container": "engines.interface",
+    "Process": "engines.interface",
+    "Output": "engines.interface",
+    "Paths": "engines.interface",
+    "File": "protocol.bundle",
 }
 
 

@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from compass_runner import pytest_plugin
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -19,6 +21,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow, as in CI")
+    # A checkout that is only on the path has no entry point to load it.
+    if not config.pluginmanager.is_registered(pytest_plugin):
+        config.pluginmanager.register(pytest_plugin, "compass_runner")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -7,6 +7,8 @@ import trio
 
 from ..engines.interface import Paths
 from ..protocol.bundle import File
+from ..protocol.errors import Code, CompassError
+from ..protocol.fields import NAME
 from .fake_shell import FakeProcess
 from .gates import Gates
 
@@ -47,6 +49,10 @@ class FakeContainer:
 
     async def put_tree(self, name: str, files: Mapping[str, File]) -> None:
         async with self._around("put", self.name):
+            for path in files:
+                if {"", ".", ".."}.intersection(path.split("/")):
+                    problem = f"{path!r} is not a plain relative path"
+                    raise CompassError(Code.INVALID_ARGUMENT, problem)
             root = f"{self.paths.files / name}/"
             for path in [each for each in self.files if each.startswith(root)]:
                 del self.files[path]
@@ -81,6 +87,8 @@ class FakeEngine:
 
     async def create(self, name: str, borrowed: Path | None = None) -> FakeContainer:
         async with self.gates.around("create", name):
+            if not NAME.allows(name):
+                raise CompassError(Code.INVALID_ARGUMENT, f"a name is {NAME.expected}")
             assert name not in self.containers, f"container {name} was created twice"
             self.containers[name] = FakeContainer(self, name, borrowed)
             return self.containers[name]

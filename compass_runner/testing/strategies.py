@@ -5,9 +5,17 @@ from typing import Any
 
 import trio
 from attrs import frozen
-from hypothesis import strategies as st
 
 from .rig import Reply, Rig
+
+try:
+    from hypothesis import strategies as st
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"{__name__} needs Hypothesis: pip install 'compass-runner[testing]'", name=error.name
+    ) from None
+
+__all__ = ["Command", "Schedule", "Step", "commands", "play", "schedules"]
 
 _SECONDS = st.sampled_from([0, 0, 0.5, 1, 3])
 _SLOW = ("create", "commit", "put", "spawn", "end_processes", "destroy", "fetch_secrets")
@@ -15,6 +23,8 @@ _SLOW = ("create", "commit", "put", "spawn", "end_processes", "destroy", "fetch_
 
 @frozen
 class Command:
+    """Send it with `rig.send(command.kind, **command.body)`."""
+
     kind: str
     body: dict[str, Any]
 
@@ -36,6 +46,8 @@ class Step:
 
 @frozen
 class Schedule:
+    """For `play`. Its `seed` is for `run_seeded`."""
+
     steps: tuple[Step, ...]
     # Seconds that each operation takes. Drawn times reach orders that a shuffled scheduler misses.
     delays: dict[str, float]

@@ -1,0 +1,29 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def documented():
+    """The code on the manual's page, by the name of the file that it is said to be."""
+    page = (ROOT / "docs/testing.md").read_text()
+    found = re.findall(r"\(\.\./examples/testing/(\w+\.py)\):\n\n```python\n(.*?)```", page, re.S)
+    assert len(found) == page.count("```python"), "an example on the page names no file"
+    return dict(found)
+
+
+def run_pytest(project, *plugins):
+    """Pytest's output in a project with no configuration, and only ours and these plugins."""
+    options = [f"-p{name}" for name in ("compass_runner.pytest_plugin", *plugins)]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-Werror", "--strict-markers", *options],
+        cwd=project,
+        env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    return done.stdout + done.stderr

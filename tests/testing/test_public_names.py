@@ -1,0 +1,31 @@
+"""A name listed here is a promise. Add or remove one only on purpose."""
+
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+
+from .support import ROOT
+
+PUBLIC = {
+    "compass_runner": """Client Entry SessionInfo TurnEnd open_client Code CompassError
+        Engine Container Process Output Paths File""",
+    "compass_runner.testing": """open_rig Rig Reply Gate Event ScriptedTurn run_seeded
+        open_stack Stack connect_runner RunnerThread""",
+    "compass_runner.testing.strategies": "commands schedules play Command Schedule Step",
+    "compass_runner.testing.contract": "EngineContract",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_public_names_are_these(name):
+    module = import_module(name)
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    assert [each for each in module.__all__ if not hasattr(module, each)] == []
+
+
+def test_the_kit_imports_without_optional_packages_or_the_database():
+    absent = dict.fromkeys(["pytest", "hypothesis", "sqlalchemy"])
+    script = f"import sys; sys.modules.update({absent}); import compass_runner.testing"
+    assert subprocess.call([sys.executable, "-c", script], cwd=ROOT) == 0
