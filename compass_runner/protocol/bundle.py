@@ -25,6 +25,8 @@ _TOO_MANY = f"it holds over {MAX_CONFIG_FILES} files; leave some out"
 
 @frozen
 class File:
+    """A file for `Container.put_tree` to write: its content, and whether it may be run."""
+
     data: bytes
     executable: bool = False
 

@@ -53,7 +53,11 @@ class Reply:
     async def _result(self) -> Json:
         with trio.move_on_after(PATIENCE):
             await self._answered.wait()
-        assert self.frame is not None, f"no answer to {self._request}"
+        if self.frame is None:
+            raise AssertionError(
+                f"no answer to {self._request} in {PATIENCE} virtual seconds; "
+                "is a gate still shut, or has the link ended with no reconnect()?"
+            )
         if error := self.frame.get("error"):
             raise CompassError(Code(error["code"]), error["message"])
         result: Json = self.frame[self._kind]
