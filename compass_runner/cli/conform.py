@@ -1,0 +1,103 @@
+"""`conform`."""
+
+import json
+import shutil
+import textwrap
+import time
+from collections import Counter
+
+import click
+from attrs import asdict
+
+from ..conform.suite import PATIENCE, RULES, Verdict, check
+from . import options, values
+from .failures import Refused
+from .output import STDOUT, Console, duration, print_line, uncoloured
+from .signals import Signals, run_command
+
+_WIDTH = max(map(len, RULES))
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.option(
+    "--rule",
+    "wanted",
+    multiple=True,
+    metavar="NAME",
+    help="Check only this rule, or those under it, such as gapless. Repeatable.",
+)
+@click.option(
+    "--patience",
+    type=values.positive_seconds,
+    default=str(PATIENCE),
+    show_default=True,
+    metavar="SECONDS",
+    help="How long an answer may take. A dial gets 3 times that, and the whole check 8 times.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.verbose
+def conform(
+    command: tuple[str, ...], wanted: tuple[str, ...], patience: float, as_json: bool
+) -> None:
+    """Start COMMAND as a runner, and check it against the protocol. Exits 0 if every rule passes.
+
+    COMMAND gets the options of `connect` in its environment: COMPASS_URL, COMPASS_TOKEN,
+    COMPASS_RUNNER_ID, COMPASS_STATE_DIR, COMPASS_ENGINE, COMPASS_SETUP, COMPASS_MAX_PROVISIONS and
+    COMPASS_STOP_GRACE.
+
+    \b
+    Examples:
+      compass-runner conform -- compass-runner connect
+      compass-runner conform --rule execute-once -- node runner.js
+    """
+    rules = _select(wanted)
+    if shutil.which(command[0]) is None:
+        raise Refused(
+            f"cannot run {command[0]!r}: it is not an executable file, or not on PATH; "
+            "give the program and its arguments as separate words after --"
+        )
+    verdicts: list[Verdict] = []
+
+    async def main(_: Signals) -> None:
+        console = Console()
+
+        async def report(verdict: Verdict) -> None:
+            verdicts.append(verdict)
+            if not as_json:
+                await console.write(STDOUT, _lines(verdict))
+
+        await check(command, rules, report, patience)
+
+    began = time.monotonic()
+    run_command(main)
+    seconds = time.monotonic() - began
+    counts = Counter(verdict.outcome for verdict in verdicts)
+    passed = counts["pass"] == len(rules)
+    if as_json:
+        listed = [{**asdict(verdict), "summary": verdict.summary} for verdict in verdicts]
+        print_line(json.dumps({"passed": passed, "seconds": round(seconds, 2), "rules": listed}))
+    else:
+        tally = f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped"
+        print_line(f"\n{tally} in {duration(seconds)}")
+    if not passed:
+        raise SystemExit(1)
+
+
+def _select(wanted: tuple[str, ...]) -> list[str]:
+    names = {rule: {rule, rule.partition("/")[0]} for rule in RULES}
+    for name in wanted:
+        if not any(name in known for known in names.values()):
+            raise Refused(f"there is no rule {name!r}; the rules are {', '.join(RULES)}")
+    return [rule for rule in RULES if not wanted or names[rule].intersection(wanted)]
+
+
+def _lines(verdict: Verdict) -> str:
+    remark = f"Not checked: {verdict.problem}." if verdict.outcome == "skip" else verdict.summary
+    line = f"{verdict.outcome.upper()}  {verdict.rule:{_WIDTH}}  {remark}\n"
+    if verdict.outcome != "fail":
+        return line
+    details = [str(verdict.problem), *verdict.frames]
+    if verdict.stderr:
+        details += ["The end of its stderr:", textwrap.indent(uncoloured(verdict.stderr), "  ")]
+    return line + textwrap.indent("\n".join(details), " " * 6) + "\n"

@@ -1,0 +1,180 @@
+"""The words that rules are written in."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from secrets import token_hex
+from typing import Any
+
+import trio
+from attrs import frozen
+
+from .gates import Gates
+from .server import Server
+from .shapes import STATUS, Json, misfit, show
+
+RUNNER_ID = "conform"
+PREFIX = "/under/a/prefix"
+MAX_PROVISIONS = 2
+STOP_GRACE = 1
+
+
+class Broken(Exception):
+    """A rule is broken. With `about`, only the frames that hold that text are to blame."""
+
+    def __init__(self, problem: str, about: str = "") -> None:
+        super().__init__(problem)
+        self.about = about
+
+
+def require(holds: object, problem: str, about: str = "") -> None:
+    if not holds:
+        raise Broken(problem, about)
+
+
+def fresh(stem: str) -> str:
+    """A name or an id that no other rule uses."""
+    return f"{stem}-{token_hex(4)}"
+
+
+@frozen
+class Command:
+    id: str
+    kind: str
+    body: Any
+
+    @property
+    def frame(self) -> Json:
+        return {"request_id": self.id, self.kind: self.body}
+
+
+def command(kind: str, **body: object) -> Command:
+    return Command(fresh("r"), kind, body)
+
+
+@frozen
+class Probe:
+    server: Server
+    gates: Gates
+    token: str
+    # Seconds for anything that should come at once, and for a dial.
+    patience: float
+    dial_patience: float
+
+    @contextmanager
+    def expecting(self, what: str, seconds: float | None = None) -> Iterator[None]:
+        seconds = seconds or self.patience
+        with trio.move_on_after(seconds) as scope:
+            yield
+        require(not scope.cancelled_caught, f"waited {seconds:g} s for {what}")
+
+    async def until(self, what: str, ready: Callable[[], object]) -> None:
+        with self.expecting(what):
+            await self.server.until(ready)
+
+    async def linger(self) -> None:
+        """Leave time for what must not happen. A slow machine can hide a fault, not invent one."""
+        await trio.sleep(self.patience / 15)
+
+    async def reached(self, *gates: str) -> None:
+        with self.expecting(f"the script of {' or '.join(gates)} to run"):
+            while True:
+                if await self.gates.marks(*gates):
+                    return
+                await trio.sleep(0.01)
+
+    async def redialled(self, after: int) -> None:
+        with self.expecting("the runner to dial and enroll again", self.dial_patience):
+            await self.server.until(lambda: self.server.enrolled > after)
+
+    async def reconnect(self) -> None:
+        link = self.server.enrolled
+        await self.server.cut()
+        await self.redialled(link)
+
+    async def send(self, *commands: Command) -> None:
+        """One message for each, without waiting for answers."""
+        for each in commands:
+            self.server.answers[each.id] = None
+            await self.server.send(each.frame)
+
+    async def answer(self, sent: Command) -> Json:
+        answers = self.server.answers
+        await self.until(f"the answer to {sent.kind} {sent.id}", lambda: answers[sent.id])
+        return answers[sent.id] or {}
+
+    async def result(self, sent: Command, **fields: object) -> Json:
+        """It must succeed, with these fields."""
+        answer = await self.answer(sent)
+        result = answer.get(sent.kind)
+        if "error" in answer or not isinstance(result, dict):
+            got = show(answer.get("error", answer))
+            raise Broken(f"{sent.kind} should succeed, but got {got}", sent.id)
+        for key, value in fields.items():
+            problem = f"{sent.kind}'s {key} should be {show(value)}, not {show(result.get(key))}"
+            require(result.get(key) == value, problem, sent.id)
+        return result
+
+    async def refusal(self, sent: Command, code: str) -> str:
+        """It must fail with this code. Returns the message."""
+        error = (await self.answer(sent)).get("error")
+        if not isinstance(error, dict) or error.get("code") != code:
+            got = "succeeded" if error is None else f"got {show(error)}"
+            raise Broken(f"{sent.kind} should get {code}, but {got}", sent.id)
+        return str(error.get("message"))
+
+    async def do(self, kind: str, **body: object) -> Json:
+        await self.send(sent := command(kind, **body))
+        return await self.result(sent)
+
+    async def refused(self, code: str, kind: str, **body: object) -> str:
+        await self.send(sent := command(kind, **body))
+        return await self.refusal(sent, code)
+
+    async def container(self) -> str:
+        await self.do("provision", container_name=(name := fresh("c")))
+        return name
+
+    async def session(self, container: str | None = None) -> str:
+        container = container or await self.container()
+        await self.do("start", container_name=container, session_id=(session := fresh("s")))
+        return session
+
+    async def prompt(self, session: str, text: str) -> str:
+        await self.send(sent := command("prompt", session_id=session, text=text))
+        await self.result(sent)
+        return sent.id
+
+    async def held_turn(self, session: str) -> tuple[str, str]:
+        """Begin a turn that waits at a gate. Returns the turn and the gate."""
+        await self.gates.hold(gate := fresh("turn"))
+        turn = await self.prompt(session, self.gates.script(gate))
+        await self.reached(gate)
+        return turn, gate
+
+    async def entry(self, session: str, kind: str, **fields: str) -> Json:
+        transcript = self.server.transcripts[session]
+        what = f"a {kind} entry for {fields.get('turn_id', session)}"
+        await self.until(what, lambda: transcript.entries(type=kind, **fields))
+        return transcript.entries(type=kind, **fields)[0]
+
+    async def ended(self, session: str, turn: str, **fields: object) -> None:
+        """The turn must end, with these fields."""
+        end = await self.entry(session, "turn_end", turn_id=turn)
+        for key, value in fields.items():
+            problem = f"turn_end's {key} should be {show(value)}, not {show(end.get(key))}"
+            require(end.get(key) == value, problem, turn)
+
+    async def run(self, session: str, text: str) -> str:
+        """A whole turn. Returns its standard output."""
+        await self.ended(session, turn := await self.prompt(session, text))
+        return self.server.transcripts[session].output(turn)
+
+    async def statuses(self, **body: str) -> dict[str, tuple[str, str]]:
+        """The container and the state of each session."""
+        listed: Any = (await self.do("status", **body)).get("statuses")
+        if problem := misfit(listed, [STATUS], "statuses"):
+            raise Broken(problem, "status")
+        return {row["session_id"]: (row["container_name"], row["state"]) for row in listed}
+
+
+Rule = Callable[[Probe], Awaitable[None]]

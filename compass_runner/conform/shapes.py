@@ -1,0 +1,85 @@
+"""What the runner's frames must look like."""
+
+import json
+import re
+from typing import Any
+
+Json = dict[str, Any]
+
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+ID = re.compile(r".{1,128}", re.DOTALL)
+STATUS = {
+    "session_id": NAME,
+    "container_name": NAME,
+    "state": re.compile("STARTING|READY|WORKING|ERRORED"),
+}
+ERROR = {
+    "code": re.compile(
+        "ALREADY_RUNNING|NOT_FOUND|INVALID_ARGUMENT|FAILED_PRECONDITION|RESOURCE_EXHAUSTED"
+        "|PERMISSION_DENIED|UNAVAILABLE|ABORTED|UNIMPLEMENTED|INTERNAL"
+    ),
+    "message": str,
+}
+ENROLL = {
+    "runner_id": NAME,
+    "boot_id": ID,
+    "features": [str],
+    "containers": [NAME],
+    "sessions": [STATUS],
+}
+CALLS = {
+    "bind_lifetime": {"container_name": NAME, "session_id": NAME},
+    "commit_transcript": {
+        "session_id": NAME,
+        "entries": [
+            {"entry_seq": int, "entry_json": str, "idempotency_key": str, "checkpoint": bool}
+        ],
+    },
+    "fetch_transcript": {"container_name": NAME, "session_id": NAME, "after_seq": int},
+}
+ENTRIES = {
+    "prompt": {"turn_id": str, "text": str},
+    "output": {"turn_id": str, "stream": re.compile("stdout|stderr"), "text": str},
+    "turn_end": {"turn_id": str, "stop_reason": str},
+}
+_WORDS = {str: "a string", int: "an integer", bool: "a boolean", dict: "an object", list: "a list"}
+
+
+def show(value: object) -> str:
+    return clip(json.dumps(value), 200)
+
+
+def clip(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}... ({len(text)} characters)"
+
+
+def parse(text: str | bytes) -> Any:
+    """None unless it is JSON text."""
+    try:
+        return json.loads(text) if isinstance(text, str) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def misfit(value: Any, shape: Any, path: str) -> str | None:
+    """How `value` first departs from `shape`. Fields that the shape lacks are allowed."""
+    if isinstance(shape, re.Pattern):
+        fits = isinstance(value, str) and shape.fullmatch(value)
+        return None if fits else f"{path} must match {shape.pattern}"
+    kind: Any = shape if isinstance(shape, type) else type(shape)
+    if type(value) is not kind:
+        return f"{path} must be {_WORDS[kind]}"
+    if isinstance(shape, dict):
+        parts = (misfit(value.get(key), part, f"{path}.{key}") for key, part in shape.items())
+    elif isinstance(shape, list):
+        parts = (misfit(item, shape[0], f"{path}[{n}]") for n, item in enumerate(value))
+    else:
+        return None
+    return next(filter(None, parts), None)
+
+
+def misfit_entry(text: str) -> str | None:
+    entry = parse(text)
+    return misfit(entry, {"type": str}, "entry_json") or misfit(
+        entry, ENTRIES.get(entry["type"], {}), f"entry_json({entry['type']})"
+    )

@@ -1,0 +1,77 @@
+"""The process under test."""
+
+import os
+import subprocess
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from secrets import randbits
+
+import trio
+
+from .._nursery import open_service_nursery
+from ..engines import tags
+
+_TAIL_BYTES = 2000
+_GRACE = 1
+# Holds the command until it is tagged, so that all its descendants can be found.
+_HOLD = ("/bin/sh", "-c", 'read -r _ && exec "$@" </dev/null', "sh")
+
+
+class Subject:
+    def __init__(self, process: trio.Process) -> None:
+        self._process = process
+        self._tail = b""
+        self._drained = trio.Event()
+
+    @property
+    def stderr(self) -> str:
+        """The end of it."""
+        return self._tail.decode(errors="replace").strip()
+
+    async def drain(self) -> None:
+        assert self._process.stderr is not None
+        async with self._process.stderr as pipe:
+            async for data in pipe:
+                self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        self._drained.set()
+
+    async def ended(self) -> str:
+        """Wait for it to exit, and say how it did."""
+        code = await self._process.wait()
+        with trio.move_on_after(0.2):  # A child of its own may keep the pipe open.
+            await self._drained.wait()
+        return f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}"
+
+
+@asynccontextmanager
+async def open_subject(
+    command: Sequence[str], settings: Mapping[str, str]
+) -> AsyncIterator[Subject]:
+    """Run `command` with these as its only COMPASS_ variables. Leaving ends all its processes."""
+    family = tags.of_container(randbits(40))
+    env = {name: value for name, value in os.environ.items() if not name.startswith("COMPASS_")}
+    direct = dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1")
+    if others := env.get("no_proxy") or env.get("NO_PROXY"):
+        direct = dict.fromkeys(direct, f"{others},127.0.0.1")
+    async with open_service_nursery() as nursery:
+        process = await trio.lowlevel.open_process(
+            [*_HOLD, *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            env={**env, **direct, **settings, **tags.environment(family[0])},
+            start_new_session=True,
+        )
+        try:
+            subject = Subject(process)
+            nursery.start_soon(subject.drain)
+            assert process.stdin is not None
+            async with process.stdin as hold:
+                tags.attach(process.pid, family[0])
+                with suppress(trio.BrokenResourceError):
+                    await hold.send_all(b"\n")
+            yield subject
+        finally:
+            with trio.move_on_after(_GRACE + 2, shield=True):
+                await tags.end(family, _GRACE, [process])
+                await process.wait()

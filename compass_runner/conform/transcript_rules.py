@@ -1,0 +1,172 @@
+"""Rules for lifetimes and their entries."""
+
+from .probe import Probe, command, fresh, require
+from .server import Mishap
+from .shapes import show
+
+
+async def _stopped_session(probe: Probe) -> tuple[str, str]:
+    """A container, and a session that had one turn in it."""
+    session = await probe.session(container := await probe.container())
+    await probe.run(session, "echo before")
+    await probe.do("stop", session_id=session)
+    return container, session
+
+
+async def bind_after_accept(probe: Probe) -> None:
+    """An accepted resume binds once; a fresh start and a refused resume never do."""
+    container, session = await _stopped_session(probe)
+    transcript = probe.server.transcripts[session]
+    require(transcript.binds == 0, "a fresh start called bind_lifetime", "bind_lifetime")
+
+    async def refuse(where: str, code: str) -> None:
+        before = transcript.binds
+        await probe.refused(code, "start", container_name=where, resume_session_id=session)
+        require(transcript.binds == before, f"a resume that got {code} called bind_lifetime", where)
+
+    await probe.session(busy := await probe.container())
+    await refuse(busy, "ALREADY_RUNNING")
+    await refuse(fresh("c"), "NOT_FOUND")
+    await probe.do("start", container_name=container, resume_session_id=session)
+    require(transcript.binds == 1, f"a resume bound {transcript.binds} times, not once")
+    await refuse(container, "ALREADY_RUNNING")
+
+
+async def failed_bind(probe: Probe) -> None:
+    """A refused bind fails the resume with INTERNAL, and no agent runs."""
+    container, session = await _stopped_session(probe)
+    probe.server.unbindable.add(session)
+    await probe.refused("INTERNAL", "start", container_name=container, resume_session_id=session)
+    _, state = (await probe.statuses()).get(session, (container, "ERRORED"))
+    require(state == "ERRORED", f"the session is {state} after a failed bind")
+
+
+async def drain_before_bind(probe: Probe) -> None:
+    """A resume binds only when the last lifetime's entries are acknowledged."""
+    session = await probe.session(container := await probe.container())
+    await probe.run(session, "true")
+    acks = probe.server.withheld[session] = []
+    stop = command("stop", session_id=session)
+    await probe.send(stop)
+    await probe.until("a commit after the stop", lambda: acks)
+    await probe.linger()
+    await probe.send(
+        resume := command("start", container_name=container, resume_session_id=session)
+    )
+    await probe.linger()
+    early = probe.server.transcripts[session].binds
+    require(not early, "it called bind_lifetime while a commit was unanswered")
+    for ack in probe.server.withheld.pop(session):
+        await probe.server.send(ack)
+    await probe.result(stop)
+    await probe.result(resume)
+
+
+async def history(probe: Probe) -> None:
+    """A resume fetches the transcript after the bind, to its last page."""
+    container, session = await _stopped_session(probe)
+    await probe.do("start", container_name=container, resume_session_id=session)
+    fetches = probe.server.transcripts[session].fetches
+    require(fetches, "it never called fetch_transcript")
+    require(all(binds for binds, _ in fetches), "it called fetch_transcript before bind_lifetime")
+    require(not all(more for _, more in fetches), "it stopped at a page that said `more`")
+
+
+async def _whole(probe: Probe, session: str, turn: str, written: str) -> None:
+    """The turn's output must be stored, and the session's entries numbered 1 to n."""
+    transcript = probe.server.transcripts[session]
+    await probe.ended(session, turn)
+    # A runner with several commits in flight may fill a hole late.
+    await probe.until(
+        "the entries missing from the transcript",
+        lambda: len(transcript.numbers) >= transcript.numbers[-1],
+    )
+    numbers = transcript.numbers
+    require(not transcript.key_reused, "two entries share an idempotency_key", session)
+    in_order = numbers == list(range(1, len(numbers) + 1))
+    require(in_order, f"the stored numbers are {show(numbers)}", session)
+    got = transcript.output(turn)
+    require(got == written, f"the output should be {show(written)}, not {show(got)}", session)
+
+
+async def numbering(probe: Probe) -> None:
+    """Each lifetime numbers its entries from 1, with keys of its own."""
+    container, session = await _stopped_session(probe)
+    await probe.do("start", container_name=container, resume_session_id=session)
+    turn = await probe.prompt(session, "i=0; while [ $i -lt 2000 ]; do echo $i; i=$((i+1)); done")
+    await _whole(probe, session, turn, "".join(f"{n}\n" for n in range(2000)))
+
+
+async def _survive(probe: Probe, *mishaps: Mishap) -> None:
+    session, link = await probe.session(), probe.server.enrolled
+    await probe.gates.hold(gate := fresh("turn"))
+    turn = await probe.prompt(session, f"{probe.gates.script(gate)}; echo one; echo two")
+    # Only now, since a dropped link could take the prompt's answer with it.
+    probe.server.mishaps[session] = list(mishaps)
+    await probe.gates.release(gate)
+    if Mishap.UNAVAILABLE not in mishaps:
+        await probe.until("a commit", lambda: not probe.server.mishaps[session])
+        await probe.redialled(link)
+    await probe.run(session, "true")  # Whatever is sent again comes before this turn's end.
+    await _whole(probe, session, turn, "one\ntwo\n")
+
+
+async def unavailable(probe: Probe) -> None:
+    """A commit that gets UNAVAILABLE or INTERNAL is sent again."""
+    await _survive(probe, Mishap.UNAVAILABLE, Mishap.INTERNAL)
+
+
+async def lost_commit(probe: Probe) -> None:
+    """A commit that is lost with its link leaves no hole."""
+    await _survive(probe, Mishap.LOST_COMMIT)
+
+
+async def lost_ack(probe: Probe) -> None:
+    """A commit whose acknowledgement is lost is not stored twice."""
+    await _survive(probe, Mishap.LOST_ACK)
+
+
+async def one_turn_end(probe: Probe) -> None:
+    """Every accepted turn gets exactly one turn_end, also after a stop."""
+    session = await probe.session()
+    finished = await probe.prompt(session, "true")
+    running, _ = await probe.held_turn(session)
+    queued = await probe.prompt(session, "true")
+    await probe.do("stop", session_id=session)
+    for turn in (finished, running, queued):
+        await probe.ended(session, turn)
+    await probe.linger()
+    for turn in (finished, running, queued):
+        ends = len(probe.server.transcripts[session].entries(type="turn_end", turn_id=turn))
+        require(ends == 1, f"turn {turn} has {ends} turn_end entries", turn)
+
+
+async def lifetime_end(probe: Probe) -> None:
+    """A lifetime's last entry is its one lifetime_end, after a stop or a remove."""
+    stopped = await probe.session()
+    removed = await probe.session(container := await probe.container())
+    for session in (stopped, removed):
+        await probe.held_turn(session)
+    await probe.do("stop", session_id=stopped)
+    await probe.do("remove", container_name=container)
+    for session in (stopped, removed):
+        await probe.entry(session, "lifetime_end")
+    await probe.linger()
+    for session in (stopped, removed):
+        types = [entry["type"] for entry in probe.server.transcripts[session].entries()]
+        after = types[types.index("lifetime_end") + 1 :]
+        require(not after, f"lifetime_end is followed by {show(after)}", session)
+
+
+RULES = {
+    "bind-after-accept": bind_after_accept,
+    "bind-after-accept/failed": failed_bind,
+    "drain-before-bind": drain_before_bind,
+    "history": history,
+    "gapless/numbering": numbering,
+    "gapless/unavailable": unavailable,
+    "gapless/lost-commit": lost_commit,
+    "gapless/lost-ack": lost_ack,
+    "one-turn-end": one_turn_end,
+    "one-lifetime/end": lifetime_end,
+}
