@@ -20,7 +20,8 @@ from ..protocol.tokens import runner_id_in
 from ..runner.folder import claim_folder
 from ..runner.options import RunnerOptions
 from ..runner.runner import open_runner
-from . import equipment, options, trace_file, values
+from . import options, trace_file, values
+from .equipment import Equipment, flags, raise_open_files_limit
 from .signals import Signals, run_service
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
     "--runner-id", type=values.name, metavar="ID", help="By default, the id in the token."
 )
 @options.state_dir
+@flags
 @options.runner
 @options.setting(
     "--max-provisions",
@@ -72,7 +74,7 @@ def connect(
     token_file: Path | None,
     runner_id: str | None,
     state_dir: Path,
-    engine: str,
+    equipment: Equipment,
     setup: str | None,
     stop_grace: float,
     trace: Path | None,
@@ -122,14 +124,14 @@ def connect(
         stop_grace=stop_grace,
         setup=setup,
     )
-    make_engine = equipment.engine_factory(engine)
+    agents = equipment.agents(equipment.definitions())
 
     async def service(signals: Signals) -> None:
         async with (
             claim_folder(state_dir, settings.runner_id) as folder,
             trace_file.recording(trace),
             open_runner(
-                settings, make_engine(folder / "containers"), equipment.agents(), folder / "spool"
+                settings, equipment.make_engine(folder / "containers"), agents, folder / "spool"
             ) as runner,
             open_service_nursery() as nursery,
         ):
@@ -154,5 +156,5 @@ def connect(
             if failure is not None and signals.first is None:
                 raise failure
 
-    equipment.raise_open_files_limit()
+    raise_open_files_limit()
     run_service(service)

@@ -1,22 +1,119 @@
 """What a runner works with, whether `connect` or `run` starts it."""
 
+import functools
+import os
 import resource
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import click
+import platformdirs
+from attrs import frozen
+
+from ..agents import definitions
+from ..agents.defined import DefinedAgent
+from ..agents.definitions import Definition
 from ..agents.interface import Agent
 from ..agents.shell import ShellAgent
 from ..engines.interface import Engine
 from ..engines.process import ProcessEngine
+from . import values
+from .options import Command, setting
+
+if TYPE_CHECKING:
+    from ..engines.podman import PodmanEngine
+
+_PODMAN_ONLY = ("image", "network", "memory", "cpus", "pids_limit")
+FLAGS = ("agents", "allow_commands", "engine", *_PODMAN_ONLY)
 
 
-def engine_factory(name: str) -> Callable[[Path], Engine]:
-    return {"process": ProcessEngine}[name]
+@frozen(kw_only=True)
+class Equipment:
+    engine: str
+    image: str | None
+    # Those of `PodmanOptions` that were given.
+    limits: dict[str, Any]
+    agents_file: Path | None
+    allow_commands: bool
+
+    def make_engine(self, root: Path) -> Engine:
+        return ProcessEngine(root) if self.image is None else self._podman(root)
+
+    async def check_engine(self, root: Path) -> None:
+        if self.image is not None:
+            await self._podman(root).check()
+
+    def _podman(self, root: Path) -> "PodmanEngine":
+        from ..engines.podman import PodmanEngine, PodmanOptions
+
+        return PodmanEngine(root, PodmanOptions(str(self.image), **self.limits))
+
+    def definitions(self) -> dict[str, Definition]:
+        usual = platformdirs.user_config_path("compass-runner") / "agents.toml"
+        return definitions.load(self.agents_file or (usual if os.path.lexists(usual) else None))
+
+    def agents(self, defined: Mapping[str, Definition]) -> dict[str, Agent]:
+        allowed = self.allow_commands or self.engine == "podman"
+        return {"shell": ShellAgent()} | {
+            name: DefinedAgent(definition, os.environ, allow_commands=allowed)
+            for name, definition in defined.items()
+        }
 
 
-def agents() -> Mapping[str, Agent]:
-    return {"shell": ShellAgent()}
+def flags(command: Command) -> Command:
+    """The options that choose the engine and the agents. The command gets them as `equipment`."""
+
+    @setting(
+        "--agents",
+        type=values.path,
+        metavar="FILE",
+        help="A TOML file that defines agents; by default ~/.config/compass-runner/agents.toml.",
+    )
+    @setting(
+        "--allow-commands",
+        is_flag=True,
+        help="Let agents run commands, and not only edit the workspace. Podman implies it.",
+    )
+    @setting(
+        "--engine",
+        type=click.Choice(["process", "podman"]),
+        default="process",
+        help="What a container is. With `process` it is a folder, and not a sandbox.",
+    )
+    @setting("--image", type=values.word, metavar="IMAGE", help="Podman: the containers' image.")
+    @setting(
+        "--network", type=values.word, metavar="NAME", help="Podman: their network, such as none."
+    )
+    @setting(
+        "--memory", type=values.memory, metavar="SIZE", help="Podman: memory for each, such as 4g."
+    )
+    @setting("--cpus", type=values.amount, metavar="N", help="Podman: CPUs for each, such as 1.5.")
+    @setting(
+        "--pids-limit",
+        type=click.IntRange(8, 4_194_304),
+        metavar="N",
+        help="Podman: processes and threads for each.",
+    )
+    @functools.wraps(command)
+    def with_equipment(agents: Path | None, allow_commands: bool, engine: str, **rest: Any) -> None:
+        given = {name: value for name in _PODMAN_ONLY if (value := rest.pop(name)) is not None}
+        if engine == "podman" and "image" not in given:
+            raise click.UsageError("--engine podman needs --image; `podman images` lists yours")
+        if engine != "podman" and given:
+            flag = "--" + next(iter(given)).replace("_", "-")
+            raise click.UsageError(f"{flag} has no effect on a folder; add --engine podman")
+        equipment = Equipment(
+            engine=engine,
+            image=given.pop("image", None),
+            limits={name.removesuffix("_limit"): value for name, value in given.items()},
+            agents_file=agents,
+            allow_commands=allow_commands,
+        )
+        command(equipment=equipment, **rest)
+
+    return with_equipment
 
 
 def raise_open_files_limit() -> None:

@@ -60,12 +60,6 @@ container = click.argument("container", type=values.name)
 
 runner = _together(
     setting(
-        "--engine",
-        type=click.Choice(["process"]),
-        default="process",
-        help="What a container is. With `process` it is a folder, and not a sandbox.",
-    ),
-    setting(
         "--setup",
         type=values.text,
         metavar="CMD",

@@ -15,7 +15,8 @@ from click.core import ParameterSource
 from ..client import Client
 from ..protocol.plans import PlanInfo, PlanOptions
 from ..runner.options import RunnerOptions
-from . import equipment, options, source, trace_file, values
+from . import options, source, trace_file, values
+from .equipment import FLAGS, Equipment, flags, raise_open_files_limit
 from .failures import Failed, Interrupted
 from .following import attend
 from .output import STDERR, STDOUT, Console, print_line, write
@@ -26,7 +27,7 @@ from .target import Target
 from .views import Lines, Outputs, View
 
 # What only a runner of our own can be told.
-_RUNNER_SIDE = ("in_place", "copy", "setup", "engine", "stop_grace", "trace")
+_RUNNER_SIDE = ("in_place", "copy", "setup", "stop_grace", "trace", *FLAGS)
 
 
 @click.command()
@@ -90,6 +91,7 @@ _RUNNER_SIDE = ("in_place", "copy", "setup", "engine", "stop_grace", "trace")
     help="How long an agent may be silent.",
 )
 @options.env
+@flags
 @options.runner
 @options.as_json
 @click.option("--detach", is_flag=True, help="Leave the plan with a server, and print its id.")
@@ -111,7 +113,7 @@ def run(
     spend_cap: float | None,
     stall_timeout: float,
     env: dict[str, str],
-    engine: str,
+    equipment: Equipment,
     setup: str | None,
     stop_grace: float,
     trace: Path | None,
@@ -134,7 +136,7 @@ def run(
     """
     remote = detach or target.url is not None
     _check_usage(click.get_current_context(), remote)
-    agents = equipment.agents()
+    agents = equipment.agents({} if remote else equipment.definitions())
     if agent is not None and not remote and agent not in agents:
         raise click.BadParameter(f"choose from {', '.join(agents)}", param_hint="--agent")
     work = read_work(path, prompts, agent, None if remote else agents.keys())
@@ -182,7 +184,7 @@ def run(
             open_local(
                 target.state_dir,
                 RunnerOptions(setup=setup, stop_grace=stop_grace, source=place.folder),
-                equipment.engine_factory(engine),
+                equipment.make_engine,
                 agents,
                 max_parallel=max_parallel,
                 origin=origin if continued else None,
@@ -208,7 +210,7 @@ def run(
             raise Interrupted
         raise Failed(outcome.prompt_failures() if path is None else _verdict(outcome.info))
 
-    equipment.raise_open_files_limit()
+    raise_open_files_limit()
     run_command(command)
 
 

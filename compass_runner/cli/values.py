@@ -34,12 +34,31 @@ def filled(value: str) -> str:
     return value
 
 
+def word(value: str) -> str:
+    """It becomes an argument of another program, which must not take it for an option."""
+    if not re.fullmatch(r"[^\s-]\S*", filled(value)):
+        raise click.BadParameter(f"{value!r} must have no spaces and not begin with a dash")
+    return value
+
+
+def path(value: str) -> Path:
+    return Path(os.path.expanduser(filled(value))).absolute()
+
+
 def folder(value: str) -> Path:
     """It need not exist yet."""
-    path = Path(os.path.expanduser(filled(value))).absolute()
-    if os.path.exists(path) and not os.path.isdir(path):
-        raise click.BadParameter(f"{path} is not a folder")
-    return path
+    if os.path.exists(found := path(value)) and not os.path.isdir(found):
+        raise click.BadParameter(f"{found} is not a folder")
+    return found
+
+
+def memory(value: str) -> str:
+    """`512m`, `1.5G` or `4GiB`, as whole mebibytes in Podman's notation."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mg])(?:i?b?)", value.strip().lower())
+    mebibytes = int(float(found[1]) * {"m": 1, "g": 1024}[found[2]]) if found else 0
+    if mebibytes < 6:  # Podman's own minimum.
+        raise click.BadParameter(f"{value!r} is not a size of 6m or more, such as 512m or 4g")
+    return f"{mebibytes}m"
 
 
 def variable(value: str) -> str:

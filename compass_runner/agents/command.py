@@ -1,0 +1,68 @@
+"""Any program that reads its prompt on stdin. Each turn runs it anew, with no history."""
+
+import shlex
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+
+from attrs import Factory, frozen
+
+from ..engines.interface import Container
+from ..protocol.errors import Code, CompassError
+from .interface import Conversation, Outcome, Recorder, Surroundings, Turn
+from .script import run_script
+from .turns import ProcessTurns, open_process_turns
+
+
+@frozen
+class CommandAgent:
+    command: Sequence[str]
+    env: Mapping[str, str] = Factory(dict)
+    install_hint: str = ""
+
+    @asynccontextmanager
+    async def launch(self, surroundings: Surroundings) -> AsyncIterator[Conversation]:
+        await require_program(surroundings, self.command[0], self.env, self.install_hint)
+        async with open_process_turns(_WithEnv(surroundings, self.env)) as turns:
+            yield _Command(self.command, turns)
+
+
+@frozen
+class _Command:
+    command: Sequence[str]
+    turns: ProcessTurns
+
+    async def take_turn(self, turn: Turn) -> Outcome:
+        return await self.turns.run(turn, self.command, turn.text.encode())
+
+
+class _WithEnv:
+    """Surroundings whose own variables lie on top of the agent's."""
+
+    def __init__(self, outer: Surroundings, env: Mapping[str, str]) -> None:
+        self.container: Container = outer.container
+        self.recorder: Recorder = outer.recorder
+        self.grace = outer.grace
+        self._outer = outer
+        self._env = env
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        return {**self._env, **self._outer.env}
+
+
+class NotInstalled(CompassError):
+    """The container has no such program."""
+
+
+async def require_program(
+    surroundings: Surroundings, program: str, env: Mapping[str, str], hint: str
+) -> None:
+    quoted = shlex.quote(program)
+    # Given a path, some shells' `command -v` asks only whether it exists.
+    test = f"test -f {quoted} -a -x {quoted}" if "/" in program else f"command -v -- {quoted}"
+    code, _ = await run_script(surroundings.container, test, {**env, **surroundings.env}, 0)
+    if code:
+        raise NotInstalled(
+            Code.FAILED_PRECONDITION,
+            f"{program} is not installed, or not executable; {hint or 'install it'}",
+        )

@@ -1,0 +1,66 @@
+"""The agent that a definition describes."""
+
+import posixpath
+import re
+import shlex
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+from ..protocol.errors import Code, CompassError
+from .command import CommandAgent, require_program
+from .definitions import Definition
+from .interface import Agent, Conversation, Surroundings
+from .script import run_script
+
+# Masking every variable would also blank out models, regions and the digit 1.
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|CONFIG_CONTENT", re.IGNORECASE)
+
+
+class DefinedAgent:
+    def __init__(
+        self, definition: Definition, environ: Mapping[str, str], *, allow_commands: bool
+    ) -> None:
+        passed = {name: environ[name] for name in definition.pass_env if environ.get(name)}
+        self._definition = definition
+        self._env = {**definition.env, **passed}
+        self._allow_commands = allow_commands
+
+    @asynccontextmanager
+    async def launch(self, surroundings: Surroundings) -> AsyncIterator[Conversation]:
+        surroundings.recorder.hide([v for name, v in self._env.items() if _SECRET.search(name)])
+        await self._furnish(surroundings)
+        async with (await self._choose(surroundings)).launch(surroundings) as conversation:
+            yield conversation
+
+    async def _choose(self, surroundings: Surroundings) -> Agent:
+        given = self._definition
+        if not given.speaks_acp:
+            return CommandAgent(given.command, self._env, given.install_hint)
+        from .acp import AcpAgent  # Most runs never need it.
+
+        await require_program(surroundings, given.command[0], self._env, given.install_hint)
+        return AcpAgent(
+            given.command,
+            env=self._env,
+            allow_commands=self._allow_commands,
+            login_hint=given.login_hint,
+            install_hint=given.install_hint,
+        )
+
+    async def _furnish(self, surroundings: Surroundings) -> None:
+        """Write its files into HOME. One that is there, from set-up or an earlier run, stays."""
+        if not self._definition.home:
+            return
+        lines = ["set -e", "cd", "umask 077"]
+        for name, text in self._definition.home.items():
+            folder, file = map(shlex.quote, (f"./{posixpath.dirname(name)}", f"./{name}"))
+            lines += [
+                f"mkdir -p {folder}",
+                f"[ -e {file} ] || printf %s {shlex.quote(text)} >{file}",
+            ]
+        code, said = await run_script(surroundings.container, "\n".join(lines), {}, 0)
+        if code:
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                f"cannot write the agent's files into HOME ({said.strip()}); correct its `home`",
+            )

@@ -1,0 +1,174 @@
+"""Agents as data: the built-in ones, and those in the operator's TOML file."""
+
+import codecs
+import difflib
+import os
+import shlex
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from attrs import Factory, frozen
+
+from ..protocol.errors import Code, CompassError
+from ..protocol.fields import NAME, VARIABLE
+from ..protocol.limits import MiB
+from .built_in import BUILT_IN
+
+_KEYS = ("acp", "command", "env", "pass_env", "home", "install_hint", "login_hint")
+_OPERATORS = {"|", "||", "&&", ";", "<", ">", ">>", "2>&1"}
+
+
+@frozen
+class Definition:
+    command: tuple[str, ...]
+    # Otherwise it reads each prompt on stdin.
+    speaks_acp: bool
+    env: Mapping[str, str] = Factory(dict)
+    # Names of the runner's own variables, handed on if they are set.
+    pass_env: tuple[str, ...] = ()
+    # Files for the container's HOME: a relative path, and its text.
+    home: Mapping[str, str] = Factory(dict)
+    install_hint: str = ""
+    login_hint: str = ""
+    built_in: bool = False
+
+
+class _Wrong(Exception):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+
+
+def load(path: Path | None) -> dict[str, Definition]:
+    """The built-in agents and the file's. A table named after a built-in one adds to it."""
+    try:
+        tables = _tables(_read(path)) if path else {}
+        folder = path.absolute().parent if path else Path()
+        return {name: _define(name, tables.get(name), folder) for name in BUILT_IN | tables}
+    except _Wrong as wrong:
+        raise CompassError(Code.INVALID_ARGUMENT, f"{path}: {wrong}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MiB + 1)
+        if len(data) > MiB:
+            raise _Wrong("too large", f"the limit is {MiB} bytes; is it the right file?")
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise _Wrong("cannot read it", f"{error.strerror}; check --agents") from None
+    except UnicodeError:
+        raise _Wrong("not UTF-8", "convert it, say with iconv") from None
+    except (ValueError, RecursionError) as error:
+        raise _Wrong(
+            "not valid TOML", f'{error}; a line looks like [agents.NAME] or key = "text"'
+        ) from None
+
+
+def _tables(document: dict[str, Any]) -> dict[str, Any]:
+    for key in document.keys() - {"agents"}:
+        raise _Wrong(key, "unknown key; put each agent under a header [agents.NAME]")
+    tables = document.get("agents", {})
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        raise _Wrong("agents", "put each agent under a header [agents.NAME]")
+    return tables
+
+
+def _define(name: str, table: dict[str, Any] | None, folder: Path) -> Definition:
+    where, base, own = f"agents.{name}", BUILT_IN.get(name, {}), table or {}
+    if name == "shell":
+        raise _Wrong(where, "`shell` runs the plans' commands and checks; choose another name")
+    if not NAME.allows(name):
+        raise _Wrong(where, f"the name must be {NAME.expected}")
+    _check_keys(where, own)
+    # The rest of a built-in is for its own protocol.
+    base = {} if "command" in own else base
+    merged = base | own
+    if ("acp" in merged) == ("command" in merged):
+        raise _Wrong(
+            where,
+            "give exactly one of `acp`, for a program that speaks the Agent Client Protocol,"
+            " and `command`, for one that reads the prompt on stdin",
+        )
+    kind = "acp" if "acp" in merged else "command"
+    env = base.get("env", {}) | _texts(f"{where}.env", own.get("env", {}))
+    home = base.get("home", {}) | _texts(f"{where}.home", own.get("home", {}))
+    passed = _list(f"{where}.pass_env", own.get("pass_env", []), '["MY_API_KEY"]')
+    _check_variables(f"{where}.env", env)
+    _check_variables(f"{where}.pass_env", passed)
+    for file in map(PurePosixPath, home):
+        if file.is_absolute() or not file.parts or {"..", "~"} & set(file.parts):
+            raise _Wrong(f"{where}.home", f'{file} must be a path inside HOME, such as ".my/rc"')
+    return Definition(
+        command=_command(f"{where}.{kind}", merged[kind], folder),
+        speaks_acp=kind == "acp",
+        env=env,
+        pass_env=(*base.get("pass_env", ()), *passed),
+        home=home,
+        install_hint=_text(
+            f"{where}.install_hint", merged.get("install_hint", f"correct {where}.{kind}")
+        ),
+        login_hint=_text(
+            f"{where}.login_hint",
+            merged.get("login_hint", f"export its key, and name that in {where}.pass_env"),
+        ),
+        built_in=table is None,
+    )
+
+
+def _check_keys(where: str, table: dict[str, Any]) -> None:
+    for key in table:
+        if key not in _KEYS:
+            near = difflib.get_close_matches(key.lower(), _KEYS, 1)
+            fix = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(_KEYS)}"
+            raise _Wrong(f"{where}.{key}", f"unknown key; {fix}")
+
+
+def _check_variables(key: str, names: Collection[str]) -> None:
+    for name in names:
+        if not VARIABLE.allows(name):
+            # What follows an equals sign may be a secret.
+            shown = name.partition("=")[0] + "=..." * ("=" in name)
+            raise _Wrong(key, f"the name {shown!r} must be {VARIABLE.expected}")
+
+
+def _command(key: str, value: object, folder: Path) -> tuple[str, ...]:
+    example = '["program", "--flag"]'
+    if isinstance(value, str):
+        try:
+            value = shlex.split(value)
+        except ValueError as error:
+            raise _Wrong(key, f"{str(error).lower()}; write a list, such as {example}") from None
+        if _OPERATORS.intersection(value):
+            raise _Wrong(key, 'no shell reads it; write ["sh", "-c", "..."] to get one')
+    words = _list(key, value, example)
+    if not words or not words[0].strip():
+        raise _Wrong(key, f"it names no program; write, say, {example}")
+    program = os.path.expanduser(words[0])
+    # Left relative, it would be looked for in the workspace, where an agent can write.
+    return (str(folder / program) if "/" in program else program, *words[1:])
+
+
+def _list(key: str, value: object, example: str) -> list[str]:
+    if not isinstance(value, list):
+        raise _Wrong(key, f"it must be a list, such as {example}")
+    return [_text(key, each) for each in value]
+
+
+def _texts(key: str, value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise _Wrong(key, 'it must be a table, such as { "NAME" = "text" }')
+    return {_text(key, name): _text(f"{key}.{name}", each) for name, each in value.items()}
+
+
+def _text(key: str, value: object) -> str:
+    if isinstance(value, dict):
+        raise _Wrong(key, "expected text, not a table; a name with a dot needs quotes")
+    if not isinstance(value, str):
+        raise _Wrong(key, "expected text; put it in quotes")
+    if "\0" in value:
+        raise _Wrong(key, "it holds a NUL character; remove that")
+    return value
