@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .protocol.api import SessionInfo, TurnEnd
     from .protocol.bundle import File
     from .protocol.errors import Code, CompassError
+    from .protocol.plans import PlanEvent, PlanInfo, PlanOptions, StepInfo, StepResult
+    from .protocol.workspaces import Workspace
 
 __all__ = [
     "Client",
@@ -24,9 +26,15 @@ __all__ = [
     "File",
     "Output",
     "Paths",
+    "PlanEvent",
+    "PlanInfo",
+    "PlanOptions",
     "Process",
     "SessionInfo",
+    "StepInfo",
+    "StepResult",
     "TurnEnd",
+    "Workspace",
     "open_client",
 ]
 
@@ -39,6 +47,12 @@ _HOMES = {
     "TurnEnd": "protocol.api",
     "Code": "protocol.errors",
     "CompassError": "protocol.errors",
+    "PlanEvent": "protocol.plans",
+    "PlanInfo": "protocol.plans",
+    "PlanOptions": "protocol.plans",
+    "StepInfo": "protocol.plans",
+    "StepResult": "protocol.plans",
+    "Workspace": "protocol.workspaces",
     # For those who write an engine.
     "Engine": "engines.interface",
     "Container": "engines.interface",

@@ -52,12 +52,9 @@ async def shut_down(scope, gone):
     await gone.wait()
 
 
-def test_the_public_names():
-    names = ["Client", "Code", "CompassError", "Entry", "SessionInfo", "TurnEnd", "open_client"]
-    assert compass_runner.__all__ == names
-    assert [getattr(compass_runner, name).__name__ for name in names] == names
+def test_only_the_public_names_are_offered():
     assert not hasattr(compass_runner, "Server")
-    assert set(names) <= set(dir(compass_runner))
+    assert dir(compass_runner) == sorted(compass_runner.__all__)
 
 
 def test_the_package_is_marked_as_typed():

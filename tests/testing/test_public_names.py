@@ -9,7 +9,8 @@ import pytest
 from .support import ROOT
 
 PUBLIC = {
-    "compass_runner": """Client Entry SessionInfo TurnEnd open_client Code CompassError
+    "compass_runner": """Client Entry SessionInfo TurnEnd open_client
+        PlanEvent PlanInfo PlanOptions StepInfo StepResult Workspace Code CompassError
         Engine Container Process Output Paths File""",
     "compass_runner.testing": """open_rig Rig Reply Gate Event ScriptedTurn run_seeded
         open_stack Stack connect_runner RunnerThread""",
