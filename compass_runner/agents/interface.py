@@ -1,18 +1,21 @@
 """What the runner needs from an agent, and what it gives one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from attrs import Factory, frozen
+from attrs import Factory, field, frozen
 
 from ..engines.interface import Container
+from .history import History
 
 
 @frozen
 class Turn:
     id: str
     text: str
+    # Like `Outcome.extra`, for what must reach `turn_end` after a cancel or a crash too.
+    extra: dict[str, object] = field(factory=dict, eq=False)
 
 
 @frozen
@@ -51,6 +54,12 @@ class Recorder(Protocol):
     def text(self, type: str, **fields: object) -> TextSink:
         """A stream that becomes entries with these fields and a `text`."""
 
+    def hide(self, values: Iterable[str]) -> None:
+        """Mask these secrets too, from now on."""
+
+    def mask(self, text: str) -> str:
+        """For text that is to be shortened, since half a secret would not be recognized."""
+
 
 class Surroundings(Protocol):
     """Where an agent lives for one lifetime."""
@@ -68,6 +77,14 @@ class Surroundings(Protocol):
     @property
     def grace(self) -> float:
         """Seconds between asking a process to end and killing it."""
+
+    @property
+    def history(self) -> History:
+        """What earlier lifetimes said. Empty unless the session was resumed or reloaded."""
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the runner is ending this lifetime, so that an exit is no crash."""
 
 
 class Conversation(Protocol):

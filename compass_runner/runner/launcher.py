@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import trio
 
+from ..agents.history import History
 from ..agents.interface import Agent
 from ..protocol.calls import BindLifetime
 from ..protocol.errors import Code, CompassError, as_refusal
@@ -113,10 +114,11 @@ class Launcher:
     ) -> tuple[Lifetime, int]:
         tape.add({"type": "lifetime_start", "agent": session.agent, "resumed": resume})
         session.given["COMPASS_SESSION"] = session.id
+        history = History(session.agent)
         try:
             with _in_time(transition):
                 if resume:
-                    await self._supplies.put_history(session)
+                    await self._supplies.put_history(session, history)
                 config_version = await self._supplies.put_config(session)
                 env = await self._supplies.put_secrets(session)
         except Exception as error:
@@ -126,7 +128,8 @@ class Launcher:
                 tape.begin()
             raise refusal from None
         agent, grace = self._agents[session.agent], self._options.stop_grace
-        return Lifetime(agent, session.container, tape, session.masker, env, grace), config_version
+        lifetime = Lifetime(agent, session.container, tape, session.masker, env, grace, history)
+        return lifetime, config_version
 
     async def _run(self, lifetime: Lifetime) -> None:
         try:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import trio
 from attrs import Factory, define
 
+from ..agents.history import History
 from ..agents.interface import Agent, Conversation, Outcome, Turn
 from ..engines.interface import Container
 from ..protocol.commands import Prompt, State
@@ -41,11 +42,13 @@ class Lifetime:
         masker: Masker,
         env: Mapping[str, str],
         grace: float,
+        history: History,
     ) -> None:
         self.container = container
         self.recorder = TapeRecorder(tape, masker)
         self.env = env
         self.grace = grace
+        self.history = history
         self.failure: CompassError | None = None
         self._agent = agent
         self._tape = tape
@@ -64,6 +67,10 @@ class Lifetime:
         if self.failure is not None:
             return State.ERRORED
         return State.WORKING if self._turns else State.READY
+
+    @property
+    def stopping(self) -> bool:
+        return self._stop_reason is not None
 
     async def launched(self) -> None:
         """Wait until the agent can take turns, or raise why it cannot."""
@@ -179,7 +186,8 @@ class Lifetime:
         queued = self._turns.popleft()
         if queued.receipt.refusal is None:
             message = outcome.message and self._masker.mask(outcome.message)
-            extra = {name: self._masker.mask_all(value) for name, value in outcome.extra.items()}
+            extra = {**queued.turn.extra, **outcome.extra}
+            extra = {name: self._masker.mask_all(value) for name, value in extra.items()}
             if self._stop_reason == "shutdown" and outcome.stop_reason == "cancelled":
                 extra["cause"] = "runner"
             self._tape.close_turn(

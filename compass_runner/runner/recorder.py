@@ -1,5 +1,7 @@
 """An agent's way onto its tape: masked, and in entries of a modest size."""
 
+from collections.abc import Iterable
+
 from ..agents.interface import Recorder, TextSink
 from ..protocol.limits import KiB
 from .masking import Masker
@@ -23,6 +25,12 @@ class TapeRecorder(Recorder):
 
     def text(self, type: str, **fields: object) -> TextSink:
         return _Text(self._tape, self._masker, self._masked(type, fields))
+
+    def hide(self, values: Iterable[str]) -> None:
+        self._masker.learn(values)
+
+    def mask(self, text: str) -> str:
+        return self._masker.mask(text)
 
     def _masked(self, type: str, fields: dict[str, object]) -> dict[str, object]:
         entry: dict[str, object] = {"type": type}

@@ -4,6 +4,7 @@ import logging
 
 import trio
 
+from ..agents.history import History
 from ..engines.interface import Container
 from ..protocol import bundle
 from ..protocol.bundle import File
@@ -29,8 +30,8 @@ class Supplies:
         # The containers that may have secrets in them, by name.
         self.with_secrets: set[str] = set()
 
-    async def put_history(self, session: Session) -> None:
-        """Write the transcript from its last checkpoint on, a page at a time."""
+    async def put_history(self, session: Session, history: History) -> None:
+        """Write the transcript from its last checkpoint on, a page at a time, and digest it."""
         container, after, more = session.container, 0, True
         await container.put(_HISTORY, b"")
         while more:
@@ -44,6 +45,7 @@ class Supplies:
                 if entry.entry_seq != after + 1 and not skips_ahead:
                     raise _bad_history(f"entry {entry.entry_seq} follows entry {after}")
                 after = entry.entry_seq
+                history.add(entry.entry_json, checkpoint=entry.checkpoint)
                 # A raw line break in JSON can only be white space between values.
                 lines.append(entry.entry_json.replace("\n", " ").replace("\r", " ") + "\n")
             await container.append(_HISTORY, "".join(lines).encode())

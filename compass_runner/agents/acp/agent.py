@@ -1,0 +1,104 @@
+"""Start an ACP agent, and say what to fix if it will not start."""
+
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from types import MappingProxyType
+
+import trio
+
+from ..._nursery import open_service_nursery
+from ...engines.interface import Process
+from ...protocol.errors import Code, CompassError
+from ..interface import Conversation, Surroundings
+from .conversation import AcpConversation, Unrestorable, cause_of
+from .rpc import RpcError
+from .wire import Exited
+
+log = logging.getLogger(__name__)
+
+READY_SECONDS = 60
+_CLEANUP_SECONDS = 10
+# What a shell or a container runtime exits with when it cannot run a program.
+_NOT_RUNNABLE = (126, 127)
+
+
+class AcpAgent:
+    """One process for each lifetime. The session's own variables win over `env`."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, str] = MappingProxyType({}),
+        allow_commands: bool,
+        login_hint: str = "",
+        install_hint: str = "",
+    ) -> None:
+        self._command = tuple(command)
+        self._env = dict(env)
+        self._allow_commands = allow_commands
+        self._login_hint = login_hint
+        self._install_hint = install_hint
+
+    @asynccontextmanager
+    async def launch(self, surroundings: Surroundings) -> AsyncIterator[Conversation]:
+        unusable = None
+        while True:  # At most twice: the second process is not asked to restore anything.
+            process = await self._spawn(surroundings)
+            talk = AcpConversation(surroundings, process, self._allow_commands, self._login_hint)
+            try:
+                async with open_service_nursery() as nursery:
+                    nursery.start_soon(talk.wire.run)
+                    nursery.start_soon(talk.answer_requests)
+                    try:
+                        await self._open(talk, unusable)
+                    except Unrestorable as error:
+                        unusable = str(error)
+                    else:
+                        nursery.start_soon(talk.watch)
+                        yield talk
+                        return
+            finally:
+                await _end(process)
+                talk.scribe.flush()
+
+    async def _spawn(self, surroundings: Surroundings) -> Process:
+        env = {**self._env, **surroundings.env}
+        try:
+            return await surroundings.container.spawn(self._command, env)
+        except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+            raise self._refusal(f"cannot be run: {error.strerror}", self._install_hint) from None
+        except CompassError as error:
+            if error.code is not Code.FAILED_PRECONDITION:
+                raise
+            raise self._refusal(f"did not start: {error.message}", self._install_hint) from None
+
+    async def _open(self, talk: AcpConversation, unusable: str | None) -> None:
+        try:
+            with trio.fail_after(READY_SECONDS):
+                await talk.open(unusable)
+        except trio.TooSlowError:
+            problem = f"was not ready within {READY_SECONDS} s"
+            raise self._refusal(problem, "check that this command speaks ACP") from None
+        except RpcError as error:
+            said = talk.scribe.clip(str(error), 2000)
+            hint = self._login_hint if cause_of(said, error.code) == "auth" else ""
+            raise self._refusal(f"refused to start a session: {said}", hint) from None
+        except Exited as error:
+            hint = self._login_hint if cause_of(error.message) == "auth" else ""
+            hint = self._install_hint if error.status in _NOT_RUNNABLE else hint
+            raise self._refusal(f"did not start: {error.message}", hint) from None
+
+    def _refusal(self, problem: str, hint: str) -> CompassError:
+        message = f"`{self._command[0]}` {problem.rstrip('.')}"
+        return CompassError(Code.FAILED_PRECONDITION, f"{message}; {hint}" if hint else message)
+
+
+async def _end(process: Process) -> None:
+    with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
+        try:
+            await process.end(0)
+        except (CompassError, OSError) as error:
+            log.error("could not end an agent: %s", error)
+    process.close()

@@ -1,0 +1,212 @@
+"""One ACP session with one process: open it, take turns, and answer the agent's requests."""
+
+import re
+
+import trio
+
+from ...engines.interface import Process
+from ...protocol.errors import Code, CompassError
+from ..interface import Outcome, Surroundings, Turn
+from . import policy
+from .rpc import METHOD_NOT_FOUND, Call, Peer, RpcError
+from .scribe import Scribe
+from .shapes import Json, as_object, as_text
+from .wire import Wire
+
+VERSION = 1
+RESTORE_SECONDS = 30
+# An agent may go on replaying after it has answered `session/load`.
+_QUIET_SECONDS = 0.25
+_AUTH_REQUIRED = -32000
+_QUOTA = re.compile(
+    r"\b429\b|quota|rate.?limit|usage limit|too many requests|credit balance|resource.exhausted",
+    re.IGNORECASE,
+)
+_AUTH = re.compile(
+    r"\b401\b|unauthori[sz]ed|authenticat|api.?key|not logged in|/login\b", re.IGNORECASE
+)
+_PREFACE = (
+    "This conversation began earlier, and your own record of it is gone. Its transcript follows"
+    "{cut}. It is context: do not repeat its work. The new request comes after it."
+)
+
+
+class Unrestorable(Exception):
+    """Restoring the agent's own state hung or killed it, so this process is of no more use."""
+
+
+def cause_of(text: str, code: object = None) -> str | None:
+    """ACP has a code only for a missing login. The rest is told by the provider's words."""
+    if code == 429 or _QUOTA.search(text):
+        return "quota"
+    return "auth" if code in (_AUTH_REQUIRED, 401) or _AUTH.search(text) else None
+
+
+class AcpConversation:
+    def __init__(
+        self, surroundings: Surroundings, process: Process, allow_commands: bool, login_hint: str
+    ) -> None:
+        self._surroundings = surroundings
+        self._allow_commands = allow_commands
+        self._login_hint = login_hint
+        self._cwd = str(surroundings.container.paths.workspace)
+        self.scribe = Scribe(surroundings.recorder)
+        self._peer = Peer(self.scribe.notification, self.scribe.noise)
+        self.wire = Wire(process, self._peer, surroundings.recorder)
+        self._id = ""
+        # The history, until a prompt that carried it has been answered.
+        self._owed: list[Json] = []
+        self._cancelled = False
+
+    async def open(self, unusable: str | None) -> None:
+        """Begin or restore the session. `unusable` says why not to try the agent's own state."""
+        offers = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": False}
+        hello = await self._ask("initialize", protocolVersion=VERSION, clientCapabilities=offers)
+        if hello.get("protocolVersion") != VERSION:
+            theirs = self.scribe.clip(hello.get("protocolVersion"), 50)
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                f"the agent speaks version {theirs} of ACP; install one that speaks {VERSION}",
+            )
+        able = as_object(hello.get("agentCapabilities"))
+        if (unusable := unusable or await self._restore(able)) is None:
+            return
+        made = await self._ask("session/new", cwd=self._cwd, mcpServers=[])
+        self._id = as_text(made.get("sessionId"))
+        if not 0 < len(self._id) <= 1024:
+            raise CompassError(Code.FAILED_PRECONDITION, "the agent gave no usable session id")
+        history = self._surroundings.history
+        if not (text := history.text()):
+            self.scribe.record("agent_session", how="new")
+            return
+        block: Json = {"type": "text", "text": f"<transcript>\n{text}\n</transcript>"}
+        if as_object(able.get("promptCapabilities")).get("embeddedContext"):
+            resource = {"uri": "compass://history", "mimeType": "text/plain", "text": text}
+            block = {"type": "resource", "resource": resource}
+        preface = _PREFACE.format(cut=", without its oldest part" if history.shortened else "")
+        self._owed = [{"type": "text", "text": preface}, block]
+        size = {"characters": len(text), "shortened": history.shortened}
+        self.scribe.record("agent_session", how="history", reason=unusable, **size)
+
+    async def _restore(self, able: Json) -> str | None:
+        """Go on from the agent's own state, or say why not."""
+        history = self._surroundings.history
+        if history.agent_session is None:
+            return "the agent has no state of its own for this conversation"
+        if history.cwd != self._cwd:
+            return "the workspace has another path"
+        if as_object(able.get("sessionCapabilities")).get("resume") not in (None, False):
+            how = "resume"
+        elif able.get("loadSession"):
+            how = "load"
+        else:
+            return "the agent cannot restore sessions"
+        self.scribe.replaying, self.scribe.total_cost = how == "load", history.cost
+        try:
+            with trio.fail_after(RESTORE_SECONDS):
+                name = history.agent_session
+                await self._ask(f"session/{how}", sessionId=name, cwd=self._cwd, mcpServers=[])
+                heard = -1
+                while self.scribe.replaying and heard != self.scribe.replayed:
+                    heard = self.scribe.replayed
+                    await trio.sleep(_QUIET_SECONDS)
+        except RpcError as error:
+            self.scribe.replaying, self.scribe.total_cost = False, 0.0
+            return f"the agent refused session/{how}: {self.scribe.clip(str(error), 500)}"
+        except trio.TooSlowError:
+            raise Unrestorable(f"session/{how} took over {RESTORE_SECONDS} s") from None
+        except CompassError as error:
+            raise Unrestorable(f"during session/{how}, {error.message}") from None
+        self._id = name
+        self.scribe.record("agent_session", how=how)
+        return None
+
+    async def _ask(self, method: str, **params: object) -> Json:
+        return await self._peer.call(method, params).answer()
+
+    async def take_turn(self, turn: Turn) -> Outcome:
+        prompt = [*self._owed, {"type": "text", "text": turn.text}]
+        call = self._peer.call("session/prompt", {"sessionId": self._id, "prompt": prompt})
+        self._cancelled = False
+        self.scribe.begin(turn)
+        if not self._owed:
+            self._record_state()
+        try:
+            result = await call.answer()
+        except RpcError as error:
+            return self._refused(error)
+        except trio.Cancelled:
+            # Its stop reason is not asked for: Gemini calls an interrupted turn `end_turn`.
+            await self._cancel(call)
+            raise
+        else:
+            if self._owed:
+                self._owed = []
+                self._record_state()
+        finally:
+            self.scribe.end(call.result)
+        if not (reason := as_text(result.get("stopReason"))):
+            return Outcome("error", None, "the agent gave no stop reason", turn.extra)
+        return Outcome(self.scribe.clip(reason, 64), extra=turn.extra)
+
+    def _record_state(self) -> None:
+        # In every turn, since a checkpoint hides the entries before it.
+        self.scribe.record("agent_state", id=self._id, cwd=self._cwd)
+
+    def _refused(self, error: RpcError) -> Outcome:
+        message = self.scribe.clip(str(error), 2000)
+        cause = cause_of(message, error.code)
+        if cause == "auth" and self._login_hint:
+            message = f"{message.rstrip('.')}; {self._login_hint}"
+        return Outcome("error", None, message, {"cause": cause} if cause else {})
+
+    async def _cancel(self, call: Call) -> None:
+        self._cancelled = True
+        if call.done.is_set():
+            return
+        self._peer.send(method="session/cancel", params={"sessionId": self._id})
+        grace = self._surroundings.grace
+        self.wire.hurry(True)
+        with trio.move_on_after(grace, shield=True):
+            await call.done.wait()
+        self.wire.hurry(False)
+        if not call.done.is_set():
+            problem = f"the agent ignored a cancel for {grace:g} s and was ended"
+            self._peer.fail(CompassError(Code.INTERNAL, f"{problem}; reload the session"))
+
+    async def watch(self) -> None:
+        """Raise once the agent is of no more use, unless it was meant to go."""
+        await self._peer.failed.wait()
+        if self._peer.failure is not None and not self._surroundings.stopping:
+            raise self._peer.failure
+
+    async def answer_requests(self) -> None:
+        while True:
+            request = await self._peer.next_request()
+            if request["method"] == "session/request_permission":
+                outcome = await self._decide(as_object(request.get("params")))
+                self._peer.send(id=request["id"], result={"outcome": outcome})
+            else:
+                error = {"code": METHOD_NOT_FOUND, "message": "Method not found"}
+                self._peer.send(id=request["id"], error=error)
+
+    async def _decide(self, params: Json) -> Json:
+        tool = self.scribe.tool(as_object(params.get("toolCall")))
+        if self._allow_commands:
+            reason, kinds = None, ["allow_once", "allow_always"]
+        else:
+            # Never `allow_always`, after which it would not ask about the next path.
+            reason = await policy.objection(tool, self._surroundings.container)
+            kinds = ["allow_once"]
+        if self._cancelled:
+            self.scribe.decision(tool, "cancelled", None)
+            return {"outcome": "cancelled"}
+        option = None if reason else policy.choose(params.get("options"), kinds)
+        if option is not None:
+            self.scribe.decision(tool, "allowed", None)
+        else:
+            self.scribe.decision(tool, "denied", reason or "it offered no way to allow it once")
+            option = policy.choose(params.get("options"), ["reject_once", "reject_always"])
+        if option is None:
+            return {"outcome": "cancelled"}
+        return {"outcome": "selected", "optionId": option}

@@ -1,0 +1,152 @@
+"""Turn what an agent reports into transcript entries of bounded size."""
+
+from typing import Any
+
+from ..interface import Recorder, TextSink, Turn
+from .policy import Tool
+from .shapes import Json, as_amount, as_object, as_objects, as_text, clip
+
+_DETAIL, _TITLE = 8192, 200  # Characters.
+_MAX_TOOLS, _MAX_DENIED = 256, 20
+_STREAMS = {"agent_message_chunk": "message", "agent_thought_chunk": "thought"}
+_TOKENS = {
+    "inputTokens": "input_tokens",
+    "outputTokens": "output_tokens",
+    "thoughtTokens": "thought_tokens",
+    "cachedReadTokens": "cached_read_tokens",
+    "cachedWriteTokens": "cached_write_tokens",
+    "totalTokens": "total_tokens",
+}
+
+
+class Scribe:
+    def __init__(self, recorder: Recorder) -> None:
+        # While true, updates retell what is stored already; they are only counted.
+        self.replaying = False
+        self.replayed = 0
+        # ACP reports cost as a running total.
+        self.total_cost = 0.0
+        self._recorder = recorder
+        self._turn: Turn | None = None
+        self._sinks: dict[str, TextSink] = {}
+        self._mid_line = False
+        self._tools: dict[str, Tool] = {}
+        self._usage: dict[str, float] = {}
+        self._denied: list[str] = []
+
+    def begin(self, turn: Turn) -> None:
+        self.flush()
+        self.replaying = False
+        self._turn, self._usage, self._denied = turn, {}, []
+
+    def end(self, result: Json) -> None:
+        """Leave the turn's usage and denials in its `extra`."""
+        self.flush()
+        tokens = as_object(result.get("usage"))
+        for theirs, ours in _TOKENS.items():
+            if (amount := as_amount(tokens.get(theirs))) is not None:
+                self._usage[ours] = amount
+        if self._turn is not None:
+            found = {"usage": self._usage, "denied": self._denied}
+            self._turn.extra.update({name: value for name, value in found.items() if value})
+        self._turn, self._usage, self._denied = None, {}, []
+
+    def flush(self) -> None:
+        """The agent has stopped speaking, so no secret is still half said."""
+        while self._sinks:
+            self._sinks.popitem()[1].close()
+        if self._mid_line:
+            self._mid_line = False
+            self.record("message_break")
+
+    def record(self, type: str, **fields: Any) -> None:
+        self._recorder.record(type, **self._where(), **fields)
+
+    def clip(self, value: object, characters: int = _DETAIL) -> Any:
+        return clip(value, characters, self._recorder.mask)
+
+    def noise(self, line: str) -> None:
+        self._recorder.record("agent_log", stream="stdout", text=self.clip(line) + "\n")
+
+    def tool(self, call: Json) -> Tool:
+        """All that is known of this call by now."""
+        name = as_text(call.get("toolCallId"))[:_TITLE]
+        title = self.clip(as_text(call.get("title")), _TITLE)
+        tool = self._tools.pop(name, Tool()).updated(call, title)
+        if name:
+            self._tools[name] = tool
+        if len(self._tools) > _MAX_TOOLS:
+            del self._tools[next(iter(self._tools))]
+        return tool
+
+    def decision(self, tool: Tool, decision: str, reason: str | None) -> None:
+        title = tool.title or tool.kind
+        why = {"reason": reason} if reason else {}
+        self.record("permission", title=title, kind=tool.kind, decision=decision, **why)
+        if decision == "denied" and title not in self._denied and len(self._denied) < _MAX_DENIED:
+            self._denied.append(title)
+
+    def notification(self, method: str, params: Json) -> None:
+        update = as_object(params.get("update")) if method == "session/update" else {}
+        kind = as_text(update.get("sessionUpdate"))
+        if kind == "usage_update":
+            self._count(update)
+        elif self.replaying:
+            self.replayed += 1
+        elif kind in _STREAMS and as_object(update.get("content")).get("type") == "text":
+            self._say(_STREAMS[kind], as_text(update["content"].get("text")))
+        elif kind in ("tool_call", "tool_call_update"):
+            self._tool_call(update, first=kind == "tool_call")
+        elif kind == "plan":
+            steps = [
+                {"status": as_text(each.get("status")), "content": as_text(each.get("content"))}
+                for each in as_objects(update.get("entries"))
+            ]
+            self.record("plan", steps=self.clip(steps))
+        else:
+            name = self.clip(kind or method, _TITLE)
+            self.record("update", kind=name, data=self.clip(update or params))
+
+    def _where(self) -> dict[str, Any]:
+        return {"turn_id": self._turn.id} if self._turn else {}
+
+    def _say(self, type: str, text: str) -> None:
+        if type not in self._sinks:
+            self._sinks[type] = self._recorder.text(type, **self._where())
+        self._sinks[type].write(text)
+        if type == "message" and text:
+            self._mid_line = not text.endswith("\n")
+
+    def _tool_call(self, call: Json, *, first: bool) -> None:
+        if first:
+            self.flush()
+            self._tools.pop(as_text(call.get("toolCallId")), None)  # Some agents reuse ids.
+        tool = self.tool(call)
+        details = {
+            "status": call.get("status") or ("pending" if first else None),
+            "paths": list(tool.paths or ()),
+            "input": call.get("rawInput"),
+            "content": call.get("content"),
+            "output": call.get("rawOutput"),
+        }
+        self.record(
+            "tool_call",
+            id=self.clip(as_text(call.get("toolCallId")), _TITLE),
+            title=tool.title,
+            kind=tool.kind,
+            **{name: self.clip(value) for name, value in details.items() if value},
+        )
+
+    def _count(self, update: Json) -> None:
+        cost = as_object(update.get("cost"))
+        fields: Json = {
+            "context_used": as_amount(update.get("used")),
+            "context_size": as_amount(update.get("size")),
+        }
+        if (total := as_amount(cost.get("amount"))) is not None:
+            # A total that fell belongs to an agent that began to count anew.
+            spent = total - self.total_cost if total >= self.total_cost else total
+            self._usage["cost"] = round(self._usage.get("cost", 0) + spent, 10)
+            self.total_cost = float(total)
+            fields |= {"total_cost": float(total), "currency": self.clip(cost.get("currency"), 20)}
+        self.record("usage", **{name: each for name, each in fields.items() if each is not None})

@@ -1,0 +1,106 @@
+"""Join a `Peer` to an agent's process, and notice when that process goes."""
+
+import signal
+from contextlib import suppress
+
+import trio
+
+from ...engines.interface import Process
+from ...protocol.errors import Code, CompassError
+from ..interface import Recorder
+from ..pipes import Pump, last_words
+from .rpc import Peer
+
+# More is kept than is shown, so that a secret which the shown part begins in is still masked.
+_STDERR_KEPT, _STDERR_SHOWN = 128 * 1024, 2000
+_EXIT_SECONDS = 2
+_HURRIED_READS = 1024
+
+
+class Exited(CompassError):
+    def __init__(self, status: int | None, stderr: str) -> None:
+        if status is None:
+            how = "closed its output"
+        elif status < 0:
+            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        else:
+            how = f"exited with code {status}"
+        said = f"; its stderr ends: {stderr}" if stderr else ""
+        super().__init__(Code.INTERNAL, f"the agent {how}{said}")
+        self.status = status
+
+
+class _Stderr:
+    def __init__(self, recorder: Recorder) -> None:
+        self._sink = recorder.text("agent_log", stream="stderr")
+        self.tail = ""
+
+    def write(self, text: str) -> None:
+        self.tail = (self.tail + text)[-_STDERR_KEPT:]
+        self._sink.write(text)
+
+    def close(self) -> None:
+        self._sink.close()
+
+
+class Wire:
+    def __init__(self, process: Process, peer: Peer, recorder: Recorder) -> None:
+        self._process = process
+        self._peer = peer
+        self._recorder = recorder
+        self._stderr = _Stderr(recorder)
+        self._waits: set[trio.CancelScope] = set()
+        self._hurried_reads = 0
+        self._pumps = (
+            Pump(process.stdout, peer, self._room),
+            Pump(process.stderr, self._stderr, self._room),
+        )
+
+    def hurry(self, hurried: bool) -> None:
+        """Read a bounded amount even if the spool is full, to hear the answer to a cancel."""
+        self._hurried_reads = _HURRIED_READS if hurried else 0
+        for wait in self._waits:
+            wait.cancel()
+
+    async def run(self) -> None:
+        """Serve the pipes. However this ends, the peer has failed by then."""
+        status = None
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._write)
+                nursery.start_soon(self._read, nursery.cancel_scope)
+                nursery.start_soon(self._pumps[1].run)
+                status = await self._process.wait()
+                nursery.cancel_scope.cancel()
+            for pump in self._pumps:
+                await pump.drain()
+        finally:
+            try:
+                await last_words(self._pumps)
+                for pump in self._pumps:
+                    pump.close()
+            finally:
+                stderr = self._recorder.mask(self._stderr.tail)[-_STDERR_SHOWN:].strip()
+                self._peer.fail(Exited(status, stderr))
+
+    async def _read(self, serving: trio.CancelScope) -> None:
+        await self._pumps[0].run()
+        serving.deadline = trio.current_time() + _EXIT_SECONDS
+
+    async def _write(self) -> None:
+        while True:
+            line = await self._peer.next_to_send()
+            # Its exit says more than a broken pipe does.
+            with suppress(trio.BrokenResourceError):
+                await self._process.stdin.send_all(line)
+
+    async def _room(self) -> None:
+        await self._peer.room()
+        while not self._hurried_reads:
+            with trio.CancelScope() as wait:
+                self._waits.add(wait)
+                try:
+                    return await self._recorder.room()
+                finally:
+                    self._waits.discard(wait)
+        self._hurried_reads -= 1
