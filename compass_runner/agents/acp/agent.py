@@ -45,7 +45,8 @@ class AcpAgent:
     async def launch(self, surroundings: Surroundings) -> AsyncIterator[Conversation]:
         unusable = None
         while True:  # At most twice: the second process is not asked to restore anything.
-            process = await self._spawn(surroundings)
+            env = {**self._env, **surroundings.env}
+            process = await surroundings.container.spawn(self._command, env)
             talk = AcpConversation(surroundings, process, self._allow_commands, self._login_hint)
             try:
                 async with open_service_nursery() as nursery:
@@ -62,17 +63,6 @@ class AcpAgent:
             finally:
                 await _end(process)
                 talk.scribe.flush()
-
-    async def _spawn(self, surroundings: Surroundings) -> Process:
-        env = {**self._env, **surroundings.env}
-        try:
-            return await surroundings.container.spawn(self._command, env)
-        except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
-            raise self._refusal(f"cannot be run: {error.strerror}", self._install_hint) from None
-        except CompassError as error:
-            if error.code is not Code.FAILED_PRECONDITION:
-                raise
-            raise self._refusal(f"did not start: {error.message}", self._install_hint) from None
 
     async def _open(self, talk: AcpConversation, unusable: str | None) -> None:
         try:

@@ -64,7 +64,7 @@ def _stray(paths: Iterable[str], seen: PurePosixPath, real: Path) -> str | None:
     for name in paths:
         path = seen / name
         try:
-            here = Path(path) if seen == real else real / path.relative_to(seen)
+            here = Path(path) if str(seen) == str(real) else real / path.relative_to(seen)
             inside = Path(os.path.realpath(here)).relative_to(root)
         except (ValueError, OSError):
             inside = None

@@ -100,7 +100,8 @@ class Wire:
             with trio.CancelScope() as wait:
                 self._waits.add(wait)
                 try:
-                    return await self._recorder.room()
+                    await self._recorder.room()
+                    return
                 finally:
                     self._waits.discard(wait)
         self._hurried_reads -= 1
