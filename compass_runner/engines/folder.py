@@ -83,6 +83,20 @@ class Folder:
     async def put_tree(self, name: str, files: Mapping[str, File]) -> None:
         await self._in_thread(lambda: _replace_tree(_within(self.files, name), files))
 
+    async def share_with_workspace_owner(self) -> tuple[int, int]:
+        """Give `home` and `files` to the workspace's user and group, and return these.
+
+        Only root can. The workspace itself is not touched.
+        """
+
+        def share() -> tuple[int, int]:
+            owner = self.workspace.stat()
+            for part in (self.home, self.files):
+                os.chown(part, owner.st_uid, owner.st_gid, follow_symlinks=False)
+            return owner.st_uid, owner.st_gid
+
+        return await self._in_thread(share)
+
     async def commit(self) -> None:
         if not self.committed:
             await self._in_thread(lambda: os.rename(self.path / _PENDING, self.path / _COMMITTED))
@@ -170,12 +184,20 @@ def _within(folder: Path, name: str) -> Path:
     for part in between:
         folder /= part
         folder.mkdir(0o700, exist_ok=True)
+        _inherit_owner(folder)
     return folder / last
+
+
+def _inherit_owner(path: Path) -> None:
+    """What root puts in another user's folder must be readable by that user."""
+    if os.geteuid() == 0 and (parent := path.parent.stat()).st_uid != 0:
+        os.chown(path, parent.st_uid, parent.st_gid, follow_symlinks=False)
 
 
 def _write(path: Path, data: bytes, flags: int, mode: int = 0o600) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | flags, mode)
     try:
+        _inherit_owner(path)
         rest = memoryview(data)
         while rest:
             rest = rest[os.write(fd, rest) :]
@@ -203,6 +225,7 @@ def _replace_tree(path: Path, files: Mapping[str, File]) -> None:
     old = os.readlink(path) if path.is_symlink() else ""
     try:
         tree.mkdir(0o700)
+        _inherit_owner(tree)
         for name, file in files.items():
             mode = 0o700 if file.executable else 0o600
             _write(_within(tree, name), file.data, os.O_CREAT | os.O_EXCL, mode)

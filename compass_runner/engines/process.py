@@ -3,12 +3,9 @@
 It is not a sandbox. Its processes can do whatever the runner's user can.
 """
 
-import fcntl
 import logging
 import os
-import struct
 import subprocess
-import termios
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -17,6 +14,7 @@ import trio
 from ..protocol.bundle import File
 from ..protocol.errors import Code, CompassError
 from . import tags
+from .child import Child
 from .folder import Folder
 from .interface import Container, Paths, Process
 
@@ -25,7 +23,6 @@ logger = logging.getLogger(__name__)
 _INHERITED = ("PATH", "LANG", "LANGUAGE", "TZ", "USER", "LOGNAME", "SHELL", "TMPDIR")
 # Holds a child until it is tagged. If the runner dies first, the read fails and nothing runs.
 _GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
-_ORPHAN_GRACE = 2
 
 
 class ProcessEngine:
@@ -45,7 +42,7 @@ class ProcessEngine:
     async def recover(self) -> Sequence[Container]:
         async def tidy(folder: Folder) -> None:
             try:
-                await tags.end(tags.of_container(folder.tag), _ORPHAN_GRACE)
+                await tags.end(tags.of_container(folder.tag), tags.ORPHAN_GRACE)
                 if not folder.committed:
                     await folder.delete()
             except (OSError, CompassError) as error:
@@ -96,7 +93,7 @@ class _Container:
                 f"{error.filename} is gone; remove the container and provision it again",
             ) from None
 
-        process = _Process(child, tag)
+        process = Child(child, tag)
         try:
             if self._destroyed:
                 raise CompassError(Code.NOT_FOUND, f"the container {self.name} was removed")
@@ -143,39 +140,3 @@ def _as_utf8(env: Mapping[str, str]) -> dict[str, str]:
     return {
         name: os.fsdecode(value.encode(errors="surrogateescape")) for name, value in env.items()
     }
-
-
-def _pipe(stream: object) -> trio.lowlevel.FdStream:
-    assert isinstance(stream, trio.lowlevel.FdStream)
-    return stream
-
-
-class _Output:
-    def __init__(self, pipe: trio.lowlevel.FdStream) -> None:
-        self._pipe = pipe
-
-    async def receive_some(self, max_bytes: int) -> bytes:
-        return await self._pipe.receive_some(max_bytes)
-
-    def unread(self) -> int:
-        count: int = struct.unpack("i", fcntl.ioctl(self._pipe, termios.FIONREAD, bytes(4)))[0]
-        return count
-
-
-class _Process:
-    def __init__(self, child: trio.Process, tag: int) -> None:
-        self._child = child
-        self._tag = tag
-        self.stdin = _pipe(child.stdin)
-        self.stdout = _Output(_pipe(child.stdout))
-        self.stderr = _Output(_pipe(child.stderr))
-
-    async def wait(self) -> int:
-        return await self._child.wait()
-
-    async def end(self, grace: float) -> None:
-        await tags.end(range(self._tag, self._tag + 1), grace, [self._child])
-
-    def close(self) -> None:
-        for stream in (self._child.stdin, self._child.stdout, self._child.stderr):
-            _pipe(stream).close()

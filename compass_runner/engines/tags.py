@@ -19,6 +19,9 @@ from attrs import field, frozen
 
 from ..protocol.errors import Code, CompassError
 
+# Between TERM and KILL, for what an earlier runner left running.
+ORPHAN_GRACE = 2
+
 _RLIMIT_LOCKS = 10  # The resource module has no name for it.
 _VARIABLE = "COMPASS_PROCESS_TAG"
 _SPAWN_BITS = 20

@@ -3,18 +3,23 @@
 import pytest
 import trio
 
+from compass_runner.engines.podman import PodmanEngine, PodmanOptions
 from compass_runner.engines.process import ProcessEngine
 from compass_runner.testing.processes import IDLE, read_all, sh, start
+from tests.podman import use_podman
 
 __all__ = ["ENGINES", "IDLE", "container", "make_engine", "read_all", "sh", "start"]
 
 # An engine listed here must pass the contract suite and the agents' tests.
-ENGINES = {"process": ProcessEngine}
+ENGINES = ["process", pytest.param("podman", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(params=ENGINES)
 def make_engine(request, tmp_path):
-    return lambda: ENGINES[request.param](tmp_path / "root")
+    if request.param == "process":
+        return lambda: ProcessEngine(tmp_path / "root")
+    options = PodmanOptions(use_podman(request), network="none")
+    return lambda: PodmanEngine(tmp_path / "root", options)
 
 
 @pytest.fixture

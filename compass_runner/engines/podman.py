@@ -1,0 +1,225 @@
+"""The Podman engine: a container is a folder, mounted into a confined Podman container.
+
+All that lasts is in the folder. The Podman container has a read-only root and is disposable: to
+end every process we remove it, and the next spawn makes another. So a reboot, a prune and a
+change of options need no code of their own.
+"""
+
+import fcntl
+import hashlib
+import logging
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path, PurePosixPath
+
+import trio
+
+from ..protocol.bundle import File
+from ..protocol.errors import Code, CompassError
+from . import tags
+from .folder import Folder
+from .interface import Container, Paths, Process
+from .podman_cli import TIMEOUT, PodmanOptions, confinement, mount, podman, remove, require_image
+from .podman_exec import Exec, command_line
+
+__all__ = ["PodmanEngine", "PodmanOptions"]
+
+logger = logging.getLogger(__name__)
+
+_PATHS = Paths(*map(PurePosixPath, ("/workspace", "/home/agent", "/compass")))
+# A shell that waits reaps every orphan, and `--init` would need catatonit on the machine.
+_INIT = "while :; do sleep 86400 & wait; done"
+
+
+class PodmanEngine:
+    """Keeps its containers' folders under `root`, whose path marks them in Podman as its own."""
+
+    def __init__(self, root: Path, options: PodmanOptions) -> None:
+        self._root = root
+        self._options = options
+        self._id = hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:16]
+
+    async def check(self) -> None:
+        """Try a container, and raise `FAILED_PRECONDITION` with the fix if that fails."""
+        await require_image(self._options.image)
+        flags = confinement(self._options, (0, 0) if os.geteuid() == 0 else None)
+        trial = ("--", self._options.image, "-c", "sleep 0")
+        done = await podman("run a container", "run", "--rm", _label(self._id), *flags, *trial)
+        # Such as that it cannot apply the limits.
+        if warning := done.stderr.decode(errors="replace").strip():
+            logger.warning("Podman says: %s", warning)
+
+    async def create(self, name: str, borrowed: Path | None = None) -> Container:
+        await require_image(self._options.image)
+        folder = await Folder.create(self._root, name, borrowed)
+        container = _Container(folder, self._options, self._id)
+        try:
+            await container.start()
+            await trio.lowlevel.checkpoint_if_cancelled()
+        except BaseException:
+            with trio.move_on_after(TIMEOUT, shield=True):
+                try:
+                    await container.end_processes(0)
+                except CompassError as error:  # The first error is the one to report.
+                    logger.warning("%s", error)
+                await folder.delete()
+            raise
+        return container
+
+    async def recover(self) -> Sequence[Container]:
+        async def quiet(folder: Folder) -> None:
+            try:
+                async with _starting(folder):
+                    await tags.end(tags.of_container(folder.tag), tags.ORPHAN_GRACE)
+            except (OSError, CompassError) as error:
+                logger.error("could not end the processes of %s: %s", folder.path, error)
+
+        folders = await Folder.find_all(self._root)
+        async with trio.open_nursery() as nursery:
+            for folder in folders:
+                nursery.start_soon(quiet, folder)
+        try:
+            ours = f"--filter=label=compass-runner.owner={self._id}"
+            listed = await podman("list containers", "ps", "--all", "--quiet", ours)
+            if found := listed.stdout.decode().split():
+                await remove(*found)
+        except CompassError as error:
+            logger.error("could not reclaim an earlier runner's containers: %s", error)
+        for folder in folders:
+            try:
+                if not folder.committed:
+                    await folder.delete()
+            except OSError as error:
+                logger.error("could not clean up the container in %s: %s", folder.path, error)
+        return [_Container(each, self._options, self._id) for each in folders if each.committed]
+
+
+def _label(engine_id: str) -> str:
+    return f"--label=compass-runner.owner={engine_id}"
+
+
+@asynccontextmanager
+async def _starting(folder: Folder) -> AsyncIterator[int]:
+    """Lock the folder. `podman run` gets the descriptor as its stdin, and so holds the lock too.
+
+    It outlives a killed runner. Without the lock, the next one could look before it has finished.
+    """
+    fd = await trio.to_thread.run_sync(os.open, folder.path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with trio.move_on_after(60):
+            while True:
+                try:
+                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    await trio.sleep(0.05)
+        yield fd
+        fcntl.flock(fd, fcntl.LOCK_UN)
+    finally:
+        os.close(fd)
+
+
+class _Container:
+    def __init__(self, folder: Folder, options: PodmanOptions, engine_id: str) -> None:
+        self.name = folder.path.name
+        self.paths = _PATHS
+        self.workspace = folder.workspace
+        self._folder = folder
+        self._options = options
+        self._engine_id = engine_id
+        self._podman_name = f"compass-{self.name}-{engine_id[:8]}-{folder.tag:x}"
+        self._env = {"HOME": str(_PATHS.home), "COMPASS_CONTAINER": self.name}
+        self._tags = tags.of_container(folder.tag)
+        self._next_tag = 0
+        self._owner: tuple[int, int] | None = None
+        self._processes: set[Exec] = set()
+        # Held to start a process or to end them all, so that none slips through.
+        self._lock = trio.Lock()
+        self._may_exist = self._destroyed = False
+
+    async def start(self) -> None:
+        folder = self._folder
+        if not await trio.Path(folder.workspace).is_dir():
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                f"{folder.workspace} is gone; remove the container and provision it again",
+            )
+        if os.geteuid() == 0:
+            self._owner = await folder.share_with_workspace_owner()
+        async with _starting(folder) as lock:
+            self._may_exist = True
+            await podman(
+                "start a container",
+                *("run", "--detach", "--replace", f"--name={self._podman_name}"),
+                _label(self._engine_id),
+                f"--label=compass-runner.container={self.name}",
+                *confinement(self._options, self._owner),
+                mount(folder.workspace.absolute(), _PATHS.workspace),
+                mount(folder.home, _PATHS.home),
+                mount(folder.files, _PATHS.files, "ro=true"),
+                f"--workdir={_PATHS.workspace}",
+                *("--", self._options.image, "-c", _INIT),
+                stdin=lock,
+            )
+
+    async def spawn(self, argv: Sequence[str], env: Mapping[str, str]) -> Process:
+        line = command_line(argv, {**self._env, **env})
+        async with self._lock:
+            if self._destroyed:
+                raise CompassError(Code.NOT_FOUND, f"the container {self.name} was removed")
+            process = await self._open()
+            self._processes = {old for old in self._processes if not old.exited} | {process}
+            try:
+                await process.stdin.send_all(line)
+            except BaseException as error:
+                process.close()
+                with trio.move_on_after(10, shield=True):
+                    await process.end(0)
+                if isinstance(error, trio.BrokenResourceError):
+                    raise CompassError(Code.ABORTED, "the process died as it started") from None
+                raise
+        return process
+
+    async def _open(self) -> Exec:
+        tag = self._tags[self._next_tag % len(self._tags)]
+        self._next_tag += 1
+        if self._may_exist:
+            try:
+                return await Exec.open(self._podman_name, tag, self._owner)
+            except CompassError:
+                running = ("ps", "--quiet", f"--filter=name={self._podman_name}")
+                if (await podman("list containers", *running)).stdout.strip():
+                    raise
+        await self.start()
+        return await Exec.open(self._podman_name, tag, self._owner)
+
+    async def put(self, name: str, data: bytes) -> None:
+        await self._folder.put(name, data)
+
+    async def append(self, name: str, data: bytes) -> None:
+        await self._folder.append(name, data)
+
+    async def put_tree(self, name: str, files: Mapping[str, File]) -> None:
+        await self._folder.put_tree(name, files)
+
+    async def commit(self) -> None:
+        await self._folder.commit()
+
+    async def end_processes(self, grace: float) -> None:
+        if self._may_exist and grace:
+            # Outside the lock, so that a caller with less patience need not wait for this one.
+            await tags.end(self._tags, grace)
+        async with self._lock:
+            if self._may_exist:
+                await tags.end(self._tags, 0)
+                while self._processes:
+                    await self._processes.pop().settle()
+                # This also ends a process that has shed its tag.
+                await remove(self._podman_name)
+                self._may_exist = False
+
+    async def destroy(self) -> None:
+        self._destroyed = True
+        await self.end_processes(0)
+        await self._folder.delete()

@@ -1,0 +1,125 @@
+"""What we ask of the `podman` program, and what its failures mean."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import PurePath
+
+import trio
+from attrs import frozen
+
+from ..protocol.errors import Code, CompassError
+
+# Long, since the first use of an image under a new user mapping may copy all of it.
+TIMEOUT = 600
+USER = 1000
+_HARDENING = (
+    f"--user={USER}:{USER} --cap-drop=all --security-opt=no-new-privileges "
+    "--read-only --tmpfs=/tmp:rw,exec,nosuid,nodev,mode=1777 --pid=private "
+    # SELinux would have us relabel the mounts, and a borrowed folder is not ours to change.
+    "--security-opt=label=disable "
+    # Nothing comes in unasked: no image, no proxy password, no volume, no command of the image's.
+    "--pull=never --http-proxy=false --image-volume=ignore --no-healthcheck --entrypoint=/bin/sh "
+    "--log-driver=none --stop-signal=KILL"
+)
+
+
+@frozen
+class PodmanOptions:
+    """`network` is Podman's default if `None`. A limit that is `None` or 0 is not set."""
+
+    image: str
+    network: str | None = None
+    memory: str | None = "4g"
+    cpus: float | None = 2.0
+    pids: int | None = 2048
+
+
+def confinement(options: PodmanOptions, owner: tuple[int, int] | None) -> list[str]:
+    """Arguments for `podman run`. Outside, `USER` is `owner`, or else the runner's own user.
+
+    So both sides own the same files, and nothing in the workspace is ever chowned.
+    """
+    arguments = _HARDENING.split()
+    if owner is None:
+        arguments.append(f"--userns=keep-id:uid={USER},gid={USER}")
+    else:
+        # Podman 4.3 cannot mount an image unless the outside ids are one unbroken range. No
+        # process can take any of the others: they only own the image's files.
+        for flag, outside in zip(("--uidmap", "--gidmap"), owner, strict=True):
+            arguments += [
+                f"{flag}=0:{outside + 1}:{USER}",
+                f"{flag}={USER}:{outside}:1",
+                f"{flag}={USER + 1}:{outside + USER + 1}:{65535 - USER}",
+            ]
+    chosen = {"network": options.network, "memory": options.memory, "cpus": options.cpus}
+    arguments += [f"--{name}={value}" for name, value in chosen.items() if value]
+    return [*arguments, f"--pids-limit={options.pids or -1}"]
+
+
+def mount(source: PurePath, target: PurePath, *flags: str) -> str:
+    """`--volume` splits at colons and cannot quote. `--mount` is a line of CSV."""
+    quoted = str(source).replace('"', '""')
+    return ",".join(["--mount=type=bind", f'"source={quoted}"', f"target={target}", *flags])
+
+
+def environment() -> Mapping[str, str]:
+    """Podman's helpers outlive the runner, and have no use for its token."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("COMPASS_")}
+
+
+def broken(doing: str, said: bytes) -> CompassError:
+    text = said.decode(errors="replace").strip()[-2000:]
+    if "no space left on device" in text.lower():
+        return CompassError(Code.RESOURCE_EXHAUSTED, f"Podman could not {doing}: {text}")
+    return CompassError(
+        Code.FAILED_PRECONDITION,
+        f"Podman could not {doing}: {text or 'it gave no reason'}. Check that `podman run` works "
+        "for the runner's user, that the image has /bin/sh, and the limits and network asked for",
+    )
+
+
+async def podman(
+    doing: str, *args: str, stdin: int = subprocess.DEVNULL, fine: tuple[int, ...] = (0,)
+) -> subprocess.CompletedProcess[bytes]:
+    """Run a command to its end even if cancelled: one cut short leaves mounts and processes."""
+    await trio.lowlevel.checkpoint_if_cancelled()
+    with trio.move_on_after(TIMEOUT, shield=True):
+        try:
+            done = await trio.run_process(
+                ["podman", *args],
+                stdin=stdin,
+                capture_stdout=True,
+                capture_stderr=True,
+                check=False,
+                env=environment(),
+                # Its helpers write a file named `oom` where they stand, and hold the folder busy.
+                cwd="/",
+                start_new_session=True,
+            )
+        except (FileNotFoundError, PermissionError):
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                "podman is not on the runner's PATH; install 4.3 or later, or use --engine process",
+            ) from None
+        if done.returncode not in fine:
+            raise broken(doing, done.stderr)
+        return done
+    raise broken(doing, f"no answer in {TIMEOUT} s".encode())
+
+
+async def require_image(image: str) -> None:
+    found = await podman("look for the image", "image", "exists", "--", image, fine=(0, 1))
+    if found.returncode and found.stderr.strip():
+        # Podman also exits with 1 when it cannot read its own configuration.
+        await podman("start", "info")
+    if found.returncode:
+        raise CompassError(
+            Code.FAILED_PRECONDITION,
+            f"the image {image!r} is not on this machine, and the runner never pulls one; "
+            "get it with `podman pull` or `podman build` as the runner's user",
+        )
+
+
+async def remove(*containers: str) -> None:
+    await podman("remove a container", "rm", "--force", "--ignore", "--time=0", "--", *containers)
