@@ -8,7 +8,7 @@ from attrs import Factory, frozen
 
 from ..engines.interface import Container
 from ..protocol.errors import Code, CompassError
-from .interface import Conversation, Outcome, Recorder, Surroundings, Turn
+from .interface import Conversation, Outcome, Surroundings, Turn
 from .script import run_script
 from .turns import ProcessTurns, open_process_turns
 
@@ -39,9 +39,10 @@ class _WithEnv:
     """Surroundings whose own variables lie on top of the agent's."""
 
     def __init__(self, outer: Surroundings, env: Mapping[str, str]) -> None:
-        self.container: Container = outer.container
-        self.recorder: Recorder = outer.recorder
+        self.container = outer.container
+        self.recorder = outer.recorder
         self.grace = outer.grace
+        self.history = outer.history
         self._outer = outer
         self._env = env
 
@@ -49,20 +50,28 @@ class _WithEnv:
     def env(self) -> Mapping[str, str]:
         return {**self._env, **self._outer.env}
 
+    @property
+    def stopping(self) -> bool:
+        return self._outer.stopping
+
 
 class NotInstalled(CompassError):
     """The container has no such program."""
 
 
+async def is_installed(container: Container, program: str, env: Mapping[str, str]) -> bool:
+    quoted = shlex.quote(program)
+    # Given a path, some shells' `command -v` asks only whether it exists.
+    test = f"test -f {quoted} && test -x {quoted}" if "/" in program else f"command -v -- {quoted}"
+    code, _ = await run_script(container, test, env, 0)
+    return code == 0
+
+
 async def require_program(
     surroundings: Surroundings, program: str, env: Mapping[str, str], hint: str
 ) -> None:
-    quoted = shlex.quote(program)
-    # Given a path, some shells' `command -v` asks only whether it exists.
-    test = f"test -f {quoted} -a -x {quoted}" if "/" in program else f"command -v -- {quoted}"
-    code, _ = await run_script(surroundings.container, test, {**env, **surroundings.env}, 0)
-    if code:
+    if not await is_installed(surroundings.container, program, {**env, **surroundings.env}):
         raise NotInstalled(
             Code.FAILED_PRECONDITION,
-            f"{program} is not installed, or not executable; {hint or 'install it'}",
+            f"{program} is not installed where the agent runs; {hint or 'install it'}",
         )

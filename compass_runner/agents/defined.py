@@ -12,8 +12,10 @@ from .definitions import Definition
 from .interface import Agent, Conversation, Surroundings
 from .script import run_script
 
-# Masking every variable would also blank out models, regions and the digit 1.
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|CONFIG_CONTENT", re.IGNORECASE)
+
+def _is_secret(name: str) -> bool:
+    """Masking every variable would also blank out models, regions and MAX_TOKENS."""
+    return bool(re.search(r"(KEY|TOKEN|PASS|CREDENTIALS?)(_|$)|SECRET|PASSW", name.upper()))
 
 
 class DefinedAgent:
@@ -27,7 +29,9 @@ class DefinedAgent:
 
     @asynccontextmanager
     async def launch(self, surroundings: Surroundings) -> AsyncIterator[Conversation]:
-        surroundings.recorder.hide([v for name, v in self._env.items() if _SECRET.search(name)])
+        variables = (*self._env.items(), *surroundings.env.items())
+        ours = {*self._env, *self._definition.pass_env}
+        surroundings.recorder.hide(v for name, v in variables if name in ours and _is_secret(name))
         await self._furnish(surroundings)
         async with (await self._choose(surroundings)).launch(surroundings) as conversation:
             yield conversation

@@ -29,6 +29,7 @@ _COMMANDS = {
         "logs": ("reports", "Show a session's transcript."),
     },
     "Examine a runner": {
+        "doctor": ("doctor", "Check git, the engine, the agents and the state folder."),
         "timeline": ("timeline", "Draw a trace: when each command waited and ran."),
         "conform": ("conform", "Check any runner against the protocol."),
     },

@@ -19,7 +19,7 @@ from ..protocol.frames import RUNNER_DOOR
 from ..protocol.tokens import runner_id_in
 from ..runner.folder import claim_folder
 from ..runner.options import RunnerOptions
-from ..runner.runner import open_runner
+from ..runner.runner import Runner, open_runner
 from . import options, trace_file, values
 from .equipment import Equipment, flags, raise_open_files_limit
 from .signals import Signals, run_service
@@ -124,15 +124,24 @@ def connect(
         stop_grace=stop_grace,
         setup=setup,
     )
-    agents = equipment.agents(equipment.definitions())
+    defined = equipment.definitions()
+
+    @asynccontextmanager
+    async def open_equipped(folder: Path) -> AsyncIterator[Runner]:
+        root = folder / "containers"
+        await equipment.check_engine(root)
+        # Set-up may install a program that is missing now.
+        agents = equipment.agents(defined if setup else await equipment.offered(defined, root))
+        log.info("offering the agents %s", ", ".join(agents))
+        engine = equipment.make_engine(root)
+        async with open_runner(settings, engine, agents, folder / "spool") as runner:
+            yield runner
 
     async def service(signals: Signals) -> None:
         async with (
             claim_folder(state_dir, settings.runner_id) as folder,
             trace_file.recording(trace),
-            open_runner(
-                settings, equipment.make_engine(folder / "containers"), agents, folder / "spool"
-            ) as runner,
+            open_equipped(folder) as runner,
             open_service_nursery() as nursery,
         ):
             link_ended = trio.Event()

@@ -3,6 +3,7 @@
 import functools
 import os
 import resource
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,12 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 import platformdirs
+import trio
 from attrs import frozen
 
 from ..agents import definitions
+from ..agents.command import is_installed
 from ..agents.defined import DefinedAgent
 from ..agents.definitions import Definition
 from ..agents.interface import Agent
+from ..agents.probe import scratch_container
 from ..agents.shell import ShellAgent
 from ..engines.interface import Engine
 from ..engines.process import ProcessEngine
@@ -51,8 +55,26 @@ class Equipment:
         return PodmanEngine(root, PodmanOptions(str(self.image), **self.limits))
 
     def definitions(self) -> dict[str, Definition]:
-        usual = platformdirs.user_config_path("compass-runner") / "agents.toml"
+        usual = _usual_file()
         return definitions.load(self.agents_file or (usual if os.path.lexists(usual) else None))
+
+    async def offered(self, defined: Mapping[str, Definition], root: Path) -> dict[str, Definition]:
+        """All but the built-in agents whose program is missing."""
+        programs = {each.command[0] for each in defined.values() if each.built_in}
+        if self.image is None:
+            found = await trio.to_thread.run_sync(lambda: set(filter(shutil.which, programs)))
+        else:
+            async with scratch_container(self._podman(root)) as container:
+                found = {each for each in programs if await is_installed(container, each, {})}
+        return {
+            name: each
+            for name, each in defined.items()
+            if not each.built_in or each.command[0] in found
+        }
+
+    def choices(self, agents: Mapping[str, Agent]) -> str:
+        file = self.agents_file or _usual_file()
+        return f"choose from {', '.join(agents)}, or define another in {file}"
 
     def agents(self, defined: Mapping[str, Definition]) -> dict[str, Agent]:
         allowed = self.allow_commands or self.engine == "podman"
@@ -60,6 +82,10 @@ class Equipment:
             name: DefinedAgent(definition, os.environ, allow_commands=allowed)
             for name, definition in defined.items()
         }
+
+
+def _usual_file() -> Path:
+    return platformdirs.user_config_path("compass-runner") / "agents.toml"
 
 
 def flags(command: Command) -> Command:
@@ -86,15 +112,13 @@ def flags(command: Command) -> Command:
     @setting(
         "--network", type=values.word, metavar="NAME", help="Podman: their network, such as none."
     )
-    @setting(
-        "--memory", type=values.memory, metavar="SIZE", help="Podman: memory for each, such as 4g."
-    )
-    @setting("--cpus", type=values.amount, metavar="N", help="Podman: CPUs for each, such as 1.5.")
+    @setting("--memory", type=values.memory, metavar="SIZE", help="Podman: memory for each (4g).")
+    @setting("--cpus", type=values.amount, metavar="N", help="Podman: CPUs for each (2).")
     @setting(
         "--pids-limit",
         type=click.IntRange(8, 4_194_304),
         metavar="N",
-        help="Podman: processes and threads for each.",
+        help="Podman: processes and threads for each (2048).",
     )
     @functools.wraps(command)
     def with_equipment(agents: Path | None, allow_commands: bool, engine: str, **rest: Any) -> None:

@@ -138,7 +138,7 @@ def run(
     _check_usage(click.get_current_context(), remote)
     agents = equipment.agents({} if remote else equipment.definitions())
     if agent is not None and not remote and agent not in agents:
-        raise click.BadParameter(f"choose from {', '.join(agents)}", param_hint="--agent")
+        raise click.BadParameter(equipment.choices(agents), param_hint="--agent")
     work = read_work(path, prompts, agent, None if remote else agents.keys())
     if dry_run:
         write(STDOUT, preview(work.plan, as_json=as_json))
@@ -177,20 +177,22 @@ def run(
 
     @asynccontextmanager
     async def open_our_own() -> AsyncIterator[Client]:
-        from ..local import open_local
+        from .own_runner import open_own_runner
 
         async with (
             trace_file.recording(trace),
-            open_local(
+            open_own_runner(
                 target.state_dir,
                 RunnerOptions(setup=setup, stop_grace=stop_grace, source=place.folder),
-                equipment.make_engine,
+                equipment,
                 agents,
+                plan=work.plan,
+                env=env,
                 max_parallel=max_parallel,
                 origin=origin if continued else None,
-            ) as local,
+            ) as client,
         ):
-            yield local.client
+            yield client
 
     async def command(signals: Signals) -> None:
         console = Console()

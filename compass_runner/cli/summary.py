@@ -85,6 +85,7 @@ class Outcome:
         denied = Counter(f"{id_}: {what}" for id_, got in results.items() for what in got.denied)
         if denied:
             yield f"Denied: {some_of(list(denied), _MOST_NAMES)}"
+            yield "  Agents may run commands only with --allow-commands or --engine podman."
         if self.info.spent:
             yield f"Spent: {self.info.spent:.4f}".rstrip("0").rstrip(".")
         if self.info.branch and any(result.commit for result in results.values()):

@@ -22,7 +22,7 @@ from ..store import plans
 from ..store.claims import Claim, Ending, Verdict
 from . import briefing
 from .evidence import Evidence
-from .station import PAUSE, Gone, Overdue, Station, insist, turn_id
+from .station import PAUSE, Blocked, Gone, Overdue, Station, insist, turn_id
 
 _LAST_ENTRIES = 5
 _CAUSES = {"runner": Ending.INTERRUPTED, "auth": Ending.BLOCKED, "quota": Ending.BLOCKED}
@@ -63,6 +63,8 @@ class Attempt:
                 return Verdict(Ending.DONE, await self._deliver(await self._take_turn(begun)))
             except _Fails as failure:
                 return failure.verdict
+            except Blocked as why:
+                return Verdict(Ending.BLOCKED, StepResult(ok=False, message=str(why)))
             except (Gone, Overdue) as why:
                 ending = Ending.INTERRUPTED if isinstance(why, Gone) else Ending.FAILED
                 return Verdict(ending, StepResult(ok=False, message=str(why)))

@@ -29,6 +29,10 @@ class Gone(Exception):
     """The container or its session went away under the step."""
 
 
+class Blocked(Exception):
+    """The agent cannot start until the operator mends something, such as its login."""
+
+
 class Overdue(Exception):
     """A turn took too long, and is still running."""
 
@@ -77,6 +81,8 @@ class Station:
         except CompassError as error:
             if error.code == Code.NOT_FOUND:
                 raise Gone("its container is gone") from None
+            if error.code == Code.FAILED_PRECONDITION:
+                raise Blocked(f"the agent {agent} cannot start: {error.message}") from None
             raise
         prompt, turn = commands.Prompt(session_id, text), turn_id(request_id)
         try:

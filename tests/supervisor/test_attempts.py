@@ -1,9 +1,12 @@
 """`verified-done` outside git: what ends an attempt, and what is stored of it."""
 
+from contextlib import asynccontextmanager
+
 import pytest
 import trio
 
 from compass_runner.agents.interface import Outcome
+from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.workspaces import Workspace
 
 from ..waiting import eventually
@@ -61,6 +64,20 @@ async def test_a_refusal_by_the_provider_pauses_the_plan(tmp_path, cause):
         steps = await stack.run("1. One\n2. Two", agent="actor")
     assert (stack.plan.state, stack.plan.reason) == ("paused", "refused")
     assert [each.state for each in steps] == ["ready", "waiting"]
+
+
+async def test_an_agent_that_cannot_start_pauses_the_plan(tmp_path):
+    class LoggedOut:
+        @asynccontextmanager
+        async def launch(self, surroundings):
+            raise CompassError(Code.FAILED_PRECONDITION, "log in")
+            yield
+
+    async with open_stack(tmp_path, LoggedOut()) as stack:
+        steps = await stack.run("- One\n- Two", Workspace(), agent="actor", max_parallel=1)
+    assert stack.plan.state == "paused"
+    assert stack.plan.reason == "the agent actor cannot start: log in"
+    assert [each.state for each in steps] == ["ready", "ready"]
 
 
 async def test_a_silent_agent_is_stopped_and_a_silent_command_is_not(tmp_path):

@@ -1,0 +1,102 @@
+"""Find out whether an agent can start, by starting it in a container that is then deleted."""
+
+import secrets
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+
+import trio
+from attrs import Factory, frozen
+
+from ..engines.interface import Container, Engine
+from ..protocol.errors import Code, CompassError, as_refusal
+from .command import NotInstalled
+from .history import History
+from .interface import Agent, Recorder, TextSink
+
+_PATIENCE, _CLEAN_UP = 90, 30
+
+
+class _Unrecorded:
+    """A recorder that is its own sink, and keeps only what must be hidden."""
+
+    def __init__(self) -> None:
+        self._hidden: set[str] = set()
+
+    async def room(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    def record(self, type: str, *, checkpoint: bool = False, **fields: object) -> None:
+        pass
+
+    def text(self, type: str, **fields: object) -> TextSink:
+        return self
+
+    def write(self, text: str) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def hide(self, values: Iterable[str]) -> None:
+        self._hidden |= {value.strip() for value in values} - {""}
+
+    def mask(self, text: str) -> str:
+        for value in sorted(self._hidden, key=len, reverse=True):
+            text = text.replace(value, "***")
+        return text
+
+
+@frozen
+class _Scratch:
+    container: Container
+    recorder: Recorder
+    env: Mapping[str, str]
+    grace: float = 0
+    history: History = Factory(History)
+    stopping: bool = True
+
+
+@asynccontextmanager
+async def scratch_container(engine: Engine) -> AsyncIterator[Container]:
+    """It is never committed, so after a crash `Engine.recover` deletes it."""
+    container = await engine.create(f"probe-{secrets.token_hex(6)}")
+    try:
+        yield container
+    finally:
+        with trio.move_on_after(_CLEAN_UP, shield=True):
+            await container.destroy()
+
+
+async def probe(engine: Engine, agent: Agent, env: Mapping[str, str]) -> CompassError | None:
+    """Why the agent cannot start, if it cannot. It gets no prompt, so nothing is spent."""
+    recorder = _Unrecorded()
+    try:
+        with trio.move_on_after(_PATIENCE):
+            async with (
+                scratch_container(engine) as container,
+                agent.launch(_Scratch(container, recorder, env)),
+            ):
+                return None
+    except NotInstalled as missing:
+        return missing
+    except Exception as error:
+        refusal = as_refusal(error, "starting it")
+        return CompassError(refusal.code, recorder.mask(refusal.message))
+    return CompassError(
+        Code.FAILED_PRECONDITION,
+        f"it was not ready in {_PATIENCE} s; run its command yourself to see what it waits for",
+    )
+
+
+async def probe_all(
+    engine: Engine, agents: Mapping[str, Agent], env: Mapping[str, str]
+) -> dict[str, CompassError | None]:
+    found: dict[str, CompassError | None] = dict.fromkeys(agents)
+
+    async def one(name: str) -> None:
+        found[name] = await probe(engine, agents[name], env)
+
+    async with trio.open_nursery() as nursery:
+        for name in agents:
+            nursery.start_soon(one, name)
+    return found

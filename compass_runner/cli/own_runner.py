@@ -1,0 +1,59 @@
+"""The server and runner that `run` starts for itself, checked before any step is launched."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from ..agents.command import NotInstalled
+from ..agents.interface import Agent
+from ..agents.probe import probe_all
+from ..client import Client
+from ..engines.interface import Engine
+from ..local import open_local
+from ..protocol.steps import Plan
+from ..runner.options import RunnerOptions
+from .equipment import Equipment
+from .failures import Failed
+
+
+@asynccontextmanager
+async def open_own_runner(
+    state_dir: Path,
+    options: RunnerOptions,
+    equipment: Equipment,
+    agents: Mapping[str, Agent],
+    *,
+    plan: Plan,
+    env: Mapping[str, str],
+    max_parallel: int,
+    origin: str | None,
+) -> AsyncIterator[Client]:
+    engines: list[Engine] = []
+
+    def make_engine(root: Path) -> Engine:
+        engines.append(equipment.make_engine(root))
+        return engines[0]
+
+    await equipment.check_engine(state_dir)
+    async with open_local(
+        state_dir, options, make_engine, agents, max_parallel=max_parallel, origin=origin
+    ) as local:
+        used = {str(step.agent) for step in plan.steps if not step.ticked} - {"shell"}
+        # Set-up may install the program or log in. If not, the first start pauses the plan.
+        if used and options.setup is None:
+            await _require(local.client, engines[0], {n: agents[n] for n in sorted(used)}, env)
+        yield local.client
+
+
+async def _require(
+    client: Client, engine: Engine, agents: Mapping[str, Agent], env: Mapping[str, str]
+) -> None:
+    # A stored secret may be the login, and only a real session gets it.
+    has_secrets = bool(await client.secret_names())
+    problems = [
+        f"the agent {name} cannot start: {problem.message}"
+        for name, problem in (await probe_all(engine, agents, env)).items()
+        if problem and (isinstance(problem, NotInstalled) or not has_secrets)
+    ]
+    if problems:
+        raise Failed("\n".join(problems))
