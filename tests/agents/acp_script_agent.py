@@ -1,0 +1,75 @@
+"""An ACP agent in plain JSON. A prompt is Python, run with this module's names.
+
+`MODE` says how it starts, and what it can restore. Its own state is a file in its home.
+"""
+
+import json
+import os
+import sys
+import uuid
+from pathlib import Path
+
+MODE = os.environ.get("MODE", "")
+ABLE = {"resume": {"sessionCapabilities": {"resume": {}}}, "load": {"loadSession": True}}
+KINDS = ("allow_always", "allow_once", "reject_always", "reject_once")
+
+
+def send(**message):
+    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+
+
+def hear():
+    return json.loads(sys.stdin.readline() or sys.exit())
+
+
+def update(kind, /, **fields):
+    send(method="session/update", params={"update": {"sessionUpdate": kind, **fields}})
+
+
+def say(text):
+    update("agent_message_chunk", content={"type": "text", "text": text})
+
+
+def spend(total):
+    update("usage_update", used=1, size=9, cost={"amount": total, "currency": "USD"})
+
+
+def ask(kinds=KINDS, **call):
+    options = [{"optionId": kind.upper(), "kind": kind, "name": kind} for kind in kinds]
+    params = {"toolCall": call, "options": options}
+    send(id="ask", method="session/request_permission", params=params)
+    outcome = hear()["result"]["outcome"]
+    say(outcome.get("optionId", outcome["outcome"]) + " ")
+
+
+def answer(method, params):
+    if method == "initialize":
+        version = 2 if MODE == "future" else 1
+        able = ABLE.get(MODE.split("-")[0], {})
+        return {"result": {"protocolVersion": version, "agentCapabilities": able}}
+    if method == "session/new":
+        if MODE == "logged-out":
+            return {"error": {"code": -32000, "message": "Please sign in"}}
+        (Path.home() / (name := uuid.uuid4().hex)).touch()
+        return {"result": {"sessionId": name}}
+    if method == "session/prompt":
+        scope = {**globals(), "params": params, "reply": {"result": {"stopReason": "end_turn"}}}
+        exec(params["prompt"][-1]["text"], scope)
+        return scope["reply"]
+    if MODE.endswith("-hangs"):
+        hear()
+    if MODE.endswith("-dies"):
+        sys.exit(9)
+    if not (Path.home() / params["sessionId"]).exists():
+        return {"error": {"code": -32002, "message": "no such session"}}
+    if method == "session/load":
+        say("REPLAYED")
+    return {"result": None}
+
+
+while True:
+    request = hear()
+    if "id" in request and MODE != "mute":
+        send(id=request["id"], **answer(request["method"], request["params"]))
+        if request["method"] == "session/load":
+            say("REPLAYED")
