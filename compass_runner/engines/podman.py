@@ -99,6 +99,14 @@ def _label(engine_id: str) -> str:
     return f"--label=compass-runner.owner={engine_id}"
 
 
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 @asynccontextmanager
 async def _starting(folder: Folder) -> AsyncIterator[int]:
     """Lock the folder. `podman run` gets the descriptor as its stdin, and so holds the lock too.
@@ -107,12 +115,10 @@ async def _starting(folder: Folder) -> AsyncIterator[int]:
     """
     fd = await trio.to_thread.run_sync(os.open, folder.path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        with trio.move_on_after(60):
-            while True:
-                try:
-                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
+        if not _try_lock(fd):
+            logger.info("waiting for Podman to finish starting %s", folder.path.name)
+            with trio.move_on_after(TIMEOUT):
+                while not _try_lock(fd):  # noqa: ASYNC110 - a lock gives no event
                     await trio.sleep(0.05)
         yield fd
         fcntl.flock(fd, fcntl.LOCK_UN)
