@@ -1,0 +1,111 @@
+"""`compass-runner` and a real agent, in a network namespace that holds only the mock model.
+
+They get a cleared environment, a scratch HOME and a made-up key, so no test can reach an account.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from ..cli.repos import BARE_GIT
+from ..processes import PATIENCE, PROGRAM, Processes
+from . import model
+
+PROGRAMS = {"opencode": "opencode", "gemini": "gemini", "claude": "claude-agent-acp"}
+KEY_NAMES = {
+    "opencode": "OPENAI_API_KEY",
+    "gemini": "GEMINI_API_KEY",
+    "claude": "ANTHROPIC_API_KEY",
+}
+UNSHARE = ("unshare", "--map-root-user", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh")
+PATH = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
+
+
+def require(agent):
+    """CI installs opencode, so there its absence is a failure."""
+    give_up = pytest.fail if agent == "opencode" and os.environ.get("CI") else pytest.skip
+    for program in (PROGRAMS[agent], "unshare", "nsenter", "ip"):
+        if not shutil.which(program, path=PATH):
+            give_up(f"{program} is not on PATH")
+    tried = subprocess.run([*UNSHARE, "true"], env={"PATH": PATH}, capture_output=True, text=True)
+    if tried.returncode:
+        give_up(f"cannot make a network namespace: {tried.stderr.strip()}")
+
+
+def settings(agent, url):
+    """What points an agent at the mock: variables that its definition hands on, and others."""
+    if agent == "claude":
+        return {"ANTHROPIC_BASE_URL": url}, {}
+    if agent == "gemini":
+        return {"GOOGLE_GEMINI_BASE_URL": url, "GEMINI_MODEL": "gemini-2.5-pro"}, {}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": f"{url}/v1", "apiKey": "{env:OPENAI_API_KEY}"},
+        "models": {"mock": {}},
+    }
+    config = {"provider": {"mock": provider}, "model": "mock/mock", "enabled_providers": ["mock"]}
+    no_downloads = {"OPENCODE_DISABLE_MODELS_FETCH": "1", "npm_config_registry": url}
+    return {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}, no_downloads
+
+
+class Offline(Processes):
+    """`key` is the API key in the runner's own environment, or None for no key."""
+
+    def __init__(self, folder, agent, url):
+        super().__init__(folder)
+        (folder / "home").mkdir()
+        self.agent = agent
+        self.key = model.KEY
+        self._handed_on, env = settings(agent, url)
+        self.choice = ("--agent", agent, *(f"--env={name}={value}" for name, value in env.items()))
+
+    def _environment(self, extra):
+        return {
+            "PATH": PATH,
+            "HOME": str(self.folder / "home"),
+            "LANG": "C.UTF-8",
+            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "COMPASS_STATE_DIR": str(self.state_dir),
+            "GIT_CEILING_DIRECTORIES": str(self.folder),
+            **BARE_GIT,
+            **self._handed_on,
+            **({KEY_NAMES[self.agent]: self.key} if self.key else {}),
+            **(extra or {}),
+        }
+
+    def requests(self, order):
+        """The bodies in which the agent gave the model this order, side requests left out."""
+        *lines, _unfinished = (self.folder / "requests.jsonl").read_text().split("\n")
+        bodies = [json.loads(line)["body"] for line in lines]
+        return [body for body in bodies if order in body and json.loads(body).get("tools")]
+
+    def transcript(self, session):
+        return [
+            json.loads(line) for line in self.run("logs", session, "--json").stdout.splitlines()
+        ]
+
+
+@contextmanager
+def open_offline(folder, agent):
+    require(agent)
+    argv = [*UNSHARE, sys.executable, model.__file__, folder / "requests.jsonl"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        subprocess.Popen(argv, env={"PATH": PATH}, **pipes) as mock,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        url = mock.stdout.readline().strip()
+        assert url, f"the mock model exited with {mock.wait(PATIENCE)}"
+        enter = ("nsenter", f"--target={mock.pid}", "--user", "--net", "--preserve-credentials")
+        patch.setattr("tests.processes.PROGRAM", (*enter, *PROGRAM))
+        offline = Offline(folder, agent, url)
+        try:
+            yield offline
+        finally:
+            offline.close()
