@@ -8,7 +8,7 @@ from ..cli.repos import git, make_repository, states, write_plan
 from ..cli.support import values_of
 from ..processes import until
 from .model import CONTENT
-from .offline import PROGRAMS, open_offline
+from .offline import KEY_NAMES, PROGRAMS, open_offline
 
 pytestmark = pytest.mark.slow
 
@@ -100,5 +100,9 @@ def test_a_bad_key_fails_no_step(offline, key):
     offline.key = key
     plan = "1. First <<1 say One>>\n2. Second <<2 say Two>>\n"
     done = run_plan(offline, plan, "--json", code=1)
-    assert json.loads(done.stdout)["plan"]["state"] == "paused"
-    assert set(states(done.stdout).values()) <= {"ready", "waiting"}
+    assert KEY_NAMES[offline.agent] in done.stdout + done.stderr
+    if (offline.agent, key) == ("gemini", None):  # The others find out only at a prompt.
+        assert done.stderr.count("cannot start") == 1
+    else:
+        assert json.loads(done.stdout)["plan"]["state"] == "paused"
+        assert set(states(done.stdout).values()) <= {"ready", "waiting"}
