@@ -57,15 +57,18 @@ def _read(path: Path) -> dict[str, Any]:
         if len(data) > MiB:
             raise _Wrong("too large", f"the limit is {MiB} bytes; is it the right file?")
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
     except OSError as error:
         raise _Wrong("cannot read it", f"{error.strerror}; check --agents") from None
     except UnicodeError:
         raise _Wrong("not UTF-8", "convert it, say with iconv") from None
+    try:
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise _Wrong(
-            "not valid TOML", f'{error}; a line looks like [agents.NAME] or key = "text"'
-        ) from None
+        fix = 'a line looks like [agents.NAME] or key = "text"'
+        if any(pasted in text for pasted in "\u00a0\u201c\u201d"):
+            fix = "retype its no-break spaces and curly quotes as plain ones"
+        raise _Wrong("not valid TOML", f"{error}; {fix}") from None
 
 
 def _tables(document: dict[str, Any]) -> dict[str, Any]:

@@ -59,6 +59,7 @@ class Outcome:
             f"prompt {step.id}: {(step.result and step.result.message) or step.state}"
             for step in self.steps
             if step.state != "done"
+            and not (self.info.reason and step.result and step.result.message == self.info.reason)
         ]
         return "; ".join(filter(None, [self.info.reason, *failures]))
 

@@ -46,6 +46,7 @@ def test_a_command_replaces_a_built_in_agent(read):
     ("text", "said"),
     [
         ("[agents.a", "not valid TOML"),
+        ('agents.a.acp =\u00a0"a"', "no-break spaces"),
         ('[a]\nacp = "a"', "a: unknown key; put each agent under"),
         ('[[agents]]\nacp = "a"', "agents: put each agent under"),
         ("[agents.a]", "agents.a: give exactly one"),

@@ -92,6 +92,11 @@ def test_a_refused_key_pauses_the_plan_until_it_is_continued(here, tmp_path, mon
     assert len(list(tmp_path.glob("made-*"))) == 3
 
 
+def test_a_refusal_that_stops_several_prompts_is_said_once(here, monkeypatch):
+    monkeypatch.setenv("KEY", "spent-key")
+    assert here(*RUN, "-p", "One", "-p", "Two", code=1).err.count("quota") == 1
+
+
 def test_a_denial_is_in_the_summary_with_the_way_to_allow_it(here, tmp_path):
     of_plan = here(*RUN, write_plan(tmp_path, "- Build\n")).out
     of_prompt = here(*RUN, "-p", "Build")
