@@ -34,6 +34,7 @@ _STYLES = {
     "running": "cyan",
     "checking": "cyan",
     "retrying": "yellow",
+    "paused": "yellow",
     "failed": "red",
     "done": "green",
     "cancelled": "yellow",
@@ -197,7 +198,7 @@ class LiveView(View):
             self._started_at.setdefault(row.step, event.time)
         elif what == "waiting":
             row = evolve(row, said=event.message or "")
-        elif what in (*_ENDS, "retrying"):
+        elif what in (*_ENDS, "retrying", "paused"):
             started_at = self._started_at.pop(row.step, None)
             took = None if started_at is None else event.time - started_at
             said = " ".join((event.message or "").split()) or row.said

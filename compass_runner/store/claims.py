@@ -281,9 +281,10 @@ def finish(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
     db.execute(
         steps.CHANGE, {"plan": plan_id, "at": position, "result": stored, "free": free, **counts}
     )
-    kind = "retrying" if state in ("waiting", "ready") else state
+    again = "paused" if ending == Ending.BLOCKED else "retrying"
+    kind = again if state in ("waiting", "ready") else state
     told = [event(f"step.{kind}", step.id, result.message)]
-    if (ticked or kind == "retrying") and (kept := result.kept_branch or result.kept_container):
+    if (ticked or kind == again) and (kept := result.kept_branch or result.kept_container):
         told.append(event("plan.notice", step.id, f"the work of this attempt is kept in {kept}"))
     if state == "done" and not free:
         steps.release(db, plan_id, position)

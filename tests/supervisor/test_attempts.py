@@ -78,6 +78,7 @@ async def test_an_agent_that_cannot_start_pauses_the_plan(tmp_path):
     assert stack.plan.state == "paused"
     assert stack.plan.reason == "the agent actor cannot start: log in"
     assert [each.state for each in steps] == ["ready", "ready"]
+    assert "step.paused" in [each.kind for each in stack.events]
 
 
 async def test_a_silent_agent_is_stopped_and_a_silent_command_is_not(tmp_path):
