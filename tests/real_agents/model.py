@@ -15,6 +15,7 @@ import json
 import re
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from uuid import uuid4
 
@@ -98,6 +99,10 @@ def decide(body, write_tool, file_field, shell_tool):
 
 
 class Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        with suppress(ConnectionError):  # A stopped agent hangs up.
+            super().handle()
+
     def do_GET(self):
         self.refuse(404, "not_found_error", "There is only a model here.")
 
