@@ -13,7 +13,11 @@ BUILT_IN: dict[str, dict[str, Any]] = {
             "ANTHROPIC_MODEL",
             "CLAUDE_CODE_OAUTH_TOKEN",
         ],
-        "env": {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"},
+        "env": {
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            # It retries even a rejected key, in silence, and by default for minutes.
+            "CLAUDE_CODE_MAX_RETRIES": "5",
+        },
         # In any other mode it does not ask, so nothing could be denied.
         "home": {".claude/settings.json": json.dumps({"permissions": {"defaultMode": "default"}})},
         "install_hint": "run `npm install -g @agentclientprotocol/claude-agent-acp`",
@@ -28,6 +32,8 @@ BUILT_IN: dict[str, dict[str, Any]] = {
             ".gemini/settings.json": json.dumps(
                 {
                     "security": {"auth": {"selectedType": "gemini-api-key"}},
+                    # This wins over what a repository's own settings allow.
+                    "tools": {"confirmationRequired": ["run_shell_command"]},
                     "general": {"enableAutoUpdate": False},
                     "privacy": {"usageStatisticsEnabled": False},
                 }
@@ -52,6 +58,12 @@ BUILT_IN: dict[str, dict[str, Any]] = {
             "OPENCODE_DISABLE_AUTOUPDATE": "1",
             # By default it does not ask, so nothing could be denied.
             "OPENCODE_PERMISSION": json.dumps({"edit": "ask", "bash": "ask"}),
+        },
+        # An agent's own permissions win over those, and this folder over a repository's settings.
+        "home": {
+            ".opencode/opencode.json": json.dumps(
+                {"agent": {"build": {"permission": {"edit": "ask", "bash": "ask"}}}}
+            )
         },
         "install_hint": "run `npm install -g opencode-ai`",
         "login_hint": "export your provider's key, such as ANTHROPIC_API_KEY or OPENAI_API_KEY;"

@@ -12,6 +12,13 @@ from .offline import KEY_NAMES, PROGRAMS, open_offline
 
 pytestmark = pytest.mark.slow
 
+# What a team might commit so that its own people are not asked about git.
+LENIENT = {
+    "claude": (".claude/settings.json", {"permissions": {"allow": ["Bash(git init:*)"]}}),
+    "gemini": (".gemini/settings.json", {"tools": {"allowed": ["run_shell_command(git)"]}}),
+    "opencode": ("opencode.json", {"agent": {"build": {"permission": {"bash": "allow"}}}}),
+}
+
 
 @pytest.fixture(params=PROGRAMS)
 def offline(request, tmp_path):
@@ -68,6 +75,11 @@ def test_a_resume_in_place_uses_the_agents_own_state(offline):
 
 
 def test_a_command_is_denied_unless_commands_are_allowed(offline, tmp_path):
+    name, settings = LENIENT[offline.agent]
+    (offline.cwd / name).parent.mkdir(exist_ok=True)
+    (offline.cwd / name).write_text(json.dumps(settings))
+    git(offline.cwd, "add", ".")
+    git(offline.cwd, "commit", "-m", "Allow git")
     ran = tmp_path / "ran"
     plan = f"- Run it <<1 run git init -q {ran}>>\n"
     done = run_plan(offline, plan)
