@@ -50,12 +50,14 @@ log = logging.getLogger(__name__)
     help="How many sessions may be live; by default any number.",
 )
 @options.setting(
-    "--keepalive",
-    type=values.positive_seconds,
-    default="10",
-    metavar="SECONDS",
-    help="The time between pings.",
+    "--label",
+    "labels",
+    type=values.label,
+    multiple=True,
+    metavar="LABEL",
+    help="Work that asks for labels goes only to runners that have them all. Repeatable.",
 )
+@options.keepalive
 @options.setting(
     "--drain-timeout",
     type=values.seconds,
@@ -80,6 +82,7 @@ def connect(
     trace: Path | None,
     max_provisions: int,
     max_sessions: int | None,
+    labels: tuple[str, ...],
     keepalive: float,
     drain_timeout: float,
     once: bool,
@@ -121,6 +124,7 @@ def connect(
         runner_id=runner_id or runner_id_in(token) or "local",
         max_provisions=max_provisions,
         max_sessions=max_sessions,
+        labels=tuple(dict.fromkeys(labels)),
         stop_grace=stop_grace,
         setup=setup,
     )

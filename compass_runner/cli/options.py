@@ -18,10 +18,10 @@ Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 
 
-def setting(flag: str, **attributes: Any) -> Decorator:
+def setting(flag: str, *name: str, **attributes: Any) -> Decorator:
     """An option that the environment can give too: `--state-dir` is `COMPASS_STATE_DIR`."""
     attributes.setdefault("envvar", "COMPASS_" + flag[2:].upper().replace("-", "_"))
-    return click.option(flag, show_envvar=True, show_default=True, **attributes)
+    return click.option(flag, *name, show_envvar=True, show_default=True, **attributes)
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -53,6 +53,13 @@ token_file = setting(
     "--token-file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A file that holds the token, instead of COMPASS_TOKEN.",
+)
+keepalive = setting(
+    "--keepalive",
+    type=values.positive_seconds,
+    default="10",
+    metavar="SECONDS",
+    help="The time between pings.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 session = click.argument("session", type=values.name)

@@ -26,10 +26,25 @@ from .signals import Signals, run_service
     metavar="N",
     help="How many steps run at once, across all plans.",
 )
+@options.setting(
+    "--lost-after",
+    type=values.positive_seconds,
+    default="60",
+    metavar="TIME",
+    help="How long a runner may be away before its work goes to others.",
+)
+@options.keepalive
 @options.state_dir
 @options.db
 @options.verbose
-def serve(listen: tuple[str, int], max_parallel: int, state_dir: Path, db: str | None) -> None:
+def serve(
+    listen: tuple[str, int],
+    max_parallel: int,
+    lost_after: float,
+    keepalive: float,
+    state_dir: Path,
+    db: str | None,
+) -> None:
     """Be the server, until a signal ends it. Prints its URL when it is ready.
 
     It speaks plain ws://, so put a TLS proxy in front of it for other machines. Its first start
@@ -45,7 +60,13 @@ def serve(listen: tuple[str, int], max_parallel: int, state_dir: Path, db: str |
 
     async def service(signals: Signals) -> None:
         settings = ServerOptions(
-            state_dir=state_dir, host=host, port=port, db=db, max_parallel=max_parallel
+            state_dir=state_dir,
+            host=host,
+            port=port,
+            db=db,
+            max_parallel=max_parallel,
+            lost_after=lost_after,
+            keepalive=keepalive,
         )
         async with host_server(settings) as hosted:
             with signals.until_first():

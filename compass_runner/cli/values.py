@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from ..protocol.fields import NAME, VARIABLE
+from ..protocol.fields import LABEL, NAME, VARIABLE
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
@@ -24,6 +24,12 @@ def text(value: str) -> str:
 def name(value: str) -> str:
     if not NAME.allows(value):
         raise click.BadParameter(f"{value!r} must be {NAME.expected}")
+    return value
+
+
+def label(value: str) -> str:
+    if not LABEL.allows(value):
+        raise click.BadParameter(f"{value!r} must be {LABEL.expected}")
     return value
 
 
