@@ -48,3 +48,6 @@ class Changes:
         for topic in topics:
             for watch in self._watches.get(topic, ()):
                 watch.changed.set()
+
+    def wake_all(self) -> None:
+        self.wake(self._watches)

@@ -1,23 +1,21 @@
-"""Connections and transactions, and all that differs between the databases. Everything blocks."""
+"""Connections and transactions, the same on both databases. Everything blocks."""
 
-import os
-import sqlite3
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 import sqlalchemy
-from sqlalchemy import URL, Connection, Table, event, exc, func, select
+from sqlalchemy import URL, Connection, Engine, Table, exc, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from ..protocol.errors import Code, CompassError
 from . import migrate
+from .failures import Outage
+from .sqlite import Sqlite
 
 T = TypeVar("T")
 READERS = 4
-_BUSY_TIMEOUT = 30
 
 
 def insert(db: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
@@ -31,56 +29,69 @@ def exclusive(db: Connection, name: str) -> None:
         db.execute(select(func.pg_advisory_xact_lock(func.hashtext(f"compass.{name}"))))
 
 
-def _parse(url: str | Path) -> URL:
-    if isinstance(url, Path):
-        return URL.create("sqlite", database=str(url))
+class Backend(Protocol):
+    """All that differs between the databases."""
+
+    engine: Engine
+    # For messages, so it has no password.
+    name: str
+    # The statement that begins a write.
+    begin: str
+
+    def prepare(self, db: Connection) -> None:
+        """Before a migration, and outside its transaction."""
+
+    def publish(self, db: Connection, topics: Collection[str]) -> None:
+        """Have the commit tell other processes."""
+
+    def explain(self, error: exc.DBAPIError) -> CompassError | None:
+        """None if it is a mistake in our own query."""
+
+
+def _parse(url: str) -> URL | None:
     try:
-        parsed = sqlalchemy.make_url(url)
+        return sqlalchemy.make_url(url)
     except (exc.ArgumentError, ValueError):
-        parsed = None
+        return None
+
+
+def _backend(url: str | Path) -> Backend:
+    parsed = URL.create("sqlite", database=str(url)) if isinstance(url, Path) else _parse(url)
     if parsed and parsed.drivername == "sqlite" and parsed.database not in (None, "", ":memory:"):
-        return parsed
-    raise CompassError(Code.INVALID_ARGUMENT, "the database URL must be sqlite:///PATH")
-
-
-def _set_up_sqlite(connection: sqlite3.Connection, _: object) -> None:
-    connection.isolation_level = None  # The driver would not begin for a SELECT or for DDL.
-    connection.execute("PRAGMA synchronous = FULL")
+        return Sqlite(parsed, READERS + 1)
+    if not parsed or parsed.drivername not in ("postgresql", "postgres", "postgresql+psycopg"):
+        raise CompassError(
+            Code.INVALID_ARGUMENT,
+            "the database URL must be sqlite:///PATH or postgresql://USER@HOST:PORT/NAME",
+        )
+    if str(url).count("@") > 1:  # The rest of a password would be taken for the host, and shown.
+        raise CompassError(
+            Code.INVALID_ARGUMENT, "in the database URL, write an @ in a name or password as %40"
+        )
+    try:
+        from .postgres import Postgres
+    except ImportError as error:
+        raise CompassError(
+            Code.FAILED_PRECONDITION,
+            f"PostgreSQL needs psycopg ({str(error).splitlines()[0]});"
+            " install it with `pip install 'compass-runner[postgres]'`",
+        ) from None
+    return Postgres(parsed, READERS + 1)
 
 
 class Database:
     def __init__(self, url: str | Path) -> None:
-        parsed = _parse(url)
-        self.name = parsed.database
-        path = Path(str(parsed.database))
-        try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # SQLite gives its other files this one's mode. An existing one is left unopened,
-            # since closing it would drop the locks of this process's other connections.
-            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-        except FileExistsError:
-            pass
-        except OSError as error:
-            raise CompassError(
-                Code.FAILED_PRECONDITION, f"cannot make the database {path}: {error}"
-            ) from None
-        self._engine = sqlalchemy.create_engine(
-            parsed,
-            pool_size=READERS + 1,
-            hide_parameters=True,  # They may be secrets.
-            connect_args={"timeout": _BUSY_TIMEOUT, "check_same_thread": False},
-        )
-        event.listen(self._engine, "connect", _set_up_sqlite)
+        self.backend = _backend(url)
         try:
             if not self.read(migrate.is_current):
-                self.read(_use_wal)
+                self.read(self.backend.prepare)
                 self.write(migrate.upgrade)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
-        self._engine.dispose()
+        self.backend.engine.dispose()
 
     def read(self, query: Callable[[Connection], T]) -> T:
         with self._connect() as db:
@@ -91,33 +102,23 @@ class Database:
         with self._connect() as db:
             topics: set[str] = set()
             db.info["topics"] = topics
-            # SQLite ignores FOR UPDATE. Taking the write lock first gives the same order.
-            db.exec_driver_sql("BEGIN IMMEDIATE")
+            db.exec_driver_sql(self.backend.begin)
             result = query(db)
-            db.commit()
+            if topics:
+                self.backend.publish(db, topics)
+            try:
+                db.commit()
+            except exc.DBAPIError as error:
+                if (known := self.backend.explain(error)) is None:
+                    raise
+                doubt = f"{known.message}; the change may or may not have been stored"
+                raise Outage(Code.UNAVAILABLE, doubt) from None
             return result, topics
 
     @contextmanager
     def _connect(self) -> Iterator[Connection]:
         try:
-            with self._engine.connect() as db:
+            with self.backend.engine.connect() as db:
                 yield db
-        except (exc.IntegrityError, exc.ProgrammingError):
-            raise
         except exc.DBAPIError as error:
-            reason = str(error.orig).strip()
-            if getattr(error.orig, "sqlite_errorname", None) in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
-                reason += "; restore it from a backup, or move it aside to start afresh"
-            raise CompassError(Code.UNAVAILABLE, f"the database {self.name}: {reason}") from None
-
-
-def _use_wal(db: Connection) -> Any:
-    # This pragma ignores the busy timeout, and two processes may make one database at once.
-    for _ in range(_BUSY_TIMEOUT * 100):
-        try:
-            return db.exec_driver_sql("PRAGMA journal_mode = WAL").scalar()
-        except exc.OperationalError as error:
-            if "locked" not in str(error.orig):
-                raise
-            time.sleep(0.01)
-    raise CompassError(Code.UNAVAILABLE, "the database stays locked by another process")
+            raise self.backend.explain(error) or error from None

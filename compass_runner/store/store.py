@@ -1,10 +1,11 @@
 """Runs queries off the event loop, and commits writes in groups."""
 
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import outcome
 import trio
@@ -15,6 +16,11 @@ from .._nursery import open_service_nursery
 from ..protocol.errors import Code, CompassError
 from .changes import Changes
 from .database import READERS, Database
+from .failures import Conflict, Outage
+from .leadership import Leadership
+
+if TYPE_CHECKING:
+    from .peers import Peers
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,6 +29,7 @@ T = TypeVar("T")
 Hop = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 _GROUP = 64
+_TRIES = 5
 
 
 @define
@@ -30,6 +37,16 @@ class _Write:
     query: Callable[[Connection], Any]
     done: trio.Event = Factory(trio.Event)
     result: "outcome.Outcome[Any] | None" = None
+
+
+def _peers(database: Database, hop: Hop) -> "Peers | None":
+    if database.backend.engine.name != "postgresql":
+        return None
+    from .peers import Peers  # These need psycopg, which is an extra.
+    from .postgres import Postgres
+
+    assert isinstance(database.backend, Postgres)
+    return Peers(database.backend, hop)
 
 
 class Store:
@@ -42,6 +59,7 @@ class Store:
         self._queue, self._queued = trio.open_memory_channel[_Write](1024)
         self._open = True
         self.changes = Changes()
+        self._peers = _peers(database, hop)
 
     async def read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -57,7 +75,8 @@ class Store:
     async def write(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Returns once it is durable. A write may still land after its caller was cancelled.
+        """Returns once it is durable. A write may still land after its caller was cancelled,
+        or was told `UNAVAILABLE`.
 
         The query may be rolled back and run again, so it must touch nothing but the database.
         """
@@ -68,6 +87,17 @@ class Store:
         assert write.result is not None
         result: T = write.result.unwrap()
         return result
+
+    @asynccontextmanager
+    async def leadership(self, name: str) -> AsyncIterator[Leadership]:
+        """Stand for election for as long as the block lasts. On SQLite everyone wins."""
+        if self._peers is None:
+            yield Leadership(until=math.inf)
+            return
+        leadership = Leadership()
+        async with open_service_nursery() as nursery:
+            await nursery.start(self._peers.stand, name, leadership)
+            yield leadership
 
     def _check_open(self) -> None:
         if not self._open:
@@ -82,13 +112,19 @@ class Store:
             for write in group:
                 write.done.set()
 
-    def _commit(self, group: list[_Write]) -> set[str]:
+    def _commit(self, group: list[_Write], tries: int = _TRIES) -> set[str]:
         """One transaction and one sync for all; or, if any fails, one each."""
         try:
             values, topics = self._database.write(lambda db: [each.query(db) for each in group])
+        except Outage as error:
+            for write in group:
+                write.result = outcome.Error(CompassError(error.code, error.message))
+            return set()
         except Exception as error:
             if len(group) > 1:
                 return set().union(*(self._commit([each]) for each in group))
+            if isinstance(error, Conflict) and tries > 1:
+                return self._commit(group, tries - 1)
             group[0].result = outcome.Error(error)
             return set()
         for write, value in zip(group, values, strict=True):
@@ -99,12 +135,14 @@ class Store:
 @asynccontextmanager
 async def open_store(url: str | Path, hop: Hop | None = None) -> AsyncIterator[Store]:
     """Open a database, making or migrating it if need be. A path means a SQLite file."""
-    hop = hop or partial(trio.to_thread.run_sync, limiter=trio.CapacityLimiter(2 * READERS))
+    hop = hop or partial(trio.to_thread.run_sync, limiter=trio.CapacityLimiter(4 * READERS))
     database = await hop(partial(Database, url))
     store = Store(database, hop)
     try:
         async with open_service_nursery() as nursery:
             nursery.start_soon(store._commit_groups)
+            if store._peers is not None:
+                await nursery.start(store._peers.listen, store.changes)
             yield store
     finally:
         store._open = False

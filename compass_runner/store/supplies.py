@@ -14,7 +14,6 @@ _SECRETS = (
     select(tenants.c.secrets_version, secrets.c.name, secrets.c.value)
     .outerjoin(secrets, secrets.c.tenant == tenants.c.id)
     .where(tenants.c.id == bindparam("tenant"))
-    .order_by(secrets.c.name)
 )
 
 
@@ -53,7 +52,9 @@ def config(db: Connection, tenant: str, have_version: int) -> Config:
 
 def read_secrets(db: Connection, tenant: str) -> Secrets:
     rows = db.execute(_SECRETS, {"tenant": tenant}).all()
-    return Secrets(rows[0][0] if rows else 0, {name: value for _, name, value in rows if name})
+    # Sorted here, since PostgreSQL's order depends on its locale.
+    values = dict(sorted((name, value) for _, name, value in rows if name))
+    return Secrets(rows[0][0] if rows else 0, values)
 
 
 def set_secret(db: Connection, tenant: str, name: str, value: str) -> int:

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, delete, select
 
 from ..protocol.errors import Code, CompassError
 from .changes import announce
-from .database import insert
+from .database import exclusive, insert
 from .schema import runners, tenants, tokens
 
 DEFAULT = "default"
@@ -44,6 +44,7 @@ def add_tenant(db: Connection, tenant: str) -> None:
 
 def create(db: Connection, token: str, identity: Identity) -> None:
     if (runner_id := identity.runner_id) is not None:
+        exclusive(db, "tokens")  # There may be no row yet to lock.
         owners = select(tokens.c.tenant).where(tokens.c.runner_id == runner_id)
         both = owners.union(select(runners.c.tenant).where(runners.c.id == runner_id))
         if set(db.scalars(both)) - {identity.tenant}:

@@ -15,6 +15,8 @@ from compass_runner.store.database import Database
 from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
 
+from ..postgres import new_database
+
 
 async def inline(work):
     """A hop with no thread, which a virtual clock would take for idleness."""
@@ -29,9 +31,11 @@ def empty_database(tmp_path_factory):
     return path
 
 
-@pytest.fixture(params=["sqlite"])
-def database(empty_database, tmp_path):
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+def database(request, empty_database, tmp_path):
     """What to give `open_store`, for each kind of database."""
+    if request.param == "postgresql":
+        return new_database(request)
     return f"sqlite:///{shutil.copy(empty_database, tmp_path)}"
 
 
@@ -55,7 +59,7 @@ def entry(seq, type="output", *, life="a", checkpoint=False, **fields):
 async def enroll(store, runner="r1", *, tenant="default", boot="b1", starting=(), **has):
     """Gives the lease, whether the runner was known, and the sessions that it must give up."""
     hello = Enroll(runner, boot, (), **{"containers": (), "sessions": (), **has})
-    return await store.write(runners.enroll, tenant, hello, starting)
+    return await store.write(runners.enroll, tenant, hello, starting, "server")
 
 
 async def begin(store, lease, session="s", container="c", account="default"):

@@ -1,0 +1,11 @@
+"""The two ways for a transaction to fail through no fault of its queries."""
+
+from ..protocol.errors import CompassError
+
+
+class Conflict(CompassError):
+    """It was rolled back in favour of another server's, and may be run again."""
+
+
+class Outage(CompassError):
+    """The database did not answer. It may have committed, so it must not be run again."""

@@ -1,0 +1,128 @@
+"""How servers that share a PostgreSQL database hear of changes, and choose a leader.
+
+Each job has a connection of its own, because LISTEN and an advisory lock last as long as one.
+"""
+
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import psycopg
+import trio
+
+from . import postgres
+from .changes import Changes
+from .leadership import Leadership
+from .postgres import Driver, Postgres
+
+logger = logging.getLogger(__name__)
+
+# Seconds between signs of life, and between tries to connect or to lead.
+_BEAT = 0.5
+_TRY_LOCK = "SELECT pg_try_advisory_lock(hashtextextended(%s, 0))"
+
+
+class Peers:
+    """Both jobs report as started after their first try, and then run until cancelled."""
+
+    def __init__(self, backend: Postgres, hop: Callable[[Callable[[], Any]], Awaitable[Any]]):
+        self._backend = backend
+        self._hop = hop
+
+    async def listen(self, changes: Changes, *, task_status: trio.TaskStatus[None]) -> None:
+        async def hear(connection: Driver, tried: Callable[[], None]) -> None:
+            heard: list[str] = []
+            connection.add_notify_handler(lambda notice: heard.append(notice.payload))
+            await self._ask(connection, f"LISTEN {postgres.CHANNEL}")
+            changes.wake_all()  # For whatever was announced while nobody listened.
+            tried()
+            while True:
+                with trio.move_on_after(postgres.SILENCE / 4):
+                    while True:
+                        while heard:
+                            self._wake(changes, heard.pop())
+                        await trio.lowlevel.wait_readable(connection.fileno())
+                        connection.pgconn.consume_input()
+                        while notice := connection.pgconn.notifies():
+                            heard.append(notice.extra.decode(errors="replace"))
+                await self._ask(connection, "SELECT 1")
+
+        await self._stay_connected("changes", hear, task_status)
+
+    def _wake(self, changes: Changes, payload: str) -> None:
+        try:
+            origin, topics = json.loads(payload)
+            if origin != self._backend.origin:  # Our own were woken at the commit.
+                changes.wake(topics)
+        except (ValueError, TypeError):  # Too many to name, or not written by us.
+            changes.wake_all()
+
+    async def stand(
+        self, name: str, leadership: Leadership, *, task_status: trio.TaskStatus[None]
+    ) -> None:
+        async def lead(connection: Driver, tried: Callable[[], None]) -> None:
+            asked = trio.current_time()
+            while not await self._ask(connection, _TRY_LOCK, f"compass.leader.{name}"):
+                tried()
+                await trio.sleep(_BEAT)
+                asked = trio.current_time()
+            logger.info("this server now leads %s", name)
+            try:
+                while True:
+                    # The database frees the lock after SILENCE. We stop counting on it sooner.
+                    leadership.until = asked + postgres.SILENCE / 2
+                    tried()
+                    with trio.move_on_after(_BEAT):  # It speaks unasked only to say goodbye.
+                        await trio.lowlevel.wait_readable(connection.fileno())
+                    asked = trio.current_time()
+                    await self._ask(connection, "SELECT 1")
+            finally:
+                leadership.resign()
+
+        await self._stay_connected(f"leadership of {name}", lead, task_status)
+
+    async def _stay_connected(
+        self,
+        purpose: str,
+        job: Callable[[Driver, Callable[[], None]], Awaitable[None]],
+        task_status: trio.TaskStatus[None],
+    ) -> None:
+        started = down = False
+
+        def tried() -> None:
+            nonlocal started
+            if not started:
+                started = True
+                task_status.started()
+
+        while True:
+            try:
+                connection = await self._hop(self._backend.connect)
+                try:
+                    connection.patience = postgres.SILENCE / 2
+                    # So that a frozen server neither leads nor holds up the notification queue.
+                    silence = f"SET idle_session_timeout = {postgres.SILENCE * 1000:.0f}"
+                    await self._ask(connection, silence)
+                    if down:
+                        logger.info("the database connection for %s is back", purpose)
+                    down = False
+                    await job(connection, tried)
+                finally:
+                    connection.close()
+            except psycopg.Error as error:
+                if not down:
+                    why = postgres.first_line(error)
+                    logger.warning("lost the database connection for %s: %s", purpose, why)
+                down = True
+            tried()
+            await trio.sleep(_BEAT)
+
+    async def _ask(self, connection: Driver, statement: str, *parameters: str) -> bool:
+        return bool(await self._hop(partial(_first_value, connection, statement, parameters)))
+
+
+def _first_value(connection: Driver, statement: str, parameters: tuple[str, ...]) -> object:
+    cursor = connection.execute(statement, parameters)
+    return cursor.description and cursor.fetchall()[0][0]

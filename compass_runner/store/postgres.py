@@ -1,0 +1,153 @@
+"""What is particular to PostgreSQL. Everything blocks, and every wait has a deadline."""
+
+import json
+import secrets
+import time
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import psycopg
+import sqlalchemy
+from psycopg.abc import Buffer, PQGen
+from psycopg.adapt import Dumper, Loader
+from sqlalchemy import URL, Connection, exc, text
+
+from ..protocol.errors import Code, CompassError
+from .failures import Conflict, Outage
+
+T = TypeVar("T")
+
+# In seconds, each longer than the last. A frozen server loses its locks before those who wait
+# for them give up, and a slow statement is cancelled before its connection is taken for dead.
+SILENCE = 10.0
+STATEMENT = 15.0
+ANSWER = 20.0
+
+CHANNEL = "compass"
+_MAX_PAYLOAD = 7999
+_NOTIFY = text(f"SELECT pg_notify('{CHANNEL}', :payload)")
+_OLDEST = 14  # For idle_session_timeout.
+_DEFAULTS = {"connect_timeout": "5", "fallback_application_name": "compass-runner"}
+_DURABLE = """
+    SELECT set_config('synchronous_commit', 'on', false)
+    WHERE current_setting('synchronous_commit') = 'off'
+"""
+
+
+class _TextDumper(Dumper):
+    """PostgreSQL's text cannot hold NUL. It is stored as bytes 1 1, and byte 1 as 1 2."""
+
+    def dump(self, obj: str) -> bytes:
+        return obj.encode().replace(b"\1", b"\1\2").replace(b"\0", b"\1\1")
+
+
+class _TextLoader(Loader):
+    def load(self, data: Buffer) -> str:
+        return bytes(data).replace(b"\1\1", b"\0").replace(b"\1\2", b"\1").decode()
+
+
+class Driver(psycopg.Connection[Any]):
+    """A connection that gives up on a database that is frozen or cut off, as libpq never does."""
+
+    patience = ANSWER
+
+    def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
+        return super().wait(self._impatient(gen), *args, **kwargs)
+
+    def _impatient(self, steps: PQGen[T]) -> PQGen[T]:
+        # psycopg resumes this ten times a second, whether or not the socket is ready.
+        deadline = time.monotonic() + self.patience
+        try:
+            wanted = next(steps)
+            while (ready := (yield wanted)) or time.monotonic() < deadline:
+                wanted = steps.send(ready)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        self.pgconn.finish()
+        raise psycopg.OperationalError(f"no answer in {self.patience:g} s")
+
+
+def first_line(error: BaseException | None) -> str:
+    """The lines after it may quote a row, and so a secret."""
+    return " ".join(str(error).strip().partition("\n")[0].split())
+
+
+class Postgres:
+    # The queries' row locks are written for this level, whatever the database's default is.
+    begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+
+    def __init__(self, url: URL, connections: int) -> None:
+        url = url.set(drivername="postgresql+psycopg")
+        self.name = URL.create(
+            "postgresql", url.username, None, url.host, url.port, url.database
+        ).render_as_string()
+        # Tells our own notifications from other servers'.
+        self.origin = secrets.token_hex(8)
+        try:
+            self.engine = sqlalchemy.create_engine(
+                url,
+                creator=self.connect,
+                pool_size=connections,
+                pool_pre_ping=True,  # A connection from before a restart must cost no request.
+                hide_parameters=True,  # They may be secrets.
+                use_native_hstore=False,
+            )
+        except exc.ArgumentError:
+            raise CompassError(
+                Code.INVALID_ARGUMENT, f"the database {self.name}: its hosts and ports do not match"
+            ) from None
+        self._parameters = _DEFAULTS | dict(self.engine.dialect.create_connect_args(url)[1])
+        self._parameters["client_encoding"] = "utf8"
+
+    def connect(self) -> Driver:
+        """Outside an explicit BEGIN each statement is a transaction of its own."""
+        parameters: dict[str, Any] = self._parameters
+        try:
+            connection = Driver.connect(autocommit=True, **parameters)
+        except (psycopg.ProgrammingError, UnicodeError) as error:
+            problem = f"the URL of the database {self.name}: {first_line(error)}"
+            raise CompassError(Code.INVALID_ARGUMENT, problem) from None
+        try:
+            connection.adapters.register_dumper(str, _TextDumper)
+            connection.adapters.register_loader("text", _TextLoader)
+            connection.execute(
+                f"SET statement_timeout = {STATEMENT * 1000:.0f};"
+                f"SET idle_in_transaction_session_timeout = {SILENCE * 1000:.0f};"
+                f"{_DURABLE}"
+            )
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def prepare(self, db: Connection) -> None:
+        if (db.dialect.server_version_info or ()) < (_OLDEST,):
+            problem = f"needs PostgreSQL {_OLDEST} or later; upgrade it"
+        elif db.scalar(text("SHOW server_encoding")) not in ("UTF8", "SQL_ASCII"):
+            problem = "cannot hold all text; make one with `createdb -E UTF8 -T template0`"
+        else:
+            return
+        raise CompassError(Code.FAILED_PRECONDITION, f"the database {self.name} {problem}")
+
+    def publish(self, db: Connection, topics: Collection[str]) -> None:
+        """Other servers hear it when this commits. Too many to name are sent as null: all."""
+        payload = json.dumps([self.origin, list(topics)])
+        if len(payload) > _MAX_PAYLOAD:
+            payload = json.dumps([self.origin, None])
+        db.execute(_NOTIFY, {"payload": payload})
+
+    def explain(self, error: exc.DBAPIError) -> CompassError | None:
+        message = f"the database {self.name}: {first_line(error.orig)}"
+        state = getattr(error.orig, "sqlstate", None) or ""
+        if state in ("40001", "40P01"):  # A serialization failure, a deadlock.
+            return Conflict(Code.UNAVAILABLE, message)
+        if state in ("42501", "3F000"):  # No privilege, no schema to create in.
+            return CompassError(Code.FAILED_PRECONDITION, f"{message}; connect as its owner")
+        if isinstance(error, exc.DataError) or state.startswith("54"):  # Such as too long a key.
+            return CompassError(
+                Code.INVALID_ARGUMENT, f"cannot store that: {first_line(error.orig)}"
+            )
+        if isinstance(error, exc.IntegrityError | exc.ProgrammingError):
+            return None
+        return Outage(Code.UNAVAILABLE, message)
