@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .protocol.api import SessionInfo, TurnEnd
     from .protocol.bundle import File
     from .protocol.errors import Code, CompassError
+    from .protocol.fleet import RunnerInfo
     from .protocol.plans import PlanEvent, PlanInfo, PlanOptions, StepInfo, StepResult
     from .protocol.workspaces import Workspace
 
@@ -30,6 +31,7 @@ __all__ = [
     "PlanInfo",
     "PlanOptions",
     "Process",
+    "RunnerInfo",
     "SessionInfo",
     "StepInfo",
     "StepResult",
@@ -47,6 +49,7 @@ _HOMES = {
     "TurnEnd": "protocol.api",
     "Code": "protocol.errors",
     "CompassError": "protocol.errors",
+    "RunnerInfo": "protocol.fleet",
     "PlanEvent": "protocol.plans",
     "PlanInfo": "protocol.plans",
     "PlanOptions": "protocol.plans",

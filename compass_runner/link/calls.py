@@ -1,7 +1,7 @@
 """Requests that await their replies, matched by id in any order."""
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic
 
 import trio
@@ -52,8 +52,8 @@ class Calls:
         self._pending: dict[str, Pending[Any]] = {}
         self._send: Callable[[Pending[Any]], None] | None = None
 
-    def __iter__(self) -> Iterator[Request[Any]]:
-        return (pending.body for pending in self._pending.values())
+    def items(self) -> list[tuple[str, Pending[Any]]]:
+        return list(self._pending.items())
 
     def submit(
         self, body: Request[R], request_id: str | None = None, *, bulk: bool = False
@@ -81,6 +81,10 @@ class Calls:
         """Hand a reply to whoever waits for it. One for an unknown id is ignored."""
         if (pending := self._pending.pop(reply.id, None)) is not None:
             pending.settle(frames.read_reply(reply.frame, type(pending.body)))
+
+    def settle(self, request_id: str, outcome: object) -> None:
+        """Answer in the peer's stead."""
+        self._pending.pop(request_id).settle(outcome)
 
     def fail_all(self, error: CompassError) -> None:
         """Give up on every unanswered request."""

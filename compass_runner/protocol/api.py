@@ -6,7 +6,8 @@ from attrs import Factory, field, frozen
 
 from .calls import StoredEntry
 from .commands import Cancel, Prompt, Provisioned, Reload, Remove, Started, Stop
-from .fields import Count, Done, Id, Name, Range, Request, Value, Variable
+from .fields import Count, Done, Id, Label, Name, Range, Request, Value, Variable
+from .fleet import FleetRequest
 from .frames import Role
 from .plans import PlanRequest
 
@@ -16,6 +17,9 @@ class NewContainer(Request[Provisioned]):
     kind = "provision"
     container_name: Name
     runner_id: Name | None = None
+    labels: tuple[Label, ...] = ()
+    # The agent that its runner must offer.
+    agent: Name | None = None
 
 
 @frozen
@@ -165,5 +169,7 @@ TenantRequest = Prune | PushConfig | SetSecret | RemoveSecret | ListSecrets
 
 CLIENT = Role("call_id", "request_id", ())
 CLIENTS_SERVER = Role(
-    "request_id", "call_id", get_args(SessionRequest | ReadRequest | TenantRequest | PlanRequest)
+    "request_id",
+    "call_id",
+    get_args(SessionRequest | ReadRequest | TenantRequest | PlanRequest | FleetRequest),
 )

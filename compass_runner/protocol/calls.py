@@ -3,7 +3,7 @@
 from attrs import field, frozen
 
 from .commands import SessionStatus
-from .fields import Count, Done, Id, Key, Name, Request, Seq, Value, Variable
+from .fields import Count, Done, Id, Key, Label, Name, Request, Seq, Value, Variable
 
 
 @frozen
@@ -30,6 +30,8 @@ class Enroll(Request[Enrolled]):
     # The agents on offer. If this is not given, any may be asked for.
     agents: tuple[Name, ...] | None = None
     max_sessions: Seq | None = None
+    # Work that asks for labels is placed only on a runner that has them all.
+    labels: tuple[Label, ...] = ()
 
 
 @frozen

@@ -65,7 +65,12 @@ VARIABLE = Text(
     "up to 128 letters, digits or '_', not beginning with a digit",
     re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}"),
 )
+LABEL = Text(
+    "1 to 63 letters, digits, '_', '.', '=' or '-', beginning with a letter or digit",
+    re.compile(r"[A-Za-z0-9][A-Za-z0-9_.=-]{0,62}"),
+)
 
+Label = Annotated[str, LABEL]
 Name = Annotated[str, NAME]
 Variable = Annotated[str, VARIABLE]
 Id = Annotated[

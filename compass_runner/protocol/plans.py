@@ -2,7 +2,7 @@
 
 from attrs import Factory, field, frozen
 
-from .fields import Count, Done, Key, Name, PromptText, Request, Seq, Value, Variable
+from .fields import Count, Done, Key, Label, Name, PromptText, Request, Seq, Value, Variable
 from .workspaces import Workspace
 
 
@@ -14,6 +14,8 @@ class PlanOptions:
     agent: Name | None = None
     env: dict[Variable, Value] = field(default=Factory(dict), repr=False)
     workspace: Workspace = Factory(Workspace)
+    # Its steps run only on runners that have all of these.
+    labels: tuple[Label, ...] = ()
     # This plan's own cap, under the server's.
     max_parallel: Seq | None = None
     # How long an agent may be silent. `run` and `check` commands may be so for ever.
@@ -35,7 +37,7 @@ class PlanInfo:
     plan_id: str
     name: str
     state: str
-    # Why it has stopped, or is stopping, before its end.
+    # Why it has stopped, or is stopping, before its end; or why it waits for a runner.
     reason: str | None
     # How many steps are in each state.
     steps: dict[str, int]

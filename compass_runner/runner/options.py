@@ -12,6 +12,7 @@ class RunnerOptions:
     runner_id: str = "local"
     max_provisions: int = 8
     max_sessions: int | None = None
+    labels: tuple[str, ...] = ()
     # Seconds between TERM and KILL.
     stop_grace: float = 10
     # A `sh` script, run in each new container as the last part of its provision.

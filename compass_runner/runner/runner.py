@@ -128,6 +128,7 @@ class Runner:
             spooled=tuple(self._spool.tapes),
             agents=tuple(self._agents),
             max_sessions=self._options.max_sessions,
+            labels=self._options.labels,
         )
         try:
             with trio.fail_after(CALL_TIMEOUT):
@@ -178,6 +179,18 @@ class Runner:
             async with trio.open_nursery() as nursery:
                 for lifetime in self._launcher.running:
                     nursery.start_soon(lifetime.kill)
+                # A container that never had a session may still have its init running.
+                busy = {lifetime.container.name for lifetime in self._launcher.running}
+                for name in self._host.containers.keys() - busy:
+                    nursery.start_soon(self._quiet, name)
+
+    async def _quiet(self, name: str) -> None:
+        with trio.move_on_after(10, shield=True):
+            try:
+                if container := self._host.containers.get(name):
+                    await container.end_processes(0)
+            except (OSError, CompassError) as error:
+                log.error("could not end the processes of %s: %s", name, error)
 
     def statistics(self) -> RunnerStatistics:
         tapes = [tape for line in self._spool.tapes.values() for tape in line]

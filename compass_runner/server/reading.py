@@ -39,7 +39,7 @@ class Reading:
         with trio.move_on_after(_STATUS_TIMEOUT):
             async with trio.open_nursery() as nursery:
                 for runner_id in {row.runner_id for row in rows if row.held}:
-                    if self._router.linked(runner_id):
+                    if self._router.reachable(runner_id):
                         nursery.start_soon(ask, runner_id)
         return api.SessionList(tuple(_info(row, answers.get(row.runner_id)) for row in rows))
 

@@ -1,6 +1,7 @@
 """Takes a command to its runner and brings back the result, across reconnects."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import trio
 from attrs import Factory, define
@@ -9,7 +10,7 @@ from ..link.calls import Calls
 from ..link.transport import CLOSE_REPLACED
 from ..protocol import frames
 from ..protocol.calls import Enroll
-from ..protocol.commands import Start
+from ..protocol.commands import Start, Started
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import R, Request
 from ..store.placement import Lease
@@ -20,63 +21,92 @@ from .peer import Peer
 class Route:
     """All that outlives a runner's link: above all, the commands it has not answered."""
 
+    runner_id: str
     calls: Calls = Factory(lambda: Calls(frames.SERVER))
     peer: Peer | None = None
-    lease: Lease | None = None
-    hello: Enroll | None = None
     features: tuple[str, ...] = ()
+    # The newest enroll that we know of, here or at another server.
+    epoch: int = 0
+    boot_id: str | None = None
+    # Whether another server holds its link, so that commands go by the relay.
+    elsewhere: bool = False
+    # The sessions that it had entries of when it enrolled here.
+    spooled: frozenset[str] = frozenset()
     # Since when commands have been waiting for a link.
     down_since: float = Factory(trio.current_time)
 
+    def supersede(self, epoch: int, boot_id: str) -> None:
+        """The runner has enrolled again, or has been fenced."""
+        restarted = self.boot_id not in (None, boot_id)
+        if self.peer is not None:
+            # If the old one is a live twin, this code tells it not to come back and evict in turn.
+            why = f"another link has enrolled as {self.runner_id}"
+            self.peer.evict(CLOSE_REPLACED if restarted else 1012, why)
+            self.peer, self.down_since = None, trio.current_time()
+        if restarted:  # Its ledger is gone, so a command sent again might run again.
+            self.calls.fail_all(self.restarted())
+        self.epoch, self.boot_id, self.spooled = epoch, boot_id, frozenset()
+
+    def restarted(self) -> CompassError:
+        return CompassError(Code.UNAVAILABLE, f"runner {self.runner_id} restarted; try again")
+
+    def already_started(self, body: object) -> Started | None:
+        """A restarted runner would not know that a `start` is a repeat, but its spool shows it."""
+        if isinstance(body, Start) and body.session_id in self.spooled:
+            return Started(body.session)
+        return None
+
 
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, on_unlinked_call: Callable[[], None]) -> None:
         self._routes: dict[str, Route] = {}
+        self._on_unlinked_call = on_unlinked_call
 
-    def _route(self, runner_id: str) -> Route:
+    def __iter__(self) -> Iterator[Route]:
+        return iter(self._routes.values())
+
+    def route(self, runner_id: str) -> Route:
         if runner_id not in self._routes:
-            self._routes[runner_id] = Route()
+            self._routes[runner_id] = Route(runner_id)
         return self._routes[runner_id]
 
     async def call(self, runner_id: str, body: Request[R], request_id: str | None = None) -> R:
         """A second call with the same id joins the first. Cancelling leaves the command running."""
-        return await self._route(runner_id).calls.submit(body, request_id).result()
+        route = self.route(runner_id)
+        if started := route.already_started(body):
+            await trio.lowlevel.checkpoint()
+            return cast(R, started)
+        pending = route.calls.submit(body, request_id)
+        if route.peer is None:
+            self._on_unlinked_call()
+        return await pending.result()
 
     def linked(self, runner_id: str) -> Route | None:
+        """Its route, if its link is to this server."""
         route = self._routes.get(runner_id)
         return route if route is not None and route.peer is not None else None
 
-    def all_linked(self) -> Iterator[tuple[str, Route]]:
-        return ((name, route) for name, route in self._routes.items() if route.peer is not None)
-
-    def spooled(self, runner_id: str, session_id: str) -> bool:
-        """Whether the runner had entries of this session when it last enrolled."""
-        hello = self._route(runner_id).hello
-        return hello is not None and session_id in (hello.spooled or ())
+    def reachable(self, runner_id: str) -> bool:
+        route = self._routes.get(runner_id)
+        return route is not None and (route.peer is not None or route.elsewhere)
 
     def starting(self, runner_id: str) -> set[str]:
         """The new sessions whose `start` this runner has not answered."""
-        unanswered = self._route(runner_id).calls
-        return {
-            each.session_id for each in unanswered if isinstance(each, Start) and each.session_id
-        }
+        bodies = (pending.body for _, pending in self.route(runner_id).calls.items())
+        return {each.session_id for each in bodies if isinstance(each, Start) and each.session_id}
 
     def attach(self, peer: Peer, lease: Lease, hello: Enroll, features: tuple[str, ...]) -> None:
         """The newest link wins, and is sent every unanswered command in its first order."""
-        route = self._route(lease.runner_id)
-        if route.lease is not None and route.lease.epoch > lease.epoch:
+        route = self.route(lease.runner_id)
+        if route.epoch > lease.epoch:
             peer.evict(1012, "a newer link has enrolled")
             return
-        restarted = route.hello is not None and route.hello.boot_id != hello.boot_id
-        if route.peer is not None:
-            # If the old one is a live twin, this code tells it not to come back and evict in turn.
-            why = f"another link has enrolled as {lease.runner_id}"
-            route.peer.evict(CLOSE_REPLACED if restarted else 1012, why)
-        if restarted:  # Its ledger is gone, so a command sent again might run again.
-            route.calls.fail_all(
-                CompassError(Code.UNAVAILABLE, f"runner {lease.runner_id} restarted; try again")
-            )
-        route.peer, route.lease, route.hello, route.features = peer, lease, hello, features
+        route.supersede(lease.epoch, hello.boot_id)
+        route.peer, route.features, route.elsewhere = peer, features, False
+        route.spooled = frozenset(hello.spooled or ())
+        for request_id, pending in route.calls.items():
+            if started := route.already_started(pending.body):
+                route.calls.settle(request_id, started)
         peer.link.adopt(route.calls)
 
     def detach(self, peer: Peer) -> None:
@@ -84,11 +114,3 @@ class Router:
         route = self._routes.get(peer.identity.runner_id or "")
         if route is not None and route.peer is peer:
             route.peer, route.down_since = None, trio.current_time()
-
-    def give_up(self, patience: float) -> None:
-        """Fail the commands of runners that have been away for longer than this."""
-        for runner_id, route in self._routes.items():
-            if route.peer is None and trio.current_time() - route.down_since > patience:
-                route.calls.fail_all(
-                    CompassError(Code.UNAVAILABLE, f"runner {runner_id} is not connected")
-                )

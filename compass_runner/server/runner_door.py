@@ -18,11 +18,21 @@ FEATURES = ("batch", "secrets", "config", "workspaces")
 
 
 class RunnerDoor:
-    def __init__(self, peer: Peer, store: Store, router: Router, signals: Signals) -> None:
+    def __init__(
+        self,
+        peer: Peer,
+        store: Store,
+        router: Router,
+        signals: Signals,
+        server_id: str,
+        private: bool,
+    ) -> None:
         self._peer = peer
         self._store = store
         self._router = router
         self._signals = signals
+        self._server_id = server_id
+        self._private = private
         self._enrolling = False
         self.lease: Lease | None = None
 
@@ -66,7 +76,7 @@ class RunnerDoor:
         starting = self._router.starting(hello.runner_id)
         try:
             self.lease, known, disowned = await self._store.write(
-                runners.enroll, identity.tenant, hello, starting
+                runners.enroll, identity.tenant, hello, starting, self._server_id, self._private
             )
         finally:
             self._enrolling = False

@@ -2,27 +2,32 @@
 
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import trio
 
 from .._nursery import open_service_nursery
+from ..link.calls import new_id
 from ..link.errors import PeerSilent
 from ..link.link import Link
 from ..link.transport import CLOSE_REVOKED, Transport
-from ..protocol import api, commands, frames
+from ..protocol import api, commands, fleet, frames
 from ..protocol.errors import Code, CompassError
 from ..protocol.frames import Asked
 from ..protocol.plans import PlanRequest
-from ..store import tokens
+from ..store import presence, relays, tokens
+from ..store.scheduling import Needs
 from ..store.store import Store
 from ..store.tokens import Identity
 from .answering import answer_requests
 from .containers import Containers
+from .fleet import Fleet
 from .flights import Flights
+from .lookout import Lookout
 from .peer import Peer
 from .reading import Reading
+from .relay import Relay
 from .router import Router
 from .runner_door import RunnerDoor
 from .sessions import Sessions
@@ -37,15 +42,23 @@ _ENROLL_TIMEOUT = 30
 class Server:
     """Made by `open_server`."""
 
-    def __init__(self, store: Store, nursery: trio.Nursery, lost_after: float) -> None:
-        self._lost_after = lost_after
+    def __init__(
+        self, store: Store, nursery: trio.Nursery, lost_after: float, private: bool
+    ) -> None:
+        self._id = new_id()
+        self._private = private
         self._peers: set[Peer] = set()
         self.flights = Flights(nursery)
         self.store = store
-        self.router = Router()
+        self.router = Router(partial(store.changes.wake, [relays.topic(self._id)]))
+        self._relay = Relay(store, self.router, self._id)
+        self._lookout = Lookout(
+            store, self.router, self._id, lost_after, lambda: self._relay.in_use, private
+        )
+        self._fleet = Fleet(store, self.router)
         self._signals = Signals(store, self.router)
         self._tenancy = Tenancy(store, self._signals)
-        self.containers = Containers(store, self.router)
+        self.containers = Containers(store, self.router, private)
         self.sessions = Sessions(store, self.router, self.containers, self.flights)
         self.reading = Reading(store, self.router)
         # Answers requests about plans, once a supervisor has been put on top.
@@ -53,7 +66,7 @@ class Server:
 
     async def serve_runner(self, identity: Identity, transport: Transport) -> None:
         async with self._admit(identity, Link(transport, frames.SERVER)) as peer:
-            door = RunnerDoor(peer, self.store, self.router, self._signals)
+            door = RunnerDoor(peer, self.store, self.router, self._signals, self._id, self._private)
 
             async def expect_enroll() -> None:
                 await trio.sleep(_ENROLL_TIMEOUT)
@@ -80,6 +93,8 @@ class Server:
             if peer is not None:
                 self._peers.remove(peer)
                 self.router.detach(peer)
+                if identity.runner_id is not None:
+                    self.store.changes.wake(["runners"])
 
     async def _answer_client(self, who: Identity, asked: Asked) -> object:
         work: Callable[[], Awaitable[object]]
@@ -106,6 +121,8 @@ class Server:
                 work = partial(self.sessions.reload, who, request, asked.id)
             case commands.Remove():
                 work = partial(self.containers.remove, who, request, asked.id)
+            case fleet.ListRunners() | fleet.DrainRunner():
+                return await self._fleet.handle(who.tenant, request)
             case _ if isinstance(request, PlanRequest):
                 if self.desk is None:
                     raise CompassError(Code.UNIMPLEMENTED, "this server runs no plans")
@@ -121,27 +138,30 @@ class Server:
     async def _provision(
         self, who: Identity, new: api.NewContainer, request_id: str
     ) -> commands.Provisioned:
-        command = commands.Provision(new.container_name)
-        await self.containers.provision(who, command, new.runner_id, request_id)
+        needs = Needs(runner_id=new.runner_id, agent=new.agent, labels=new.labels)
+        await self.containers.provision(who, new.container_name, needs, request_id)
         return commands.Provisioned(new.container_name)
 
-    async def _keep_house(self) -> None:
+    async def _repeat(self, duty: Callable[[], Awaitable[None]], *topics: str) -> None:
         failing = False
-        with self.store.changes.watch("supplies", "tokens") as watch:
+        with self.store.changes.watch(*topics) as watch:
             while True:
-                self.router.give_up(self._lost_after)
+                began = trio.current_time()
                 try:
-                    await self._signals.send_due()
-                    await self._evict_revoked()
+                    await duty()
                     failing = False
                 except CompassError as error:
                     if not failing:
                         log.error("%s", error.message)
                     failing = True
+                # However many runners enroll at once, a duty takes at most half the time.
+                await trio.sleep(min(trio.current_time() - began, 1))
                 await watch.wait(1)
 
     async def _evict_revoked(self) -> None:
         in_use = {peer.identity.token_id for peer in self._peers if peer.identity.token_id}
+        if not in_use:
+            return
         revoked = await self.store.read(tokens.revoked_among, in_use)
         for peer in self._peers:
             if peer.identity.token_id in revoked:
@@ -149,10 +169,21 @@ class Server:
 
 
 @asynccontextmanager
-async def open_server(store: Store, *, lost_after: float = 60) -> AsyncIterator[Server]:
-    """`lost_after` is how many seconds commands wait for a runner that has gone."""
+async def open_server(
+    store: Store, *, lost_after: float = 60, private: bool = False
+) -> AsyncIterator[Server]:
+    """A runner that has had no link for `lost_after` seconds is lost.
+
+    A `private` server lives only as long as one command, and its runner is its own.
+    """
     await store.write(tokens.add_tenant, tokens.DEFAULT)
     async with open_service_nursery() as nursery:
-        server = Server(store, nursery, lost_after)
-        nursery.start_soon(server._keep_house)
+        server = Server(store, nursery, lost_after, private)
+        await server._lookout.look()
+        nursery.start_soon(server._repeat, server._lookout.look, "runners")
+        nursery.start_soon(server._repeat, server._signals.send_due, "supplies")
+        nursery.start_soon(server._repeat, server._evict_revoked, "tokens")
+        nursery.start_soon(server._relay.run)
         yield server
+    with trio.move_on_after(2), suppress(CompassError):  # The others would notice, but later.
+        await store.write(presence.retire, server._id)

@@ -11,7 +11,8 @@ from ..link.calls import new_id
 from ..protocol import api, commands
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
-from ..store import placement, sessions, turns
+from ..store import placement, scheduling, sessions, turns
+from ..store.scheduling import Needs
 from ..store.sessions import derived_id
 from ..store.store import Store
 from ..store.tokens import Identity
@@ -35,7 +36,7 @@ class Sessions:
         session_id = sessions.id_for(who.tenant, request_id)
         session = await self._store.write(sessions.create, who, session_id, new)
         # A retry. A restarted runner would not know, and run it again.
-        if session.last_seq or self._router.spooled(session.runner_id, session_id):
+        if session.last_seq:
             return commands.Started(session_id)
         start = commands.Start(new.container_name, session_id, agent=new.agent, env=new.env)
         try:
@@ -53,10 +54,16 @@ class Sessions:
         session = await self._store.read(sessions.get, who.tenant, resume.session_id)
         name = resume.container_name or session.container_name
         owner = Identity(session.tenant, session.account)
-        provision = partial(self._containers.provision, owner, commands.Provision(name), None)
+        needs = Needs(agent=session.agent, labels=tuple(session.labels))
+        provision = partial(self._containers.provision, owner, name, needs)
         container = await self._store.read(placement.find_container, who.tenant, name)
         if container is not None and container.account != session.account:
             raise CompassError(Code.PERMISSION_DENIED, f"container {name} is another account's")
+        if container is not None and await self._store.read(
+            scheduling.is_draining, who.tenant, container.runner_id
+        ):
+            await self._store.write(scheduling.leave_if_draining, owner, name, needs)
+            container = await self._store.read(placement.find_container, who.tenant, name)
         if session.held and (container is None or container.runner_id != session.runner_id):
             await self._wait_for_release(session)
         runner_id = container.runner_id if container else await provision(new_id())
@@ -154,7 +161,7 @@ class Sessions:
         if session is None:
             return Done()
         # Even when it is not held, a resume may be under way, or the runner may list it `ERRORED`.
-        if session.held or self._router.linked(session.runner_id):
+        if session.held or self._router.reachable(session.runner_id):
             await self._router.call(session.runner_id, stop, request_id)
         if session.errored:
             with suppress(CompassError):  # It is stopped, whatever the store says.

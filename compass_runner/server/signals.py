@@ -36,7 +36,7 @@ class Signals:
             self._secrets(hello.runner_id, status.session_id)
 
     def _config(self, tenant: str, version: int) -> None:
-        for _, route in self._router.all_linked():
+        for route in self._router:
             if route.peer and route.peer.identity.tenant == tenant and "config" in route.features:
                 route.peer.link.signal(ConfigVersion(version))
 

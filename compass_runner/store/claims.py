@@ -4,7 +4,7 @@ import enum
 import secrets
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -15,9 +15,11 @@ from ..protocol import codec
 from ..protocol.errors import Code, CompassError
 from ..protocol.plans import PlanOptions, StepResult
 from ..protocol.steps import Step
+from ..protocol.workspaces import Workspace
 from . import events, plans, steps
 from .changes import announce
 from .events import event
+from .scheduling import Needs, NoRunner
 from .schema import claims
 from .schema import plans as plan_rows
 from .schema import steps as step_rows
@@ -30,6 +32,8 @@ _CLAIMS_A_PASS = 64
 
 # A plan's id and its first event, which is another each time it is continued.
 Run = tuple[str, int]
+# Places a step's container, or raises `NoRunner`.
+Place = Callable[[Connection, Identity, str, Needs], object]
 
 
 class Ending(enum.StrEnum):
@@ -71,6 +75,10 @@ class Claim:
     verdict: Verdict | None = None
     halt: str | None = None
 
+    @property
+    def container(self) -> str:
+        return f"step-{self.token[:16]}"
+
 
 _RUNNING = plan_rows.c.scope == bindparam("of"), plan_rows.c.state == "running"
 _CONTENDERS = select(
@@ -90,7 +98,9 @@ def held(db: Connection, scope: str) -> Sequence[Row[Any]]:
     return db.execute(_HELD, {"of": scope}).all()
 
 
-def claim(db: Connection, scope: str, owner: str, cap: int) -> tuple[list[Claim], dict[str, str]]:
+def claim(
+    db: Connection, scope: str, owner: str, cap: int, place: Place | None = None
+) -> tuple[list[Claim], dict[str, str]]:
     """Claim ready steps while there is room. Also returns why claims are to halt, by token.
 
     Each slot goes to the plan that has the fewest, and among those to the longest unserved.
@@ -112,13 +122,17 @@ def claim(db: Connection, scope: str, owner: str, cap: int) -> tuple[list[Claim]
         step = None
         if counts[plan.id] < (plan.max_parallel or cap):
             step = db.execute(steps.FIRST_IN_STATE, {"plan": plan.id, "wanted": "ready"}).first()
-        if step is None or _over_budget(db, plan, step):
+        if (
+            step is None
+            or _over_budget(db, plan, step)
+            or not (begun := _begin(db, step, owner, place))
+        ):
             del contenders[plan.id]
             continue
         counts[plan.id] += 1
         served[plan.id] = max(served.values()) + 1
-        db.execute(plans.CHANGE, {"plan": plan.id, "served": served[plan.id]})
-        claimed.append(_begin(db, step, owner))
+        db.execute(plans.CHANGE, {"plan": plan.id, "served": served[plan.id], "waiting": None})
+        claimed.append(begun)
     return claimed, halts
 
 
@@ -131,17 +145,34 @@ def _over_budget(db: Connection, plan: Row[Any], step: Row[Any]) -> bool:
     return True
 
 
-def _begin(db: Connection, step: Row[Any], owner: str) -> Claim:
+def _begin(db: Connection, step: Row[Any], owner: str, place: Place | None) -> Claim | None:
+    """`None` if no runner fits. The step then takes no slot, which another plan could use."""
     plan = db.execute(plans.FIND, {"plan": step.plan_id}).one()
     token = secrets.token_hex(12)
     session_id = id_for(plan.tenant, token)
+    claim = _claim(token, session_id, plan, step, inherited=False)
+    needs = Needs(
+        runner_id=plan.scope or None,
+        agent=claim.step.agent,
+        labels=claim.options.labels,
+        workspaces=claim.options.workspace != Workspace(),
+    )
+    try:
+        if place is not None:
+            place(db, claim.who, claim.container, needs)
+    except NoRunner as why:
+        if plan.waiting != why.message:
+            db.execute(plans.CHANGE, {"plan": plan.id, "waiting": why.message})
+            events.add(db, plan.id, event("step.waiting", step.id, why.message))
+        return None
     where = {"plan_id": plan.id, "position": step.position, "scope": plan.scope}
+    where["container"] = claim.container
     db.execute(_ADD, {"token": token, "owner": owner, "session_id": session_id, **where})
     begun = {"state": "running", "attempts": step.attempts + 1, "session_id": session_id}
     times = {"started_at": step.started_at or time.time(), "ended_at": None}
     db.execute(steps.CHANGE, {"plan": plan.id, "at": step.position, **begun, **times})
     events.add(db, plan.id, event("step.started", step.id, session_id=session_id))
-    return _claim(token, session_id, plan, step, inherited=False)
+    return claim
 
 
 def _claim(token: str, session_id: str, plan: Row[Any], step: Row[Any], inherited: bool) -> Claim:

@@ -9,13 +9,18 @@ from ..protocol.calls import Enroll
 from . import transcripts, turns
 from .changes import announce
 from .database import insert
-from .placement import CHANGE_SESSION, Lease
+from .placement import CHANGE_SESSION, Lease, denied
 from .schema import containers, runners, sessions
 from .tokens import DEFAULT
 
 
 def enroll(
-    db: Connection, tenant: str, hello: Enroll, starting: Collection[str]
+    db: Connection,
+    tenant: str,
+    hello: Enroll,
+    starting: Collection[str],
+    server_id: str = "",
+    private: bool = False,
 ) -> tuple[Lease, bool, tuple[str, ...]]:
     """The link's lease, whether we knew the runner, and the sessions it must give up.
 
@@ -23,12 +28,19 @@ def enroll(
     """
     this = runners.c.id == hello.runner_id
     known = db.execute(select(runners).where(this).with_for_update()).first()
+    if known is not None and known.tenant != tenant:
+        raise denied()
     lease = Lease(hello.runner_id, tenant, known.epoch + 1 if known else 1)
     facts = {
         "boot_id": hello.boot_id,
         "epoch": lease.epoch,
         "agents": hello.agents,
         "max_sessions": hello.max_sessions,
+        "labels": hello.labels,
+        "features": hello.features,
+        "server_id": server_id,
+        "lost": False,
+        "private": private,
     }
     if known is None:
         db.execute(runners.insert().values(id=hello.runner_id, tenant=tenant, **facts))

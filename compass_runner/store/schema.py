@@ -74,6 +74,28 @@ runners = Table(
     _has("epoch", BigInteger),
     Column("agents", Json),
     Column("max_sessions", BigInteger),
+    _has("labels", Json),
+    _has("features", Json),
+    # The server that holds its link, if any does.
+    Column("server_id", Text),
+    _has("lost", Boolean),
+    _has("draining", Boolean, False),
+    # A `run` process's own, which takes nobody else's work.
+    _has("private", Boolean),
+)
+
+servers = Table("servers", metadata, _key("id"), _has("beat", BigInteger))
+
+relays = Table(
+    "relays",
+    metadata,
+    _key("origin"),
+    _key("seq", BigInteger),
+    _has("runner_id"),
+    # The runner process that the command is for. Another has no record of whether it ran.
+    _has("boot_id", Json),
+    _has("frame"),
+    Column("reply", Text),
 )
 
 containers = Table(
@@ -83,6 +105,7 @@ containers = Table(
     _key("name"),
     _has("account"),
     _has("runner_id"),
+    _has("labels", Json, []),
     Index("containers_by_runner", "runner_id"),
 )
 
@@ -96,6 +119,8 @@ sessions = Table(
     _has("container_name"),
     _has("agent"),
     _has("env", Json),
+    # Those of its first container, for when it must resume on another runner.
+    _has("labels", Json),
     # True from a start or a bind until that lifetime's `lifetime_end` is stored.
     _has("held", Boolean, True),
     _has("errored", Boolean, False),
@@ -158,6 +183,8 @@ plans = Table(
     # The state it will take once its running steps have ended. No step begins meanwhile.
     Column("halt", Text),
     Column("reason", Json),
+    # Why its next step has no runner, as last told.
+    Column("waiting", Json),
     _has("options", Json),
     _has("context", Json),
     # Null until it has been reserved.
@@ -218,6 +245,7 @@ claims = Table(
     _has("plan_id"),
     _has("position", BigInteger),
     _has("scope"),
+    _has("container"),
     _has("session_id"),
     # The supervisor that works on it; null if that one has let go.
     Column("owner", Text),

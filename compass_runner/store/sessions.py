@@ -55,6 +55,7 @@ def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> R
         "container_name": container.name,
         "agent": new.agent,
         "env": new.env,
+        "labels": container.labels,
         "updated_at": time.time(),
     }
     db.execute(insert(db, sessions).on_conflict_do_nothing(), row)

@@ -98,16 +98,13 @@ class Attempt:
             return workspace
         if branch is None:
             # A flight, since a branch that was made and never stored would be made again.
-            reserve = partial(self._reserve_branch, workspace)
+            reserve = partial(self._reserve_branch, workspace, await self._station.runner_id())
             branch = await self._server.flights.join(("branch", self._claim.plan_id), None, reserve)
         return evolve(workspace, branch=branch)
 
-    async def _reserve_branch(self, workspace: Workspace) -> str:
+    async def _reserve_branch(self, workspace: Workspace, runner_id: str) -> str:
         store, claim = self._server.store, self._claim
         while (branch := await store.read(plans.branch_of, claim.plan_id)) is None:
-            runner_id = await self._server.containers.choose(
-                claim.who, claim.scope or None, self._step.agent, workspaces=True
-            )
             reserved = await self._server.router.call(runner_id, ReserveBranch(workspace))
             await store.write(plans.set_branch, claim.plan_id, reserved.branch)
         return branch

@@ -12,7 +12,7 @@ from ..protocol.fields import Done
 from ..protocol.limits import MAX_PROMPT_BYTES, KiB
 from ..protocol.steps import Plan
 from ..server.server import Server
-from ..store import claims, events, plans, steps
+from ..store import claims, events, plans, scheduling, steps
 from ..store.sessions import derived_id
 from ..store.tokens import Identity
 from . import parser
@@ -53,7 +53,9 @@ class Desk:
     async def _submit(
         self, who: Identity, asked: asks.SubmitPlan, request_id: str
     ) -> asks.PlanInfo:
-        offered = await self._server.containers.agents_on_offer(who, self._scope or None)
+        offered = await self._store.read(
+            scheduling.agents_on_offer, who.tenant, self._scope or None
+        )
         plan = await self._store.hop(partial(_read, asked, offered))
         if asked.continued:
             return await self._store.write(plans.go_on, who, self._scope, asked, plan)

@@ -43,7 +43,7 @@ class Station:
         self._store = server.store
         self._claim = claim
         self._who = claim.who
-        self.name = f"step-{claim.token[:16]}"
+        self.name = claim.container
         self._last_start: str | None = None
 
     async def tell(self, kind: str, message: str | None = None, **rest: str) -> None:
@@ -51,21 +51,24 @@ class Station:
         await self._store.write(events.add, self._claim.plan_id, event)
 
     async def provision(self, workspace: Workspace) -> None:
-        command = commands.Provision(self.name, None if workspace == Workspace() else workspace)
-        await self._server.containers.provision(
-            self._who, command, self._claim.scope or None, new_id(), self._claim.step.agent
+        await self.call(
+            commands.Provision(self.name, None if workspace == Workspace() else workspace)
         )
 
-    async def call(self, command: Request[R]) -> R:
-        """Ask the runner that has the container."""
+    async def runner_id(self) -> str:
+        """Where its claim placed the container."""
         row = await self._store.read(placement.find_container, self._who.tenant, self.name)
+        if row is None:
+            raise Gone("its container is gone")
+        return str(row.runner_id)
+
+    async def call(self, command: Request[R]) -> R:
         try:
-            if row is not None:
-                return await self._server.router.call(row.runner_id, command)
+            return await self._server.router.call(await self.runner_id(), command)
         except CompassError as error:
-            if error.code != Code.NOT_FOUND:
-                raise
-        raise Gone("its container is gone")
+            if error.code == Code.NOT_FOUND:
+                raise Gone("its container is gone") from None
+            raise
 
     async def begin_turn(self, agent: str, text: str, request_id: str) -> str:
         """Start a session and prompt it, both under ids that make a repeat do nothing.
@@ -118,7 +121,7 @@ class Station:
                 if not progress.held:
                     raise Gone("its session ended, and its turn never did")
                 # With no link, what the agent says is waiting in its runner's spool.
-                away = not self._server.router.linked(progress.runner_id)
+                away = not self._server.router.reachable(progress.runner_id)
                 if away or progress.entries != entries:
                     entries, heard_at = progress.entries, trio.current_time()
                 elif trio.current_time() - heard_at >= stall:

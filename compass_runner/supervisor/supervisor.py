@@ -77,12 +77,16 @@ class Supervisor:
         nursery: trio.Nursery,
         max_parallel: int,
         scope: str,
+        place: claims.Place | None,
+        leads: Callable[[], bool],
     ) -> None:
         self._store = store
         self._begin = begin
         self._nursery = nursery
         self._max_parallel = max_parallel
         self._scope = scope
+        self._place = place
+        self._leads = leads
         self._id = new_id()
         self._dispatching = trio.Lock()
         self._draining = False
@@ -94,8 +98,12 @@ class Supervisor:
     async def dispatch(self) -> int:
         """One pass. Returns how many steps it has launched, none of which need have finished."""
         async with self._dispatching:
-            cap = 0 if self._draining else self._max_parallel
-            claimed, halts = await self._store.write(claims.claim, self._scope, self._id, cap)
+            cap = 0 if self._draining or not self._leads() else self._max_parallel
+            if not (cap or self._workers):
+                return 0
+            claimed, halts = await self._store.write(
+                claims.claim, self._scope, self._id, cap, self._place
+            )
             for claim in claimed:
                 self._launch(claim)
         for token, halt in halts.items():
@@ -157,9 +165,12 @@ class Supervisor:
         return message
 
     async def _tick(self) -> None:
-        await self._count_down()
         await self._heartbeat()
-        await self._reap()
+        if self._leads():
+            await self._count_down()
+            await self._reap()
+        else:  # What we saw as leader says nothing of the time since.
+            self._beats, self._deadlines = {}, {}
 
     async def _count_down(self) -> None:
         known, now = self._deadlines, trio.current_time()
@@ -228,11 +239,21 @@ class Supervisor:
 
 @asynccontextmanager
 async def open_supervisor(
-    store: Store, begin: Callable[[Claim], Work], *, max_parallel: int, scope: str = ""
+    store: Store,
+    begin: Callable[[Claim], Work],
+    *,
+    max_parallel: int,
+    scope: str = "",
+    place: claims.Place | None = None,
+    leads: Callable[[], bool] = lambda: True,
 ) -> AsyncIterator[Supervisor]:
-    """Run the plans of a scope. Leaving the block cancels every worker; `drain` first."""
+    """Run the plans of a scope. Leaving the block cancels every worker; `drain` first.
+
+    `place` finds each step a runner, within its claim. While `leads` says no, it only sees its own
+    workers through.
+    """
     async with open_service_nursery() as nursery:
-        supervisor = Supervisor(store, begin, nursery, max_parallel, scope)
-        nursery.start_soon(supervisor._repeat, supervisor.dispatch, plans.WORK)
+        supervisor = Supervisor(store, begin, nursery, max_parallel, scope, place, leads)
+        nursery.start_soon(supervisor._repeat, supervisor.dispatch, plans.WORK, "runners")
         nursery.start_soon(supervisor._repeat, supervisor._tick, plans.CONTINUED)
         yield supervisor

@@ -72,7 +72,7 @@ async def test_commands_fail_and_are_not_resent_to_a_restarted_runner(world, aut
 
 async def test_commands_wait_a_minute_for_a_runner_that_has_gone(world, autojump_clock):
     (await world.runner()).transport.cut()
-    with refused("UNAVAILABLE", "not connected"):
+    with refused("UNAVAILABLE", "not connected|is lost"):
         await world.server.router.call("r1", Provision("a"))
     assert 60 <= trio.current_time() <= 62
 

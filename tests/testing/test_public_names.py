@@ -9,7 +9,7 @@ import pytest
 from .support import ROOT
 
 PUBLIC = {
-    "compass_runner": """Client Entry SessionInfo TurnEnd open_client
+    "compass_runner": """Client Entry SessionInfo TurnEnd RunnerInfo open_client
         PlanEvent PlanInfo PlanOptions StepInfo StepResult Workspace Code CompassError
         Engine Container Process Output Paths File""",
     "compass_runner.testing": """open_rig Rig Reply Gate Event ScriptedTurn run_seeded

@@ -14,6 +14,7 @@ def upgrade() -> None:
         sa.Column("plan_id", sa.Text(), nullable=False),
         sa.Column("position", sa.BigInteger(), nullable=False),
         sa.Column("scope", sa.Text(), nullable=False),
+        sa.Column("container", sa.Text(), nullable=False),
         sa.Column("session_id", sa.Text(), nullable=False),
         sa.Column("owner", sa.Text()),
         sa.Column("beat", sa.BigInteger(), nullable=False),
@@ -27,6 +28,7 @@ def upgrade() -> None:
         sa.Column("name", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("account", sa.Text(), nullable=False),
         sa.Column("runner_id", sa.Text(), nullable=False),
+        sa.Column("labels", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("tenant", "name"),
     )
     op.create_index("containers_by_runner", "containers", ["runner_id"], unique=False)
@@ -65,6 +67,7 @@ def upgrade() -> None:
         sa.Column("state", sa.Text(), nullable=False),
         sa.Column("halt", sa.Text()),
         sa.Column("reason", sa.Text()),
+        sa.Column("waiting", sa.Text()),
         sa.Column("options", sa.Text(), nullable=False),
         sa.Column("context", sa.Text(), nullable=False),
         sa.Column("branch", sa.Text()),
@@ -81,6 +84,16 @@ def upgrade() -> None:
     op.create_index("plans_by_age", "plans", ["tenant", "created_at"], unique=False)
     op.create_index("plans_by_scope", "plans", ["scope", "state"], unique=False)
     op.create_table(
+        "relays",
+        sa.Column("origin", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("seq", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("runner_id", sa.Text(), nullable=False),
+        sa.Column("boot_id", sa.Text(), nullable=False),
+        sa.Column("frame", sa.Text(), nullable=False),
+        sa.Column("reply", sa.Text()),
+        sa.PrimaryKeyConstraint("origin", "seq"),
+    )
+    op.create_table(
         "runners",
         sa.Column("id", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("tenant", sa.Text(), nullable=False),
@@ -88,6 +101,12 @@ def upgrade() -> None:
         sa.Column("epoch", sa.BigInteger(), nullable=False),
         sa.Column("agents", sa.Text()),
         sa.Column("max_sessions", sa.BigInteger()),
+        sa.Column("labels", sa.Text(), nullable=False),
+        sa.Column("features", sa.Text(), nullable=False),
+        sa.Column("server_id", sa.Text()),
+        sa.Column("lost", sa.Boolean(), nullable=False),
+        sa.Column("draining", sa.Boolean(), nullable=False),
+        sa.Column("private", sa.Boolean(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
@@ -106,6 +125,12 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("session_id", "last_seq"),
     )
     op.create_table(
+        "servers",
+        sa.Column("id", sa.Text(), autoincrement=False, nullable=False),
+        sa.Column("beat", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
         "sessions",
         sa.Column("id", sa.Text(), autoincrement=False, nullable=False),
         sa.Column("tenant", sa.Text(), nullable=False),
@@ -114,6 +139,7 @@ def upgrade() -> None:
         sa.Column("container_name", sa.Text(), nullable=False),
         sa.Column("agent", sa.Text(), nullable=False),
         sa.Column("env", sa.Text(), nullable=False),
+        sa.Column("labels", sa.Text(), nullable=False),
         sa.Column("held", sa.Boolean(), nullable=False),
         sa.Column("errored", sa.Boolean(), nullable=False),
         sa.Column("base", sa.BigInteger(), nullable=False),

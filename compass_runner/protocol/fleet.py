@@ -1,0 +1,46 @@
+"""What a client asks about runners."""
+
+from attrs import frozen
+
+from .fields import Name, Request
+
+
+@frozen
+class RunnerInfo:
+    """`state` is `connected`, `draining`, `away` while it may yet come back, or `lost`."""
+
+    runner_id: str
+    state: str
+    # Its live sessions, and the steps that are about to start one.
+    sessions: int
+    max_sessions: int | None
+    # `None` if it has not said.
+    agents: tuple[str, ...] | None
+    labels: tuple[str, ...]
+
+
+@frozen
+class RunnerList:
+    runners: tuple[RunnerInfo, ...]
+
+
+@frozen
+class ListRunners(Request[RunnerList]):
+    kind = "list_runners"
+
+
+@frozen
+class Draining:
+    sessions: int
+
+
+@frozen
+class DrainRunner(Request[Draining]):
+    """Place nothing more on a runner, and stop its idle sessions. Ask again until none is left."""
+
+    kind = "drain_runner"
+    runner_id: Name
+    undo: bool = False
+
+
+FleetRequest = ListRunners | DrainRunner

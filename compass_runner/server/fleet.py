@@ -1,0 +1,41 @@
+"""What clients ask about runners: which there are, and to empty one."""
+
+from contextlib import suppress
+
+import trio
+
+from ..protocol import commands, fleet
+from ..protocol.errors import CompassError
+from ..store import scheduling
+from ..store.store import Store
+from .router import Router
+
+_SWEEP_TIMEOUT = 30
+
+
+class Fleet:
+    def __init__(self, store: Store, router: Router) -> None:
+        self._store = store
+        self._router = router
+
+    async def handle(self, tenant: str, request: fleet.FleetRequest) -> object:
+        if isinstance(request, fleet.ListRunners):
+            return fleet.RunnerList(await self._store.read(scheduling.listed, tenant))
+        runner_id = request.runner_id
+        await self._store.write(scheduling.set_draining, tenant, runner_id, not request.undo)
+        if not request.undo and self._router.reachable(runner_id):
+            with trio.move_on_after(_SWEEP_TIMEOUT), suppress(CompassError):
+                await self._stop_idle(runner_id)
+        return fleet.Draining((await self._store.read(scheduling.loads, tenant))[runner_id])
+
+    async def _stop_idle(self, runner_id: str) -> None:
+        async def stop(session_id: str) -> None:
+            with suppress(CompassError):  # The next sweep finds it again.
+                await self._router.call(runner_id, commands.Stop(session_id))
+
+        stoppable = await self._store.read(scheduling.stoppable, runner_id)
+        found = await self._router.call(runner_id, commands.Status())
+        async with trio.open_nursery() as nursery:
+            for each in found.statuses:
+                if each.state == commands.State.READY and each.session_id in stoppable:
+                    nursery.start_soon(stop, each.session_id)

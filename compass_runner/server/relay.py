@@ -1,0 +1,102 @@
+"""Carries commands to runners whose links other servers hold, through rows in the store.
+
+A command stays in its route until it is answered, by whichever way. If its runner moves to another
+server meanwhile, it is sent there too, and the runner's ledger runs it once.
+"""
+
+import itertools
+import json
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import trio
+from sqlalchemy import Row
+
+from ..link.calls import Pending
+from ..protocol import frames
+from ..protocol.errors import CompassError
+from ..store import relays
+from ..store.store import Store
+from .router import Route, Router
+
+_FIRST_LOOK, _LAST_LOOK = 0.02, 1
+
+
+class Relay:
+    def __init__(self, store: Store, router: Router, server_id: str) -> None:
+        self._store = store
+        self._router = router
+        self._id = server_id
+        self._numbers = itertools.count(1)
+        self._posted: dict[Pending[Any], int] = {}
+        # Others' commands that we are passing on, each with its reply once that has come.
+        self._taken: dict[relays.Key, str | None] = {}
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._posted)
+
+    async def run(self) -> NoReturn:
+        pause: float = _LAST_LOOK
+        with self._store.changes.watch(relays.topic(self._id), "runners") as watch:
+            async with trio.open_nursery() as nursery:
+                while True:
+                    with suppress(CompassError):  # The store is away, which is logged elsewhere.
+                        await self._take(nursery)
+                        # On SQLite nobody tells us of a reply, so look often at first.
+                        pause = _FIRST_LOOK if await self._exchange() else pause * 1.5
+                    await watch.wait(pause := min(pause, _LAST_LOOK))
+        raise AssertionError("unreachable")
+
+    async def _take(self, nursery: trio.Nursery) -> None:
+        if not any(route.peer for route in self._router):
+            return
+        for row in await self._store.read(relays.inbound, self._id, set(self._taken)):
+            if route := self._router.linked(row.runner_id):
+                self._taken[row.origin, row.seq] = None
+                await nursery.start(self._pass_on, route, row)
+
+    async def _pass_on(
+        self, route: Route, row: Row[Any], task_status: trio.TaskStatus[None]
+    ) -> None:
+        asked = frames.read(json.loads(row.frame), frames.RUNNER)
+        assert isinstance(asked, frames.Asked | frames.Malformed)
+        task_status.started()  # The next is queued behind this one: there is no checkpoint between.
+        kind, outcome = "error", object()
+        try:
+            if isinstance(asked, frames.Malformed):  # From a newer release than ours.
+                raise asked.error
+            if row.boot_id != route.boot_id:
+                raise route.restarted()
+            kind = asked.body.kind
+            outcome = await self._router.call(route.runner_id, asked.body, asked.id)
+        except CompassError as error:
+            outcome = error
+        self._taken[row.origin, row.seq] = frames.write_reply("request_id", asked.id, kind, outcome)
+        self._store.changes.wake([relays.topic(self._id)])
+
+    async def _exchange(self) -> bool:
+        """Hear replies, post commands, and give replies. Returns whether anything was posted."""
+        stored = await self._store.read(relays.outbound, self._id) if self._posted else {}
+        posts, waiting = [], {}
+        for route in self._router:
+            for request_id, pending in route.calls.items() if route.peer is None else ():
+                if not (route.elsewhere or pending in self._posted):
+                    continue
+                seq = self._posted.get(pending) or next(self._numbers)
+                if reply := stored.get(seq):
+                    route.calls.resolve(frames.Answered(request_id, json.loads(reply)))
+                    continue
+                waiting[pending] = seq
+                if seq not in stored:
+                    post = {"runner_id": route.runner_id, "boot_id": route.boot_id}
+                    posts.append({"seq": seq, "frame": pending.frame, **post})
+        withdrawn = stored.keys() - waiting.values()
+        replies = {key: reply for key, reply in self._taken.items() if reply}
+        self._posted |= waiting  # Before the write, which may land even if it fails.
+        if posts or withdrawn or replies:
+            await self._store.write(relays.exchange, self._id, posts, withdrawn, replies)
+        self._posted = waiting
+        for key in replies:
+            del self._taken[key]
+        return bool(posts)

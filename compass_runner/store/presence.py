@@ -1,0 +1,60 @@
+"""Which servers are alive, which of them holds each runner's link, and giving up on the silent."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, delete, select, update
+
+from . import transcripts
+from .changes import announce
+from .database import insert
+from .runners import held_by
+from .schema import containers, relays, runners, servers
+
+_RUNNERS = select(
+    *(runners.c[name] for name in ("id", "epoch", "boot_id", "server_id", "lost", "private"))
+)
+_AT_EPOCH = update(runners).where(
+    runners.c.id == bindparam("runner"), runners.c.epoch == bindparam("at")
+)
+
+
+def survey(db: Connection) -> tuple[Sequence[Row[Any]], dict[str, int]]:
+    """Every runner, and each server's count of beats."""
+    return db.execute(_RUNNERS).all(), dict(db.execute(select(servers.c.id, servers.c.beat)).all())
+
+
+def beat(db: Connection, server_id: str) -> None:
+    first = insert(db, servers).values(id=server_id, beat=1)
+    db.execute(
+        first.on_conflict_do_update(index_elements=["id"], set_={"beat": servers.c.beat + 1})
+    )
+
+
+def correct(db: Connection, holders: Mapping[tuple[str, int], str | None]) -> None:
+    """Say who holds each link, by runner and epoch. A later enroll knows better."""
+    for (runner_id, epoch), server_id in sorted(holders.items()):
+        db.execute(_AT_EPOCH, {"runner": runner_id, "at": epoch, "server_id": server_id})
+    announce(db, "runners")
+
+
+def retire(db: Connection, server_id: str) -> None:
+    """Forget a server. If it is alive after all, it puts all of this back."""
+    db.execute(update(runners).where(runners.c.server_id == server_id).values(server_id=None))
+    db.execute(delete(relays).where(relays.c.origin == server_id))
+    db.execute(delete(servers).where(servers.c.id == server_id))
+    announce(db, "runners")
+
+
+def lose(db: Connection, runner_id: str, epoch: int, why: str) -> bool:
+    """Fence a runner, unless it has come back. The new epoch refuses whatever it still sends."""
+    away = _AT_EPOCH.where(runners.c.server_id.is_(None))
+    lost = {"runner": runner_id, "at": epoch, "epoch": epoch + 1, "lost": True}
+    if not db.execute(away, lost).rowcount:
+        return False
+    for session in held_by(db, runner_id):
+        transcripts.fence(db, session, why)
+    # So that they can be made elsewhere. If it returns first, its enroll lists them again.
+    db.execute(delete(containers).where(containers.c.runner_id == runner_id))
+    announce(db, "runners")
+    return True

@@ -1,0 +1,61 @@
+"""Commands on their way from one server to the one that holds the link, and their replies."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, delete, select, update
+
+from .changes import announce
+from .database import insert
+from .schema import relays, runners
+
+# The server that posted a command, and its number there.
+Key = tuple[str, int]
+
+_THIS = relays.c.origin == bindparam("server"), relays.c.seq == bindparam("number")
+_INBOUND = (
+    select(relays.c.origin, relays.c.seq)
+    .where(relays.c.runner_id == runners.c.id, runners.c.server_id == bindparam("server"))
+    .where(relays.c.reply.is_(None))
+    .order_by(relays.c.origin, relays.c.seq)
+)
+_FIND = select(relays).where(*_THIS)
+_OUTBOUND = select(relays.c.seq, relays.c.reply).where(relays.c.origin == bindparam("server"))
+
+
+def topic(server_id: str) -> str:
+    return f"relay:{server_id}"
+
+
+def inbound(db: Connection, server_id: str, taken: Collection[Key]) -> list[Row[Any]]:
+    """Unanswered commands for this server's runners, in the order in which they were posted."""
+    keys = db.execute(_INBOUND, {"server": server_id}).all()
+    new = ({"server": origin, "number": seq} for origin, seq in keys if (origin, seq) not in taken)
+    return [row for key in new if (row := db.execute(_FIND, key).first())]
+
+
+def outbound(db: Connection, server_id: str) -> dict[int, str | None]:
+    """The commands that this server has posted, by number, with their replies so far."""
+    return dict(db.execute(_OUTBOUND, {"server": server_id}).all())
+
+
+def exchange(
+    db: Connection,
+    server_id: str,
+    posts: Sequence[Mapping[str, object]],
+    withdrawn: Collection[int],
+    replies: Mapping[Key, str],
+) -> None:
+    if posts:
+        db.execute(insert(db, relays).values(origin=server_id).on_conflict_do_nothing(), posts)
+        holders = select(runners.c.server_id).where(
+            runners.c.id.in_({post["runner_id"] for post in posts})
+        )
+        for holder in set(db.scalars(holders)):
+            announce(db, topic(holder))
+    if withdrawn:
+        gone = [{"server": server_id, "number": seq} for seq in sorted(withdrawn)]
+        db.execute(delete(relays).where(*_THIS), gone)
+    for (origin, seq), reply in sorted(replies.items()):
+        db.execute(update(relays).where(*_THIS), {"server": origin, "number": seq, "reply": reply})
+        announce(db, topic(origin))
