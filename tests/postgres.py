@@ -43,12 +43,23 @@ class Postgres:
         self.password = secrets.token_hex(8)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
+        if _AS:
+            shutil.chown(self._folder, "postgres")
+        # It acts when its stdin closes, so even a pytest that is killed leaves nothing behind.
+        script = 'read _; "$1" stop --silent --mode=immediate --pgdata="$2/data"; rm -rf "$2"'
+        self._janitor = subprocess.Popen(
+            ["sh", "-c", script, "sh", programs / "pg_ctl", self._folder],
+            cwd="/",
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            **_AS,
+        )
 
     def create(self):
         (self._folder / "password").write_text(self.password)
         if _AS:
-            for path in (self._folder, self._folder / "password"):
-                shutil.chown(path, "postgres")
+            shutil.chown(self._folder / "password", "postgres")
         options = "--no-sync --username=compass --auth=scram-sha-256 --pwfile=password"
         self._run("initdb", *options.split(), "--encoding=UTF8", "--locale=C")
         with (self._data / "postgresql.conf").open("a") as settings:
@@ -58,10 +69,7 @@ class Postgres:
         Database(self.url("migrated")).close()
 
     def destroy(self):
-        try:
-            self.stop("immediate")
-        finally:
-            shutil.rmtree(self._folder)
+        self._janitor.communicate(timeout=90)
 
     def _run(self, program, *arguments):
         command = [self._programs / program, "--pgdata", self._data, *arguments]

@@ -140,7 +140,8 @@ class Postgres:
     def explain(self, error: exc.DBAPIError) -> CompassError | None:
         message = f"the database {self.name}: {first_line(error.orig)}"
         state = getattr(error.orig, "sqlstate", None) or ""
-        if state in ("40001", "40P01"):  # A serialization failure, a deadlock.
+        # A serialization failure; a deadlock; two that found no row to lock, and both made it.
+        if state in ("40001", "40P01", "23505"):
             return Conflict(Code.UNAVAILABLE, message)
         if state in ("42501", "3F000"):  # No privilege, no schema to create in.
             return CompassError(Code.FAILED_PRECONDITION, f"{message}; connect as its owner")

@@ -136,3 +136,17 @@ async def test_a_runner_id_belongs_to_one_tenant(store):
     await store.write(tokens.create, "t1", tokens.Identity("a", runner_id="r"))
     with refused("FAILED_PRECONDITION", "another tenant's"):
         await store.write(tokens.create, "t2", tokens.Identity("b", runner_id="r"))
+
+
+@pytest.mark.parametrize("value", ["a\0b", "\1\1\0\1\2\1", "é😀%s\\'"])
+async def test_any_text_is_stored_and_found_as_it_is(store, value):
+    await store.write(tokens.add_tenant, value)
+    await store.write(supplies.set_secret, value, "NAME", value)
+    assert (await store.read(supplies.read_secrets, value)).secrets == {"NAME": value}
+    with refused("NOT_FOUND"):
+        await store.write(tokens.revoke, value)
+
+
+async def test_a_number_may_need_64_bits(store):
+    await store.write(tokens.add_tenant, "a")
+    assert (await store.read(supplies.config, "a", 2**63 - 1)).version == 0
