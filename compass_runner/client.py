@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ from ._nursery import open_service_nursery
 from .config_folder import read_folder
 from .link import discovery
 from .link.calls import Calls
-from .link.dial import dial
-from .link.errors import DialFailed, LinkError, TokenRefused
+from .link.destination import Destination
+from .link.errors import LinkError, TokenRefused
 from .link.link import Link
 from .link.redial import Dial, redial
 from .link.transport import Transport
-from .protocol import api, bundle, commands, plans
+from .protocol import api, bundle, commands, fleet, plans
 from .protocol.errors import Code, CompassError
 from .protocol.fields import R, Request
 from .protocol.frames import CLIENT_DOOR
@@ -55,9 +56,16 @@ class Client:
             raise CompassError(self._closed.code, self._closed.message)
         return await self._calls.submit(request, request_id).result()
 
-    async def provision(self, container: str, *, runner: str | None = None) -> None:
-        """Make a container, unless it exists."""
-        await self._ask(api.NewContainer(container, runner))
+    async def provision(
+        self,
+        container: str,
+        *,
+        runner: str | None = None,
+        labels: Sequence[str] = (),
+        agent: str | None = None,
+    ) -> None:
+        """Make a container, unless it exists, on a runner that has these labels and this agent."""
+        await self._ask(api.NewContainer(container, runner, tuple(labels), agent))
 
     async def start(
         self, container: str, *, agent: str = "shell", env: Mapping[str, str] | None = None
@@ -152,6 +160,20 @@ class Client:
 
     async def secret_names(self) -> list[str]:
         return list((await self._ask(api.ListSecrets())).names)
+
+    async def runners(self) -> list[fleet.RunnerInfo]:
+        return list((await self._ask(fleet.ListRunners())).runners)
+
+    async def drain(self, runner: str) -> None:
+        """Place nothing more on a runner, and wait until it is empty.
+
+        Steps and turns run to their end. Sessions are stopped, and wake on another runner.
+        """
+        while (await self._ask(fleet.DrainRunner(runner))).sessions:  # noqa: ASYNC110
+            await trio.sleep(1)
+
+    async def undrain(self, runner: str) -> None:
+        await self._ask(fleet.DrainRunner(runner, undo=True))
 
     async def submit_plan(
         self,
@@ -272,28 +294,22 @@ async def open_client(
     token: str | None = None,
     *,
     state_dir: str | os.PathLike[str] | None = None,
+    ca_file: str | os.PathLike[str] | None = None,
+    allow_insecure: bool = False,
 ) -> AsyncIterator[Client]:
-    """Connect to a server. On its machine, the state folder supplies the URL and a token."""
-    folder = discovery.default_state_dir() if state_dir is None else Path(state_dir)
-    redialling = False
+    """Connect to a server. On its machine, the state folder supplies the URL and a token.
 
-    # The folder is asked each time: a restarted server may have moved, and a stranger may have
-    # taken its port.
-    @asynccontextmanager
-    async def find_and_dial() -> AsyncIterator[Transport]:
-        where, key = url, token
-        if where is None or key is None:
-            try:
-                where, key = await trio.to_thread.run_sync(
-                    discovery.complete, folder, url, token, discovery.CLIENT_TOKEN
-                )
-            except CompassError as error:
-                if redialling:
-                    raise DialFailed(error.message) from None
-                raise
-        async with dial(where, CLIENT_DOOR, key) as transport:
-            yield transport
-
-    async with client_over(find_and_dial) as client:
-        redialling = True
+    `ca_file` holds the authorities to trust instead of the system's. Plain ws:// beyond loopback
+    is refused without `allow_insecure`.
+    """
+    server = Destination(
+        url=url,
+        token=token,
+        state_dir=discovery.default_state_dir() if state_dir is None else Path(state_dir),
+        token_file=discovery.CLIENT_TOKEN,
+        ca_file=None if ca_file is None else Path(ca_file),
+        allow_insecure=allow_insecure,
+    )
+    await trio.to_thread.run_sync(server.find)  # Bad settings are not a server that is away.
+    async with client_over(partial(server.dial, CLIENT_DOOR)) as client:
         yield client

@@ -1,29 +1,34 @@
 """Runs a server on a port, with its database, tokens and address in a state folder."""
 
 import fcntl
+import logging
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import trio
 from attrs import frozen
 from sqlalchemy import Connection
 
 from ._nursery import open_service_nursery
-from .link import discovery
+from .link import discovery, tls
+from .link.address import Address
 from .link.listen import serve_http
 from .protocol.errors import Code, CompassError
 from .protocol.tokens import new_token
 from .server.doors import Doors
 from .server.server import Server, open_server
-from .store import plans, tokens
+from .store import plans, scheduling, tokens
 from .store.store import Store, open_store
 from .store.tokens import Identity
 from .supervisor.attempt import Attempts
 from .supervisor.desk import Desk
 from .supervisor.supervisor import open_supervisor
+
+log = logging.getLogger(__name__)
 
 _DRAIN = 5
 _FIRST_TOKENS = {
@@ -37,6 +42,9 @@ class ServerOptions:
     state_dir: Path
     host: str = "127.0.0.1"
     port: int = 0
+    tls_cert: Path | None = None
+    # By default, in the certificate's file.
+    tls_key: Path | None = None
     # By default, a SQLite file in the state folder.
     db: str | None = None
     keepalive: float = 10
@@ -64,20 +72,28 @@ class Hosted:
 @asynccontextmanager
 async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
     """Leaving the block normally gives running steps a few seconds, and lets go of the rest."""
+    certificate = None
+    if options.tls_cert is not None:
+        certificate = await trio.to_thread.run_sync(
+            tls.load_certificate, options.tls_cert, options.tls_key
+        )
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         store = await enter(open_store(options.database))
         with _writing_in(options.state_dir):
             await _make_first_tokens(store, options.state_dir)
-        server = await enter(open_server(store, lost_after=options.lost_after))
+        server = await enter(
+            open_server(store, lost_after=options.lost_after, private=not options.lasting)
+        )
         server.desk = Desk(server, options.scope).handle
         doors = Doors(server)
         nursery = await enter(open_service_nursery())
-        listeners = await _listen(options.host, options.port)
-        url = _url(listeners[0])
+        listeners, url = await _listen(options.host, options.port, certificate)
         nursery.start_soon(partial(serve_http, listeners, doors.route, keepalive=options.keepalive))
         if options.advertised:
-            await enter(_advertising(options, url))
+            await enter(
+                _advertising(options, url, certificate.fingerprint if certificate else None)
+            )
         if options.scope:
             await store.write(plans.interrupt_all, options.scope)
         if options.scope or options.lasting:
@@ -87,19 +103,35 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
 
 @asynccontextmanager
 async def _supervising(server: Server, options: ServerOptions) -> AsyncIterator[None]:
-    async with open_supervisor(
-        server.store, Attempts(server), max_parallel=options.max_parallel, scope=options.scope
-    ) as supervisor:
+    async with (
+        server.store.leadership(f"supervisor:{options.scope}") as leadership,
+        open_supervisor(
+            server.store,
+            Attempts(server),
+            max_parallel=options.max_parallel,
+            scope=options.scope,
+            place=scheduling.place,
+            leads=lambda: leadership.held,
+        ) as supervisor,
+    ):
         yield
         # The runner of a `run` has gone by now, so its workers would wait in vain.
         await supervisor.drain(0 if options.scope else _DRAIN)
 
 
 @asynccontextmanager
-async def _advertising(options: ServerOptions, url: str) -> AsyncIterator[None]:
+async def _advertising(
+    options: ServerOptions, url: str, fingerprint: str | None
+) -> AsyncIterator[None]:
     with _writing_in(options.state_dir):
         advert = await trio.to_thread.run_sync(
-            partial(discovery.Advert, options.state_dir, url, lasting=options.lasting)
+            partial(
+                discovery.Advert,
+                options.state_dir,
+                url,
+                lasting=options.lasting,
+                fingerprint=fingerprint,
+            )
         )
     try:
         yield
@@ -119,20 +151,31 @@ def _writing_in(state_dir: Path) -> Iterator[None]:
         ) from None
 
 
-async def _listen(host: str, port: int) -> list[trio.SocketListener]:
+async def _listen(
+    host: str, port: int, certificate: tls.Certificate | None
+) -> tuple[Sequence[trio.abc.Listener[Any]], str]:
+    """The listeners, and their URL as seen from this machine."""
     try:
-        return await trio.open_tcp_listeners(port, host=host)
+        listeners = await trio.open_tcp_listeners(port, host=host)
     except (OSError, UnicodeError) as error:
         raise CompassError(
             Code.FAILED_PRECONDITION,
             f"cannot listen on {host}:{port}: {error}; choose another address with --listen",
         ) from None
-
-
-def _url(listener: trio.SocketListener) -> str:
-    host, port = listener.socket.getsockname()[:2]
+    host, port = listeners[0].socket.getsockname()[:2]
+    if certificate is None and not Address(False, host, port).is_loopback:
+        log.warning(
+            "listening on %s without TLS, so tokens travel unencrypted; see --tls-cert", host
+        )
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"ws://[{host}]:{port}" if ":" in host else f"ws://{host}:{port}"
+    authority = Address(False, host, port).authority
+    if certificate is None:
+        return listeners, f"ws://{authority}"
+    # The handshake happens in the first read, so it has the limits of any other stranger.
+    secure = [
+        trio.SSLListener(each, certificate.context, https_compatible=True) for each in listeners
+    ]
+    return secure, f"wss://{authority}"
 
 
 async def _make_first_tokens(store: Store, state_dir: Path) -> None:

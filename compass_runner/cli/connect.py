@@ -4,6 +4,7 @@ import logging
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import click
@@ -11,9 +12,8 @@ import trio
 
 from .._nursery import open_service_nursery
 from ..link import discovery
-from ..link.dial import check_url, dial
-from ..link.errors import DialFailed, LinkError
-from ..link.transport import Transport
+from ..link.destination import Destination
+from ..link.errors import LinkError
 from ..protocol.errors import CompassError
 from ..protocol.frames import RUNNER_DOOR
 from ..protocol.tokens import runner_id_in
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 @click.command()
 @click.argument("url", required=False, envvar="COMPASS_URL")
 @options.token_file
+@options.trust
 @options.setting(
     "--runner-id", type=values.name, metavar="ID", help="By default, the id in the token."
 )
@@ -74,6 +75,8 @@ log = logging.getLogger(__name__)
 def connect(
     url: str | None,
     token_file: Path | None,
+    ca_file: Path | None,
+    allow_insecure: bool,
     runner_id: str | None,
     state_dir: Path,
     equipment: Equipment,
@@ -90,7 +93,7 @@ def connect(
     """Be a runner for the server at URL (or COMPASS_URL), redialling whenever the link breaks.
 
     The token comes from COMPASS_TOKEN or --token-file. On the server's own machine, neither it
-    nor the URL is needed.
+    nor the URL is needed. HTTPS_PROXY and NO_PROXY are honoured.
 
     TERM lets running turns end first. Ctrl-C and HUP stop every session now, and a second signal
     kills them. Containers and unsent transcripts stay for the next start.
@@ -99,27 +102,16 @@ def connect(
     Example:
       compass-runner connect wss://compass.example.com --token-file runner.token
     """
-    if url is not None:
-        check_url(url)
-    given = options.given_token(token_file)
-
-    def find() -> tuple[str, str]:
-        if url is not None and given is not None:
-            return url, given
-        return discovery.complete(state_dir, url, given, discovery.RUNNER_TOKEN)
-
-    # The folder is asked each time: a restarted server may have moved, and a stranger may have
-    # taken its port.
-    @asynccontextmanager
-    async def dial_server() -> AsyncIterator[Transport]:
-        try:
-            where, key = await trio.to_thread.run_sync(find)
-        except CompassError as error:
-            raise DialFailed(error.message) from None
-        async with dial(where, RUNNER_DOOR, key, keepalive=keepalive) as transport:
-            yield transport
-
-    _, token = find()
+    server = Destination(
+        url=url,
+        token=options.given_token(token_file),
+        state_dir=state_dir,
+        token_file=discovery.RUNNER_TOKEN,
+        ca_file=ca_file,
+        allow_insecure=allow_insecure,
+    )
+    dial_server = partial(server.dial, RUNNER_DOOR, keepalive=keepalive)
+    token = server.find().token
     settings = RunnerOptions(
         runner_id=runner_id or runner_id_in(token) or "local",
         max_provisions=max_provisions,

@@ -54,6 +54,19 @@ token_file = setting(
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A file that holds the token, instead of COMPASS_TOKEN.",
 )
+trust = _together(
+    setting(
+        "--ca-file",
+        type=values.path,
+        metavar="FILE",
+        help="The certificate authorities to trust for wss://, instead of the system's.",
+    ),
+    setting(
+        "--allow-insecure",
+        is_flag=True,
+        help="Send the token over plain ws:// even beyond loopback.",
+    ),
+)
 keepalive = setting(
     "--keepalive",
     type=values.positive_seconds,
@@ -107,14 +120,21 @@ def target(command: Command) -> Command:
         help="The server. Not needed on its own machine.",
     )
     @token_file
+    @trust
     @state_dir
     @verbose
     @functools.wraps(command)
     def with_target(
-        server: str | None, token_file: Path | None, state_dir: Path, **rest: Any
+        server: str | None,
+        token_file: Path | None,
+        ca_file: Path | None,
+        allow_insecure: bool,
+        state_dir: Path,
+        **rest: Any,
     ) -> None:
         token = given_token(token_file)
-        command(target=Target(server, token, state_dir, rest.pop("db", None)), **rest)
+        database = rest.pop("db", None)
+        command(target=Target(server, token, state_dir, database, ca_file, allow_insecure), **rest)
 
     return with_target
 

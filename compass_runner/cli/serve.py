@@ -20,6 +20,18 @@ from .signals import Signals, run_service
     help="Where to listen. Port 0 takes any free one.",
 )
 @options.setting(
+    "--tls-cert",
+    type=values.path,
+    metavar="FILE",
+    help="Speak wss:// with this PEM certificate chain, the server's own first.",
+)
+@options.setting(
+    "--tls-key",
+    type=values.path,
+    metavar="FILE",
+    help="The certificate's PEM private key, unless it is in the same file.",
+)
+@options.setting(
     "--max-parallel",
     type=click.IntRange(1, 1_000_000),
     default=16,
@@ -39,6 +51,8 @@ from .signals import Signals, run_service
 @options.verbose
 def serve(
     listen: tuple[str, int],
+    tls_cert: Path | None,
+    tls_key: Path | None,
     max_parallel: int,
     lost_after: float,
     keepalive: float,
@@ -47,13 +61,16 @@ def serve(
 ) -> None:
     """Be the server, until a signal ends it. Prints its URL when it is ready.
 
-    It speaks plain ws://, so put a TLS proxy in front of it for other machines. Its first start
+    For other machines, give it --tls-cert or put a TLS proxy in front of it. Its first start
     leaves client.token and runner.token in the state folder, where other commands find them.
 
     \b
     Example:
       compass-runner serve --listen 127.0.0.1:7433
     """
+    if tls_key and not tls_cert:
+        raise click.UsageError("--tls-key needs --tls-cert")
+
     from ..hosting import ServerOptions, host_server
 
     host, port = listen
@@ -63,6 +80,8 @@ def serve(
             state_dir=state_dir,
             host=host,
             port=port,
+            tls_cert=tls_cert,
+            tls_key=tls_key,
             db=db,
             max_parallel=max_parallel,
             lost_after=lost_after,

@@ -22,9 +22,17 @@ class Target:
     token: str | None = field(repr=False)
     state_dir: Path
     db: str | None = None
+    ca_file: Path | None = None
+    allow_insecure: bool = False
 
     def open(self) -> AbstractAsyncContextManager[Client]:
-        return open_client(self.url, self.token, state_dir=self.state_dir)
+        return open_client(
+            self.url,
+            self.token,
+            state_dir=self.state_dir,
+            ca_file=self.ca_file,
+            allow_insecure=self.allow_insecure,
+        )
 
     @asynccontextmanager
     async def open_or_embed(self) -> AsyncIterator[Client]:

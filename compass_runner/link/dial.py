@@ -9,20 +9,22 @@ import re
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from functools import cache, partial
-from urllib.parse import quote, urlsplit
+from functools import partial
 
 import h11
 import trio
-from attrs import frozen
 from trio_websocket import WebSocketConnection, wrap_client_stream
 from wsproto import ConnectionType
 
 from ..protocol.errors import Code, CompassError
 from ..protocol.frames import SUBPROTOCOL
 from ..protocol.limits import MAX_MESSAGE_BYTES
+from . import tls
+from .address import Address, parse_url
+from .discovery import LocalServer
 from .errors import ConnectionLost, DialFailed, SendFailed, TokenRefused
 from .heads import CHALLENGE, printable, read_head
+from .proxy import Proxy, proxy_for
 from .transport import Transport
 from .websocket import QUEUE_SIZE, open_transport
 from .wire import BROKEN, Wire
@@ -30,51 +32,11 @@ from .wire import BROKEN, Wire
 _PHASE_SECONDS = 10
 _BODY_SECONDS = 1
 _BODY_BYTES = 300
-_SECURE = {"ws": False, "http": False, "wss": True, "https": True}
-
-
-@frozen
-class _Address:
-    secure: bool
-    host: str
-    port: int
-    prefix: str
-
-    def __str__(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return host if self.port == (443 if self.secure else 80) else f"{host}:{self.port}"
-
-
-def _parse(url: str) -> _Address:
-    def bad(problem: str) -> CompassError:  # The URL is not repeated: it may hold a secret.
-        return CompassError(
-            Code.INVALID_ARGUMENT,
-            f"the server URL {problem}; write it like wss://HOST[:PORT][/PREFIX] or ws://HOST:PORT",
-        )
-
-    if " " in url or not url.isprintable():
-        raise bad("holds a space or a control character")
-    try:
-        parts = urlsplit(url)
-        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
-    except ValueError:
-        raise bad("has a malformed host or port") from None
-    if parts.scheme not in _SECURE:
-        raise bad("must begin with ws://, wss://, http:// or https://")
-    if not re.fullmatch(r"[\w.:%-]+", host) or port == 0:
-        raise bad("has no usable host and port")
-    if parts.username is not None:
-        raise bad("cannot hold a user name or password, as the token is given separately")
-    if parts.query or parts.fragment:
-        raise bad("cannot have a query or a fragment")
-    secure = _SECURE[parts.scheme]
-    prefix = quote(parts.path.rstrip("/"), safe="/%:@!$&'()*+,;=")
-    return _Address(secure, host, port or (443 if secure else 80), prefix)
 
 
 def check_url(url: str) -> None:
     """Raise `INVALID_ARGUMENT` if `dial` could never use this URL."""
-    _parse(url)
+    parse_url(url)
 
 
 @asynccontextmanager
@@ -85,32 +47,38 @@ async def dial(
     *,
     keepalive: float = 10,
     ssl_context: ssl.SSLContext | None = None,
+    allow_insecure: bool = False,
+    local: LocalServer | None = None,
 ) -> AsyncIterator[Transport]:
     """Connect to one of a server's doors. Raises `DialFailed` or `TokenRefused`.
 
+    A `local` server is on this machine, so it needs no proxy, and is known by its fingerprint.
     Leaving the block closes within a second: with 1000, 1001 if cancelled, or 1011 after an error.
     """
-    address = _parse(url)
+    address = parse_url(url)
     if not re.fullmatch(r"[!-~]{1,8192}", token):
         raise CompassError(
             Code.INVALID_ARGUMENT,
             "the token must be one word of at most 8192 printable ASCII characters;"
             " copy it again from `compass-runner token create`",
         )
+    proxy = None if local else choose_way(address, allow_insecure=allow_insecure)
+    first_hop = f"the proxy {proxy.address}" if proxy else str(address)
     async with AsyncExitStack() as stack:
-        with _phase(f"cannot connect to {address}"):
+        with _phase(f"cannot connect to {first_hop}"):
             # Trio sets TCP_NODELAY, and keeps the kernel's queue of unsent bytes short.
-            stream: trio.abc.Stream = await trio.open_tcp_stream(address.host, address.port)
+            hop = proxy.address if proxy else address
+            stream: trio.abc.Stream = await trio.open_tcp_stream(hop.host, hop.port)
         stack.push_async_callback(_drop, stream)
+        if proxy:
+            with _phase(f"cannot reach {address} through {first_hop}"):
+                stream = await proxy.tunnel(stream, address)
         if address.secure:
             with _phase(f"cannot set up TLS with {address}"):
-                context = ssl_context or await trio.to_thread.run_sync(
-                    _default_context, abandon_on_cancel=True
-                )
-                stream = trio.SSLStream(
-                    stream, context, server_hostname=address.host, https_compatible=True
-                )
-                await stream.do_handshake()
+                if local and local.fingerprint:
+                    stream = await tls.start_pinned(stream, local.fingerprint)
+                else:
+                    stream = await tls.start(stream, address.host, ssl_context)
         wire = Wire(stream, ConnectionType.CLIENT, partial(_read_answer, stream, address))
         handshake = partial(_upgrade, wire, address, door, token)
         try:
@@ -122,14 +90,24 @@ async def dial(
         yield transport
 
 
+def choose_way(address: Address, *, allow_insecure: bool) -> Proxy | None:
+    """The proxy to go through, if any. Raises `INVALID_ARGUMENT` if there is no safe way."""
+    if address.secure:
+        return proxy_for(address, os.environ)
+    if address.is_loopback:  # A proxy would carry the token off this machine in the clear.
+        return None
+    if not allow_insecure:
+        raise CompassError(
+            Code.INVALID_ARGUMENT,
+            f"the token would travel to {address} unencrypted; use wss://, or, on a network that"
+            " you trust, pass --allow-insecure",
+        )
+    return proxy_for(address, os.environ)
+
+
 async def _drop(stream: trio.abc.Stream) -> None:
     with trio.CancelScope(shield=True):  # A forceful close never waits.
         await trio.aclose_forcefully(stream)
-
-
-@cache
-def _default_context() -> ssl.SSLContext:
-    return ssl.create_default_context()
 
 
 @contextmanager
@@ -139,7 +117,7 @@ def _phase(failure: str) -> Iterator[None]:
             yield
     except trio.TooSlowError:
         raise DialFailed(f"{failure}: no answer in {_PHASE_SECONDS} s") from None
-    except (OSError, *BROKEN) as error:
+    except (OSError, DialFailed, *BROKEN) as error:
         raise DialFailed(f"{failure}: {_explain(error)}") from None
 
 
@@ -149,7 +127,7 @@ def _explain(error: BaseException) -> str:
     if error.__cause__ is not None:
         return _explain(error.__cause__)
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate is not trusted ({error.verify_message}); see SSL_CERT_FILE"
+        return tls.explain_distrust(error)
     if isinstance(error, ssl.SSLError):
         return f"{error.reason or 'it hung up'}; if it does not speak TLS, use ws://"
     if isinstance(error, OSError) and error.errno:
@@ -158,7 +136,7 @@ def _explain(error: BaseException) -> str:
 
 
 async def _upgrade(
-    wire: Wire, address: _Address, door: str, token: str, nursery: trio.Nursery
+    wire: Wire, address: Address, door: str, token: str, nursery: trio.Nursery
 ) -> WebSocketConnection:
     with _phase(f"cannot open a websocket to {address}"):
         socket = await wrap_client_stream(
@@ -176,7 +154,7 @@ async def _upgrade(
     return socket
 
 
-async def _read_answer(stream: trio.abc.Stream, address: _Address) -> tuple[bytes, bytes]:
+async def _read_answer(stream: trio.abc.Stream, address: Address) -> tuple[bytes, bytes]:
     """Let only a 101 through: trio-websocket hangs on an EOF here, and keeps a body of any size."""
     http = h11.Connection(h11.CLIENT)
     # h11 reads a response only after a request like the one that trio-websocket sends.

@@ -11,6 +11,7 @@ import secrets
 from pathlib import Path
 
 import platformdirs
+from attrs import frozen
 
 from ..protocol.errors import Code, CompassError
 
@@ -40,17 +41,27 @@ def read_token(path: Path) -> str:
         ) from None
 
 
+@frozen
+class LocalServer:
+    url: str
+    # Of its TLS certificate, which seldom names the address that it has on its own machine.
+    fingerprint: str | None = None
+
+
 class Advert:
     """A running server's address file. Those of `serve` sort before those of `run`."""
 
-    def __init__(self, state_dir: Path, url: str, *, lasting: bool) -> None:
+    def __init__(
+        self, state_dir: Path, url: str, *, lasting: bool, fingerprint: str | None = None
+    ) -> None:
         folder = state_dir / "servers"
         folder.mkdir(mode=0o700, exist_ok=True)
         self._path = folder / f"{0 if lasting else 1}-{secrets.token_hex(6)}.json"
         draft = self._path.with_suffix(".draft")
         self._fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.flock(self._fd, fcntl.LOCK_EX)
-        os.write(self._fd, json.dumps({"version": _VERSION, "url": url}).encode())
+        advert = {"version": _VERSION, "url": url, "fingerprint": fingerprint}
+        os.write(self._fd, json.dumps(advert).encode())
         draft.replace(self._path)
 
     def withdraw(self) -> None:
@@ -63,7 +74,11 @@ def running_servers(state_dir: Path, *, lasting: bool = False) -> list[str]:
 
     With `lasting`, only those of `serve`.
     """
-    urls = []
+    return [server.url for server in _running(state_dir, lasting=lasting)]
+
+
+def _running(state_dir: Path, *, lasting: bool = False) -> list[LocalServer]:
+    servers = []
     for path in sorted(state_dir.glob("servers/0-*.json" if lasting else "servers/*.json")):
         try:
             with path.open() as file:
@@ -71,33 +86,34 @@ def running_servers(state_dir: Path, *, lasting: bool = False) -> list[str]:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
                     if (advert := json.load(file))["version"] <= _VERSION:
-                        urls.append(advert["url"])
+                        servers.append(LocalServer(advert["url"], advert.get("fingerprint")))
                 else:
                     path.unlink()
         except (OSError, ValueError):
             continue
-    return urls
+    return servers
 
 
 def complete(
     state_dir: Path, url: str | None, token: str | None, token_file: str
-) -> tuple[str, str]:
+) -> tuple[str, str, LocalServer | None]:
     """Fill in what is missing. The folder's token goes only to one of the folder's own servers."""
-    servers = running_servers(state_dir)
+    servers = _running(state_dir)
     if url is None and not servers:
         raise CompassError(
             Code.UNAVAILABLE,
             f"no server is running in {state_dir}; start one with `compass-runner serve`,"
             " or give its URL",
         )
-    url = url or servers[0]
-    if not token and _address(url) not in map(_address, servers):
+    url = url or servers[0].url
+    local = next((each for each in servers if _address(each.url) == _address(url)), None)
+    if not token and local is None:
         raise CompassError(
             Code.INVALID_ARGUMENT,
             f"no token for {url}: set COMPASS_TOKEN or pass --token-file"
             " (`compass-runner token create` makes one on the server's machine)",
         )
-    return url, token or read_token(state_dir / token_file)
+    return url, token or read_token(state_dir / token_file), local
 
 
 def _address(url: str) -> str:

@@ -6,6 +6,7 @@ plain HTTP.
 
 import errno
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
@@ -74,7 +75,8 @@ class _Server:
     def __init__(self, route: Route, keepalive: float) -> None:
         self._route = route
         self._keepalive = keepalive
-        self._strangers: dict[trio.CancelScope, None] = {}
+        # The waits on peers that have shown no token, oldest first, and where each comes from.
+        self._strangers: dict[trio.CancelScope, str] = {}
         self._routing = trio.CapacityLimiter(_MAX_ROUTING)
 
     async def accept(self, listener: trio.abc.Listener[Any], nursery: trio.Nursery) -> None:
@@ -93,22 +95,26 @@ class _Server:
                     await trio.sleep(0.001 if self._evict() else 0.1)
 
     @contextmanager
-    def _waiting_on_stranger(self) -> Iterator[None]:
-        """The oldest wait makes way for the newest. Refusing would let idle sockets bar all."""
+    def _waiting_on_stranger(self, stream: trio.abc.Stream) -> Iterator[None]:
+        """An old wait makes way for the newest. Refusing would let idle sockets bar all."""
         if len(self._strangers) >= _MAX_STRANGERS:
             self._evict()
         with trio.move_on_after(_STEP_SECONDS) as scope:
-            self._strangers[scope] = None
+            self._strangers[scope] = _source(stream)
             try:
                 yield
             finally:
                 self._strangers.pop(scope, None)
 
     def _evict(self) -> bool:
-        if (oldest := next(iter(self._strangers), None)) is not None:
-            del self._strangers[oldest]
-            oldest.cancel()
-        return oldest is not None
+        """End the oldest wait of the source that has the most, so a flood displaces itself."""
+        if not self._strangers:
+            return False
+        [(busiest, _)] = Counter(self._strangers.values()).most_common(1)
+        oldest = next(scope for scope, source in self._strangers.items() if source == busiest)
+        del self._strangers[oldest]
+        oldest.cancel()
+        return True
 
     async def _serve(self, stream: trio.abc.Stream) -> None:
         try:
@@ -125,7 +131,7 @@ class _Server:
         http = h11.Connection(h11.SERVER)
         request = None
         try:
-            with self._waiting_on_stranger(), suppress(*BROKEN):
+            with self._waiting_on_stranger(stream), suppress(*BROKEN):
                 request, head, beyond = await read_head(stream, http)
         except h11.RemoteProtocolError as error:
             problem = "its head is too long" if error.error_status_hint == 431 else "it is not HTTP"
@@ -173,7 +179,7 @@ class _Server:
         head = h11.Connection(h11.SERVER).send(
             h11.Response(status_code=response.status, headers=headers, reason=reason)
         )
-        with self._waiting_on_stranger(), suppress(*BROKEN):
+        with self._waiting_on_stranger(stream), suppress(*BROKEN):
             await stream.send_all(head + response.body if with_body else head)
             await linger(stream)
 
@@ -191,6 +197,14 @@ class _Server:
         wire = Wire(stream, wsproto.ConnectionType.SERVER, replay)
         async with open_transport(wire, handshake, keepalive=self._keepalive) as transport:
             await upgrade.handle(transport)
+
+
+def _source(stream: trio.abc.Stream) -> str:
+    plain = stream.transport_stream if isinstance(stream, trio.SSLStream) else stream
+    if isinstance(plain, trio.SocketStream):
+        with suppress(OSError):  # It has gone already.
+            return str(plain.socket.getpeername()[0])
+    return ""
 
 
 def _refuse_upgrade(head: bytes) -> HttpResponse | None:
