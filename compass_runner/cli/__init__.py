@@ -34,6 +34,8 @@ _COMMANDS = {
         "conform": ("conform", "Check any runner against the protocol."),
     },
     "Administer": {
+        "runners": ("fleet", "List a server's runners, and how busy they are."),
+        "drain": ("fleet", "Empty a runner, and place nothing more on it."),
         "token": ("tokens", "Create, list and revoke tokens."),
         "secret": ("upkeep", "Set, list and remove the secrets that sessions get."),
         "config": ("upkeep", "Push the config files that sessions get."),

@@ -98,6 +98,14 @@ _RUNNER_SIDE = ("in_place", "copy", "setup", "stop_grace", "trace", *FLAGS)
 @click.option(
     "--repo", type=values.filled, metavar="URL", help="What a server's runners clone and land in."
 )
+@click.option(
+    "--label",
+    "labels",
+    type=values.label,
+    multiple=True,
+    metavar="LABEL",
+    help="Use only those of a server's runners that have this label. Repeatable.",
+)
 @options.target
 def run(
     target: Target,
@@ -120,6 +128,7 @@ def run(
     as_json: bool,
     detach: bool,
     repo: str | None,
+    labels: tuple[str, ...],
 ) -> None:
     """Run the steps of PLAN.md, or each prompt, and wait. Exits 0 only if all are done.
 
@@ -167,6 +176,7 @@ def run(
                 stall_timeout=stall_timeout,
                 deadline=deadline,
                 spend_cap=spend_cap,
+                labels=tuple(dict.fromkeys(labels)),
             ),
         )
 
@@ -226,6 +236,8 @@ def _check_usage(ctx: click.Context, remote: bool) -> None:
         ctx.fail("--continue needs a plan file; prompts are simply run again")
     if given["repo"] and not remote:
         ctx.fail("--repo goes with --server or --detach; without them, run in the repository")
+    if given["labels"] and not remote:
+        ctx.fail("--label chooses among a server's runners; add --server or --detach")
     for name in _RUNNER_SIDE if remote else ():
         if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             fix = "use --repo" if name in ("in_place", "copy") else "give it to `connect`"

@@ -16,15 +16,26 @@ log = logging.getLogger(__name__)
 @click.command()
 @click.argument("name", type=values.name)
 @click.option("--runner", type=values.name, metavar="ID", help="By default, any runner.")
+@click.option(
+    "--label",
+    "labels",
+    type=values.label,
+    multiple=True,
+    metavar="LABEL",
+    help="Only on a runner that has this label. Repeatable.",
+)
+@click.option("--agent", type=values.name, metavar="NAME", help="Only on a runner that offers it.")
 @options.target
-def provision(target: Target, name: str, runner: str | None) -> None:
+def provision(
+    target: Target, name: str, runner: str | None, labels: tuple[str, ...], agent: str | None
+) -> None:
     """Make the container NAME, unless it exists, and wait until it is ready.
 
     \b
     Example:
       compass-runner provision web
     """
-    target.ask(lambda client: client.provision(name, runner=runner))
+    target.ask(lambda client: client.provision(name, runner=runner, labels=labels, agent=agent))
 
 
 @click.command()
