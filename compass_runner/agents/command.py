@@ -70,8 +70,13 @@ async def is_installed(container: Container, program: str, env: Mapping[str, str
 async def require_program(
     surroundings: Surroundings, program: str, env: Mapping[str, str], hint: str
 ) -> None:
-    if not await is_installed(surroundings.container, program, {**env, **surroundings.env}):
-        raise NotInstalled(
-            Code.FAILED_PRECONDITION,
-            f"{program} is not installed where the agent runs; {hint or 'install it'}",
-        )
+    container = surroundings.container
+    if await is_installed(container, program, {**env, **surroundings.env}):
+        return
+    fix = hint or "install it"
+    # Only a container made from an image sees its workspace at another path than we do.
+    if str(container.paths.workspace) != str(container.workspace):
+        fix = f"it belongs in the --image, not on this machine, so in the image's build: {fix}"
+    raise NotInstalled(
+        Code.FAILED_PRECONDITION, f"{program} is not installed where the agent runs; {fix}"
+    )

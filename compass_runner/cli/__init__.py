@@ -45,6 +45,26 @@ _COMMANDS = {
 _MODULES = {name: home for section in _COMMANDS.values() for name, (home, _) in section.items()}
 
 
+def _note_log_format(ctx: click.Context, param: click.Parameter, value: str | None) -> None:
+    # A command's copy of the option must not let the environment override the program's flag.
+    typed = ctx.get_parameter_source("log_format") is click.core.ParameterSource.COMMANDLINE
+    if value is not None and (typed or "log_format" not in ctx.meta):
+        ctx.meta["log_format"] = value
+
+
+_LOG_FORMAT = click.Option(
+    ["--log-format"],
+    type=click.Choice(["text", "json"]),
+    envvar="COMPASS_LOG_FORMAT",
+    show_envvar=True,
+    expose_value=False,
+    callback=_note_log_format,
+    help="With json, each log line is one JSON object.",
+)
+# These take it after their names too.
+_SERVICES = ("serve", "connect")
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
@@ -54,6 +74,8 @@ class _LazyGroup(click.Group):
             return None
         module = importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
+        if cmd_name in _SERVICES and _LOG_FORMAT not in command.params:
+            command.params.append(_LOG_FORMAT)
         return command
 
     def resolve_command(
@@ -73,12 +95,13 @@ class _LazyGroup(click.Group):
         from .failures import reported
         from .log import logging_to_stderr
 
-        with reported(), logging_to_stderr(ctx.params["verbose"]):
+        with reported(ctx.meta), logging_to_stderr(ctx.params["verbose"], ctx.meta):
             return super().invoke(ctx)
 
 
 @click.group(
     cls=_LazyGroup,
+    params=[_LOG_FORMAT],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="compass-runner")

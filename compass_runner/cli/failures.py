@@ -3,13 +3,14 @@
 import io
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import click
 
 from ..link.errors import LinkError, Replaced
 from ..protocol.errors import Code, CompassError
+from .log import line_for
 from .output import STDERR, defused, write
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class Interrupted(Exception):
 
 
 @contextmanager
-def reported() -> Iterator[None]:
+def reported(settings: Mapping[str, object]) -> Iterator[None]:
     try:
         yield
     except click.ClickException as error:
@@ -48,7 +49,7 @@ def reported() -> Iterator[None]:
             if log.isEnabledFor(logging.DEBUG):
                 write(STDERR, "".join(traceback.format_exception(error)))
             if not isinstance(cause, BrokenPipeError):  # As after `| head`, which is no news.
-                write(STDERR, f"Error: {_explain(cause)}\n")
+                write(STDERR, line_for(settings, "Error", _explain(cause)))
         bad_input = isinstance(cause, CompassError) and cause.code == Code.INVALID_ARGUMENT
         raise SystemExit(2 if bad_input else 1) from None
 

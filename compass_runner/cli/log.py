@@ -1,10 +1,14 @@
 """Logging to stderr, through a thread, so that a stalled reader cannot stop the event loop."""
 
+import json
 import logging
 import queue
 import threading
-from collections.abc import Callable, Iterator
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from functools import partial
 
 from .output import STDERR, write
@@ -14,9 +18,23 @@ _LAST_WRITES = 1  # Seconds.
 _ours = logging.getLogger("compass_runner")
 
 
+def line_for(settings: Mapping[str, object], level: str, message: str) -> str:
+    """A log line of the program's own, which comes from no logger."""
+    if settings.get("log_format") == "json":
+        return _as_json(time.time(), level, _ours.name, message)
+    return f"{level}: {message}\n"
+
+
+def _as_json(when: float, level: str, logger: str, message: str, **more: str) -> str:
+    stamp = datetime.fromtimestamp(when, UTC).isoformat(timespec="milliseconds")
+    fields = {"time": stamp, "level": level.lower(), "logger": logger, "message": message}
+    return json.dumps(fields | more) + "\n"
+
+
 class _Handler(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, settings: Mapping[str, object]) -> None:
         super().__init__()
+        self._settings = settings
         self.lines: queue.Queue[str | None] = queue.Queue(_BACKLOG)
         self.show: Callable[[str], None] = partial(write, STDERR)
         self._dropped = 0
@@ -25,13 +43,21 @@ class _Handler(logging.Handler):
         if not _ours.isEnabledFor(logging.INFO) and not record.name.startswith(_ours.name):
             return  # What libraries log on the way to an error, we report in our own words.
         line = f"{record.levelname.lower()}: {record.getMessage()}\n"
-        if _ours.isEnabledFor(logging.DEBUG):
+        if self._settings.get("log_format") == "json":
+            error = record.exc_info and record.exc_info[1]
+            more = {"exception": "".join(traceback.format_exception(error))} if error else {}
+            line = _as_json(
+                record.created, record.levelname, record.name, record.getMessage(), **more
+            )
+        elif _ours.isEnabledFor(logging.DEBUG):
             line = f"{self.format(record)}\n"
         elif record.exc_info:
             line = f"{line[:-1]}: {record.exc_info[1]!r} (-vv shows where)\n"
-        gap = f"warning: {self._dropped} log lines were dropped\n" if self._dropped else ""
+        if self._dropped:
+            gap = f"{self._dropped} log lines were dropped"
+            line = line_for(self._settings, "warning", gap) + line
         try:
-            self.lines.put_nowait(gap + line)
+            self.lines.put_nowait(line)
             self._dropped = 0
         except queue.Full:
             self._dropped += 1
@@ -59,8 +85,9 @@ def diverted(show: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
-def logging_to_stderr(verbosity: int) -> Iterator[None]:
-    handler = _Handler()
+def logging_to_stderr(verbosity: int, settings: Mapping[str, object]) -> Iterator[None]:
+    """`settings` is read for each line, since a command's own options are parsed later."""
+    handler = _Handler(settings)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     writer = threading.Thread(target=handler.write_all, name="log", daemon=True)
     writer.start()

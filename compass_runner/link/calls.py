@@ -1,6 +1,7 @@
 """Requests that await their replies, matched by id in any order."""
 
 import secrets
+import time
 from collections.abc import Callable
 from typing import Any, Generic
 
@@ -25,6 +26,7 @@ class Pending(Generic[R]):
     body: Request[R]
     frame: str
     bulk: bool
+    submitted: float = Factory(time.monotonic)
     _done: trio.Event = Factory(trio.Event)
     _outcome: Any = None
 
@@ -51,6 +53,8 @@ class Calls:
         self._id_key = role.asks
         self._pending: dict[str, Pending[Any]] = {}
         self._send: Callable[[Pending[Any]], None] | None = None
+        # Told the kind of each request that the peer answers, and how many seconds it took.
+        self.on_answer: Callable[[str, float], None] | None = None
 
     def items(self) -> list[tuple[str, Pending[Any]]]:
         return list(self._pending.items())
@@ -81,6 +85,8 @@ class Calls:
         """Hand a reply to whoever waits for it. One for an unknown id is ignored."""
         if (pending := self._pending.pop(reply.id, None)) is not None:
             pending.settle(frames.read_reply(reply.frame, type(pending.body)))
+            if self.on_answer is not None:
+                self.on_answer(pending.body.kind, time.monotonic() - pending.submitted)
 
     def settle(self, request_id: str, outcome: object) -> None:
         """Answer in the peer's stead."""

@@ -4,6 +4,7 @@ from attrs import field, frozen
 
 from .commands import SessionStatus
 from .fields import Count, Done, Id, Key, Label, Name, Request, Seq, Value, Variable
+from .figures import ReportMetrics
 
 
 @frozen
@@ -115,4 +116,12 @@ class FetchConfig(Request[Config]):
     have_version: Count
 
 
-Call = Enroll | BindLifetime | CommitTranscript | FetchTranscript | FetchSecrets | FetchConfig
+Call = (
+    Enroll
+    | BindLifetime
+    | CommitTranscript
+    | FetchTranscript
+    | FetchSecrets
+    | FetchConfig
+    | ReportMetrics
+)

@@ -16,6 +16,7 @@ from . import codec, fields, workspaces
 from .commands import Start
 from .errors import Code
 from .fields import Id, Range, Text, result_type
+from .figures import BUCKETS, Durations
 from .frames import RUNNER, SERVER, SUBPROTOCOL, Role
 
 Schema = dict[str, Any]
@@ -36,6 +37,7 @@ def _given(*names: str) -> Schema:
 
 # What the classes check in `__attrs_post_init__`, which cannot be read from their types.
 _ACROSS_FIELDS: dict[type, Schema] = {
+    Durations: {"allOf": [{"properties": {"counts": {"minItems": BUCKETS, "maxItems": BUCKETS}}}]},
     Start: {"oneOf": [_given("session_id"), _given("resume_session_id")]},
     workspaces.Workspace: {
         "if": _given("repository"),

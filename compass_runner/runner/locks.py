@@ -1,12 +1,13 @@
 """`one-transition`: one lock for each container that someone is using."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import trio
 from attrs import Factory, define
 
 from .. import tracing
+from .reporting import Waits
 
 
 @define
@@ -18,6 +19,7 @@ class _Entry:
 class ContainerLocks:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
+        self.waits = Waits()
 
     def __len__(self) -> int:
         """How many locks are held or awaited."""
@@ -33,7 +35,7 @@ class ContainerLocks:
         entry = self._entries.setdefault(name, _Entry())
         entry.users += 1
         try:
-            with tracing.waiting("lock"):
+            with tracing.waiting("lock"), self.waits.timing() if entry.users > 1 else nullcontext():
                 await entry.lock.acquire()
             try:
                 yield

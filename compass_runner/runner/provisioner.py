@@ -15,6 +15,7 @@ from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.limits import MAX_WAITING_PROVISIONS
 from ..protocol.workspaces import Workspace
 from .options import RunnerOptions
+from .reporting import Waits
 from .workspaces import Workspaces
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class Provisioner:
         self._tickets: dict[str, set[trio.CancelScope]] = {}
         self._building: dict[str, trio.CancelScope] = {}
         self._admitted = 0
+        self.waits = Waits()
 
     @property
     def running(self) -> int:
@@ -76,7 +78,7 @@ class Provisioner:
         try:
             self._slots.acquire_nowait()
         except trio.WouldBlock:
-            with ticket, tracing.waiting("slot"):
+            with ticket, tracing.waiting("slot"), self.waits.timing():
                 await self._slots.acquire()
             if ticket.cancelled_caught:
                 raise CompassError(Code.ABORTED, "removed while it waited for a slot") from None

@@ -21,6 +21,7 @@ from ..protocol import frames
 from ..protocol.calls import Enroll
 from ..protocol.commands import Stop
 from ..protocol.errors import Code, CompassError
+from ..protocol.figures import ReportMetrics
 from .disk import Disk
 from .dispatcher import Dispatcher
 from .host import Host
@@ -29,6 +30,7 @@ from .ledger import Ledger
 from .options import RunnerOptions
 from .provisioner import Provisioner
 from .refresh import ConfigWorker
+from .reporting import report
 from .spool import Spool
 from .supplies import Supplies
 from .uplink import CALL_TIMEOUT, Uplink
@@ -37,7 +39,7 @@ from .workspaces import Workspaces
 
 log = logging.getLogger(__name__)
 
-FEATURES = ("batch", "secrets", "config", "workspaces")
+FEATURES = ("batch", "secrets", "config", "workspaces", "metrics")
 _LAST_UPLOAD = 5
 _ENROLL_REFUSALS: dict[Code, type[LinkError]] = {
     Code.PERMISSION_DENIED: TokenRefused,
@@ -117,6 +119,17 @@ class Runner:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(Uploader(self._spool, link).run)
             nursery.start_soon(ConfigWorker(self._host, self._supplies).run)
+            if await self._uplink.agreed("metrics"):
+                nursery.start_soon(report, link, self._figures)
+
+    def _figures(self) -> ReportMetrics:
+        return ReportMetrics(
+            self._unsent(), self._host.locks.waits.so_far, self._provisioner.waits.so_far
+        )
+
+    def _unsent(self) -> int:
+        lines = self._spool.tapes.values()
+        return sum(tape.written - tape.acked for line in lines for tape in line)
 
     async def _enroll(self, link: Link) -> None:
         enroll = Enroll(
@@ -193,7 +206,6 @@ class Runner:
                 log.error("could not end the processes of %s: %s", name, error)
 
     def statistics(self) -> RunnerStatistics:
-        tapes = [tape for line in self._spool.tapes.values() for tape in line]
         return RunnerStatistics(
             containers=len(self._host.containers),
             live_sessions=sum(session.live for session in self._host.sessions),
@@ -203,7 +215,7 @@ class Runner:
             locks_in_use=len(self._host.locks),
             provisions_running=self._provisioner.running,
             provisions_waiting=self._provisioner.waiting,
-            unsent_entries=sum(tape.written - tape.acked for tape in tapes),
+            unsent_entries=self._unsent(),
         )
 
 

@@ -8,6 +8,7 @@ from ..protocol.frames import CLIENT_DOOR, RUNNER_DOOR
 from ..protocol.tokens import new_token
 from ..store import tokens
 from ..store.tokens import Identity
+from .metrics import CONTENT_TYPE
 from .server import Server
 
 
@@ -29,17 +30,22 @@ class Doors:
             return HttpResponse(405, b"only GET is served\n")
         if request.path.endswith("/healthz"):
             return HttpResponse(200, b"ok\n")
-        if not request.path.endswith((RUNNER_DOOR, CLIENT_DOOR)):
+        if not request.path.endswith((RUNNER_DOOR, CLIENT_DOOR, "/metrics")):
             return HttpResponse(404, b"not found\n")
-        for_runner = request.path.endswith(RUNNER_DOOR)
         try:
-            identity = await self._identify(request.token)
+            return await self._guarded(request)
         except CompassError:  # Not a 401, which would make a runner give up for good.
             return HttpResponse(503, b"the server cannot reach its database\n")
+
+    async def _guarded(self, request: HttpRequest) -> HttpResponse | Upgrade:
+        for_runner = request.path.endswith(RUNNER_DOOR)
+        identity = await self._identify(request.token)
         if identity is None or for_runner != (identity.runner_id is not None):
             kind, flag = ("runner", "--runner ID") if for_runner else ("client", "--client")
             fix = f"make one with `compass-runner token create {flag}`"
             return HttpResponse(401, f"this door needs a valid {kind} token; {fix}\n".encode())
+        if request.path.endswith("/metrics"):
+            return HttpResponse(200, await self._server.metrics.page(identity.tenant), CONTENT_TYPE)
         serve = self._server.serve_runner if for_runner else self._server.serve_client
         return Upgrade(partial(serve, identity))
 

@@ -5,16 +5,18 @@ from sqlalchemy import Connection
 from ..protocol import calls
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
+from ..protocol.figures import ReportMetrics
 from ..protocol.frames import Asked
 from ..store import archive, placement, runners, supplies, transcripts
 from ..store.placement import Lease
 from ..store.store import Store
 from .answering import REPLIED
+from .metrics import Metrics
 from .peer import Peer
 from .router import Router
 from .signals import Signals
 
-FEATURES = ("batch", "secrets", "config", "workspaces")
+FEATURES = ("batch", "secrets", "config", "workspaces", "metrics")
 
 
 class RunnerDoor:
@@ -24,6 +26,7 @@ class RunnerDoor:
         store: Store,
         router: Router,
         signals: Signals,
+        metrics: Metrics,
         server_id: str,
         private: bool,
     ) -> None:
@@ -31,6 +34,7 @@ class RunnerDoor:
         self._store = store
         self._router = router
         self._signals = signals
+        self._metrics = metrics
         self._server_id = server_id
         self._private = private
         self._enrolling = False
@@ -60,6 +64,8 @@ class RunnerDoor:
                 return await self._store.read(_secrets, lease, call)
             case calls.FetchConfig():
                 return await self._store.read(supplies.config, lease.tenant, call.have_version)
+            case ReportMetrics():
+                self._metrics.reported(lease, call)
         return Done()
 
     async def _enroll(self, asked: Asked, hello: calls.Enroll) -> object:
@@ -86,6 +92,7 @@ class RunnerDoor:
         if "batch" in features:
             self._peer.link.allow_batches()
         self._router.attach(self._peer, self.lease, hello, features)
+        self._metrics.enrolled(self.lease, known)
         self._signals.catch_up(hello)
         self._store.changes.wake(["runners"])
         return REPLIED

@@ -25,6 +25,7 @@ from .containers import Containers
 from .fleet import Fleet
 from .flights import Flights
 from .lookout import Lookout
+from .metrics import Metrics
 from .peer import Peer
 from .reading import Reading
 from .relay import Relay
@@ -61,12 +62,15 @@ class Server:
         self.containers = Containers(store, self.router, private)
         self.sessions = Sessions(store, self.router, self.containers, self.flights)
         self.reading = Reading(store, self.router)
+        self.metrics = Metrics(store, self.router)
         # Answers requests about plans, once a supervisor has been put on top.
         self.desk: Callable[[Identity, PlanRequest, str], Awaitable[object]] | None = None
 
     async def serve_runner(self, identity: Identity, transport: Transport) -> None:
         async with self._admit(identity, Link(transport, frames.SERVER)) as peer:
-            door = RunnerDoor(peer, self.store, self.router, self._signals, self._id, self._private)
+            door = RunnerDoor(
+                peer, self.store, self.router, self._signals, self.metrics, self._id, self._private
+            )
 
             async def expect_enroll() -> None:
                 await trio.sleep(_ENROLL_TIMEOUT)

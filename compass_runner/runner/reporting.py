@@ -1,0 +1,38 @@
+"""Times a runner's waits, and tells the server its figures now and then."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import trio
+
+from ..link.link import Link
+from ..protocol.errors import CompassError
+from ..protocol.figures import Durations, ReportMetrics
+from .uplink import CALL_TIMEOUT
+
+PERIOD = 5
+
+
+class Waits:
+    def __init__(self) -> None:
+        self.so_far = Durations.none()
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        began = trio.current_time()
+        try:
+            yield
+        finally:
+            self.so_far = self.so_far.plus(trio.current_time() - began)
+
+
+async def report(link: Link, measure: Callable[[], ReportMetrics]) -> None:
+    """Metrics are not worth a link: a server that refuses or ignores a report just gets no more."""
+    sent = None
+    with suppress(CompassError, trio.TooSlowError):
+        while True:
+            if (figures := measure()) != sent:
+                with trio.fail_after(CALL_TIMEOUT):
+                    await link.call(figures)
+                sent = figures
+            await trio.sleep(PERIOD)
