@@ -126,6 +126,10 @@ class _Server:
             log.exception("a connection's handler failed")
         finally:
             await trio.aclose_forcefully(stream)
+            if isinstance(stream, trio.SSLStream):
+                # It refers to itself, so OpenSSL's buffers would wait for a full garbage
+                # collection, and a flood of handshakes would pile up thousands of them.
+                vars(stream).clear()
 
     async def _converse(self, stream: trio.abc.Stream) -> None:
         http = h11.Connection(h11.SERVER)

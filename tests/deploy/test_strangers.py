@@ -1,5 +1,10 @@
+import gc
+import ssl
+import weakref
+
 import pytest
 import trio
+import trio.testing
 
 from compass_runner.link import listen, tls
 from compass_runner.link.listen import HttpResponse, serve_http
@@ -34,3 +39,27 @@ async def test_a_tls_handshake_has_a_deadline(pki, autojump_clock, said):
         await stream.send_all(said)
         assert await read_all(stream) == b""
         assert trio.current_time() == 10
+
+
+async def test_a_strangers_tls_state_is_freed_without_a_garbage_collection(pki, autojump_clock):
+    made = weakref.WeakSet()
+
+    class Tracked(ssl.SSLObject):
+        def do_handshake(self):
+            made.add(self)
+            super().do_handshake()
+
+    context = tls.load_certificate(pki.cert, pki.key).context
+    context.sslobject_class = Tracked
+    listener = MemoryListener()
+    gc.disable()
+    try:
+        async with background(serve_http, [trio.SSLListener(listener, context)], OK):
+            stream = listener.connect()
+            await trio.testing.wait_all_tasks_blocked()
+            assert len(made) == 1
+            await read_all(stream)
+            await trio.testing.wait_all_tasks_blocked()
+            assert not made
+    finally:
+        gc.enable()
