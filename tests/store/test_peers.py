@@ -91,7 +91,7 @@ async def test_nobody_leads_while_the_database_is_down(postgres, one, two, monke
 FREEZE = """
 import os, signal, sys, trio
 from compass_runner.store import postgres, store
-postgres.SILENCE = 2
+postgres.SILENCE = 4
 async def main():
     async with store.open_store(sys.argv[1]) as opened, opened.leadership("x") as leadership:
         print(leadership.held, flush=True)

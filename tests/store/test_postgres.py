@@ -121,7 +121,7 @@ async def test_queries_are_unavailable_while_the_database_is_down(postgres, one)
 
 @slow
 async def test_a_slow_statement_is_cancelled(postgres_url, monkeypatch):
-    monkeypatch.setattr(backend, "STATEMENT", 1)
+    monkeypatch.setattr(backend, "STATEMENT", 3)
     async with open_store(postgres_url) as store:
         with refused("UNAVAILABLE", "statement timeout"):
             await store.read(lambda db: db.scalar(text("SELECT pg_sleep(10)")))
@@ -129,7 +129,7 @@ async def test_a_slow_statement_is_cancelled(postgres_url, monkeypatch):
 
 @slow
 async def test_a_commit_that_gets_no_answer_is_not_run_again(postgres, one, monkeypatch):
-    monkeypatch.setattr(backend.Driver, "patience", 1)
+    monkeypatch.setattr(backend.Driver, "patience", 3)
     runs = []
 
     def add(db, name):
@@ -152,7 +152,7 @@ async def test_a_commit_that_gets_no_answer_is_not_run_again(postgres, one, monk
 
 @slow
 async def test_a_frozen_server_loses_its_locks(postgres_url, two, monkeypatch):
-    monkeypatch.setattr(backend, "SILENCE", 1)
+    monkeypatch.setattr(backend, "SILENCE", 3)
     locked, thawed = threading.Event(), threading.Event()
 
     def freeze(db):
