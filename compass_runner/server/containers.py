@@ -42,12 +42,12 @@ class Containers:
         return str(runner_id)
 
     async def _place(self, who: Identity, name: str, needs: Needs) -> str:
-        if self._private and needs.runner_id is None:  # Its runner is chosen only by name.
-            own = (route.runner_id for route in self._router if route.peer)
-            needs = evolve(needs, runner_id=next(own, None))
         give_up = trio.current_time() + _WAIT_FOR_A_RUNNER
         with self._store.changes.watch("runners") as watch:
             while True:
+                if self._private:  # Its runner is chosen only by name.
+                    own = next((route.runner_id for route in self._router if route.peer), None)
+                    needs = evolve(needs, runner_id=needs.runner_id or own, private=True)
                 try:
                     return await self._store.write(scheduling.place, who, name, needs)
                 except NoRunner:

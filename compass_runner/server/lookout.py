@@ -19,6 +19,12 @@ log = logging.getLogger(__name__)
 
 _BEAT = 2
 _SERVER_SILENCE = 15
+# A longer gap between two looks means that the store hung, or we did, and counts only as this.
+_LONGEST_GAP = 2
+
+
+def _is_away(runner: Row[Any]) -> bool:
+    return runner.server_id is None and not (runner.lost or runner.private)
 
 
 class Lookout:
@@ -38,17 +44,18 @@ class Lookout:
         self._relaying = relaying
         self._private = private
         self._next_beat = 0.0
-        # When we first saw each absent runner at its epoch, and each server at its beat.
-        self._since: dict[Hashable, float] = {}
+        self._judged_at = trio.current_time()
+        # For how long we have seen each absent runner at its epoch, and each server at its beat.
+        self._silences: dict[Hashable, float] = {}
 
     async def look(self) -> None:
         # Time in which we cannot see the store is nobody's silence: they could not write either.
-        since, self._since = self._since, {}
+        silences, self._silences = self._silences, {}
         try:
             runners, beats = await self._store.read(presence.survey)
             await self._follow(runners)
-            await self._beat()
-            self._since = await self._judge(runners, beats, since)
+            await self._beat(judging=not self._private and any(map(_is_away, runners)))
+            self._silences = await self._judge(runners, beats, silences)
         finally:
             self._fail_overdue()
 
@@ -76,27 +83,28 @@ class Lookout:
         if wrong:
             await self._store.write(presence.correct, wrong)
 
-    async def _beat(self) -> None:
-        needed = self._relaying() or any(route.peer for route in self._router)
+    async def _beat(self, judging: bool) -> None:
+        """A judge beats to learn that the store takes writes, without which none can enroll."""
+        needed = judging or self._relaying() or any(route.peer for route in self._router)
         if needed and trio.current_time() >= self._next_beat:
             await self._store.write(presence.beat, self._id)
             self._next_beat = trio.current_time() + _BEAT
 
     async def _judge(
-        self, runners: Sequence[Row[Any]], beats: dict[str, int], since: dict[Hashable, float]
+        self, runners: Sequence[Row[Any]], beats: dict[str, int], before: dict[Hashable, float]
     ) -> dict[Hashable, float]:
         now, seen = trio.current_time(), dict[Hashable, float]()
+        gap, self._judged_at = min(now - self._judged_at, _LONGEST_GAP), now
 
         def silent_for(*key: object) -> float:
-            return now - seen.setdefault(key, since.get(key, now))
+            return seen.setdefault(key, before[key] + gap if key in before else 0)
 
         for server_id in {*beats, *(row.server_id for row in runners)} - {None, self._id}:
             if silent_for("server", server_id, beats.get(server_id)) >= _SERVER_SILENCE:
                 await self._store.write(presence.retire, server_id)
         # A `run` is no judge of a fleet. And its own runner's spool must wait for `--continue`.
         for row in () if self._private else runners:
-            away = row.server_id is None and not (row.lost or row.private)
-            if away and silent_for("runner", row.id, row.epoch) >= self._lost_after:
+            if _is_away(row) and silent_for("runner", row.id, row.epoch) >= self._lost_after:
                 why = f"runner {row.id} was lost: it was away for {self._lost_after:g} s"
                 if await self._store.write(presence.lose, row.id, row.epoch, why):
                     log.warning("%s", why)

@@ -51,8 +51,10 @@ class Relay:
     async def _take(self, nursery: trio.Nursery) -> None:
         if not any(route.peer for route in self._router):
             return
-        for row in await self._store.read(relays.inbound, self._id, set(self._taken)):
-            if route := self._router.linked(row.runner_id):
+        rows = await self._store.read(relays.inbound, self._id, set(self._taken))
+        # Decided for all at once: a link that attached midway would get the later ones first.
+        for row, route in [(row, self._router.linked(row.runner_id)) for row in rows]:
+            if route is not None:
                 self._taken[row.origin, row.seq] = None
                 await nursery.start(self._pass_on, route, row)
 

@@ -28,7 +28,7 @@ from .tokens import Identity
 
 # How often a step is begun again because its runner went away.
 _SETBACKS = 3
-_CLAIMS_A_PASS = 64
+_CLAIMS_A_PASS = _LOOK_AHEAD = 64
 
 # A plan's id and its first event, which is another each time it is continued.
 Run = tuple[str, int]
@@ -114,26 +114,33 @@ def claim(
     counts = Counter(each.plan_id for each in running)
     contenders = {each.id: each for each in db.execute(_CONTENDERS, {"of": scope})}
     served = {each.id: each.served for each in contenders.values()}
+    unplaced: dict[str, set[str]] = {}  # Each plan's agents for which no runner has room.
     while contenders and len(running) + len(claimed) < cap:
         if len(claimed) == _CLAIMS_A_PASS:  # Let other writes in; the next pass follows at once.
             announce(db, plans.WORK)
             break
         plan = contenders[min(contenders, key=lambda each: (counts[each], served[each]))]
-        step = None
+        step, unfit = None, unplaced.setdefault(plan.id, set())
         if counts[plan.id] < (plan.max_parallel or cap):
-            step = db.execute(steps.FIRST_IN_STATE, {"plan": plan.id, "wanted": "ready"}).first()
-        if (
-            step is None
-            or _over_budget(db, plan, step)
-            or not (begun := _begin(db, step, owner, place))
-        ):
+            step = _next_ready(db, plan.id, unfit)
+        if step is None or _over_budget(db, plan, step):
             del contenders[plan.id]
+            continue
+        if not (begun := _begin(db, step, owner, place, first=not unfit)):
+            unfit.add(step.definition["agent"])
             continue
         counts[plan.id] += 1
         served[plan.id] = max(served.values()) + 1
-        db.execute(plans.CHANGE, {"plan": plan.id, "served": served[plan.id], "waiting": None})
+        still = {} if unfit else {"waiting": None}
+        db.execute(plans.CHANGE, {"plan": plan.id, "served": served[plan.id], **still})
         claimed.append(begun)
     return claimed, halts
+
+
+def _next_ready(db: Connection, plan_id: str, unfit: Collection[str]) -> Row[Any] | None:
+    query = steps.FIRST_IN_STATE.limit(_LOOK_AHEAD) if unfit else steps.FIRST_IN_STATE
+    ready = db.execute(query, {"plan": plan_id, "wanted": "ready"}).all()
+    return next((step for step in ready if step.definition["agent"] not in unfit), None)
 
 
 def _over_budget(db: Connection, plan: Row[Any], step: Row[Any]) -> bool:
@@ -145,7 +152,9 @@ def _over_budget(db: Connection, plan: Row[Any], step: Row[Any]) -> bool:
     return True
 
 
-def _begin(db: Connection, step: Row[Any], owner: str, place: Place | None) -> Claim | None:
+def _begin(
+    db: Connection, step: Row[Any], owner: str, place: Place | None, first: bool
+) -> Claim | None:
     """`None` if no runner fits. The step then takes no slot, which another plan could use."""
     plan = db.execute(plans.FIND, {"plan": step.plan_id}).one()
     token = secrets.token_hex(12)
@@ -153,6 +162,7 @@ def _begin(db: Connection, step: Row[Any], owner: str, place: Place | None) -> C
     claim = _claim(token, session_id, plan, step, inherited=False)
     needs = Needs(
         runner_id=plan.scope or None,
+        private=bool(plan.scope),
         agent=claim.step.agent,
         labels=claim.options.labels,
         workspaces=claim.options.workspace != Workspace(),
@@ -161,7 +171,7 @@ def _begin(db: Connection, step: Row[Any], owner: str, place: Place | None) -> C
         if place is not None:
             place(db, claim.who, claim.container, needs)
     except NoRunner as why:
-        if plan.waiting != why.message:
+        if first and plan.waiting != why.message:
             db.execute(plans.CHANGE, {"plan": plan.id, "waiting": why.message})
             events.add(db, plan.id, event("step.waiting", step.id, why.message))
         return None

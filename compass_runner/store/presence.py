@@ -14,6 +14,8 @@ from .schema import containers, relays, runners, servers
 _RUNNERS = select(
     *(runners.c[name] for name in ("id", "epoch", "boot_id", "server_id", "lost", "private"))
 )
+_BEATS = select(servers.c.id, servers.c.beat)
+_POSTERS = select(relays.c.origin).distinct()
 _AT_EPOCH = update(runners).where(
     runners.c.id == bindparam("runner"), runners.c.epoch == bindparam("at")
 )
@@ -21,7 +23,9 @@ _AT_EPOCH = update(runners).where(
 
 def survey(db: Connection) -> tuple[Sequence[Row[Any]], dict[str, int]]:
     """Every runner, and each server's count of beats."""
-    return db.execute(_RUNNERS).all(), dict(db.execute(select(servers.c.id, servers.c.beat)).all())
+    # One that dies between its first post and its first beat leaves only its rows.
+    beats = dict.fromkeys(db.scalars(_POSTERS), 0) | dict(db.execute(_BEATS).all())
+    return db.execute(_RUNNERS).all(), beats
 
 
 def beat(db: Connection, server_id: str) -> None:

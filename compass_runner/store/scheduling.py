@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Row, bindparam, func, select, true, union
 from ..protocol.errors import Code, CompassError
 from ..protocol.fleet import RunnerInfo
 from . import placement, sessions
+from .changes import announce
 from .database import exclusive
 from .schema import claims, containers, runners
 from .schema import sessions as session_rows
@@ -23,6 +24,8 @@ class Needs:
     agent: str | None = None
     labels: tuple[str, ...] = ()
     workspaces: bool = False
+    # Work of a `run`, which goes to the private runner that it names. No other work does.
+    private: bool = False
 
 
 class NoRunner(CompassError):
@@ -55,22 +58,26 @@ def loads(db: Connection, tenant: str) -> Counter[str]:
     return Counter(dict(db.execute(_LOADS, {"tenant": tenant}).all()))
 
 
-def _connected(db: Connection, tenant: str, runner_id: str | None) -> list[Row[Any]]:
-    if runner_id is None:
-        rows = [row for row in db.execute(_OF_TENANT, {"tenant": tenant}) if not row.private]
+def _eligible(db: Connection, tenant: str, runner_id: str | None, private: bool) -> list[Row[Any]]:
+    if runner_id is None and not private:
+        rows = db.execute(_OF_TENANT, {"tenant": tenant})
     else:
-        rows = list(db.execute(_NAMED, {"tenant": tenant, "runner": runner_id}))
-    return [row for row in rows if row.server_id is not None]
+        rows = db.execute(_NAMED, {"tenant": tenant, "runner": runner_id})
+    return [row for row in rows if private or not row.private]
 
 
 def agents_on_offer(db: Connection, tenant: str, runner_id: str | None) -> set[str] | None:
-    """`None` if that is not known."""
-    offers = [row.agents for row in _connected(db, tenant, runner_id)]
-    return None if not offers or None in offers else set().union(*offers)
+    """`None` if that is not known. Runners that are only away count: work can wait for them."""
+    rows = _eligible(db, tenant, runner_id, private=runner_id is not None)
+    offers = [row.agents for row in rows if not row.lost]
+    if None in offers or all(row.server_id is None for row in rows):
+        return None
+    return set().union(*offers)
 
 
 def _choose(db: Connection, tenant: str, needs: Needs) -> str:
-    fit = _connected(db, tenant, needs.runner_id)
+    eligible = _eligible(db, tenant, needs.runner_id, needs.private)
+    fit = [row for row in eligible if row.server_id is not None]
     if not fit:
         raise NoRunner(
             f"no {'such ' if needs.runner_id else ''}runner is connected; start one with"
@@ -136,6 +143,7 @@ def set_draining(db: Connection, tenant: str, runner_id: str, draining: bool) ->
     this = runners.c.id == runner_id, runners.c.tenant == tenant, ~runners.c.private
     if not db.execute(runners.update().where(*this).values(draining=draining)).rowcount:
         raise CompassError(Code.NOT_FOUND, f"no runner {runner_id}; `runners` lists them")
+    announce(db, "runners")
 
 
 def stoppable(db: Connection, runner_id: str) -> set[str]:

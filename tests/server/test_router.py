@@ -100,7 +100,5 @@ async def test_only_a_twin_is_told_not_to_come_back(world, autojump_clock, boot,
 async def test_a_link_is_closed_if_a_later_enroll_landed_but_never_attached(world, autojump_clock):
     runner = await world.runner()
     await enroll(world.store)
-    reply = await runner.call("commit_transcript", session_id="s", entries=[])
-    assert reply["error"]["code"] == "UNAVAILABLE"
-    with pytest.raises(ConnectionLost, match="enroll again"):
+    with pytest.raises(ConnectionLost, match="another link has enrolled"):
         await runner.receive()

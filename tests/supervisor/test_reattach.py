@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import trio
+from attrs import evolve
 
 from compass_runner._nursery import open_service_nursery
 from compass_runner.client import open_client
@@ -15,6 +16,7 @@ from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.frames import RUNNER_DOOR
 from compass_runner.runner.options import RunnerOptions
 from compass_runner.runner.runner import open_runner
+from compass_runner.store import scheduling
 from compass_runner.store.tokens import Identity
 from compass_runner.supervisor import attempt, station
 from compass_runner.supervisor.attempt import Attempts
@@ -28,6 +30,10 @@ from .stack import Actor, Stack, agents_with, clone_of, landed, until
 repo = repos.repo
 
 
+def place_here(db, who, name, needs):
+    return scheduling.place(db, who, name, evolve(needs, runner_id="local", private=True))
+
+
 class Parts(Stack):
     """A server whose supervisor and runner come and go."""
 
@@ -39,7 +45,8 @@ class Parts(Stack):
 
     @asynccontextmanager
     async def supervising(self):
-        async with open_supervisor(self.server.store, Attempts(self.server), max_parallel=4) as one:
+        store, begin = self.server.store, Attempts(self.server)
+        async with open_supervisor(store, begin, max_parallel=4, place=place_here) as one:
             yield
             await one.drain(0)
 
