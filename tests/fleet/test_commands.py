@@ -94,11 +94,11 @@ def test_a_slot_wait_reaches_the_metrics(processes):  # noqa: F811
     until((processes.folder / "began").exists)
     second = processes.spawn("provision", "b")
 
-    def waited():
-        processes.ask(lambda client: client.remove("b"))  # Which ends its wait.
-        return second.poll() is not None
+    async def end_its_wait(client):
+        while second.poll() is None:
+            await client.remove("b")
 
-    until(waited)
+    processes.ask(end_its_wait)
     go.touch()
     until(lambda: scrape(processes, server)["slot_wait_seconds_count", "local"] == 1)
 
