@@ -5,7 +5,7 @@ import trio
 
 from compass_runner.protocol.commands import Prompt, Provision, Status
 from compass_runner.protocol.errors import Code
-from compass_runner.store import schema
+from compass_runner.store import relays, schema
 
 from .support import open_fleet, refusal, until
 
@@ -143,3 +143,14 @@ async def test_a_server_retired_by_mistake_takes_its_runner_back(tmp_path, autoj
         b.store.failing = ()
         assert (await a.say(session, "true")).ok
         assert await a.states() == {"r1": "connected"}
+
+
+async def test_a_server_that_died_before_its_first_beat_leaves_no_rows(tmp_path, autojump_clock):
+    async with open_fleet(tmp_path) as (fleet, _, b):
+        runner = await fleet.runner("r1", b)
+        runner.unplug()
+        post = {"seq": 1, "frame": "{}", "runner_id": "r1", "boot_id": "old"}
+        await until(lambda: not b.server.router.linked("r1"))
+        await fleet.store.write(relays.exchange, "dead", [post], (), {})
+        assert await fleet.rows(schema.relays)
+        await no_rows_left(fleet)
