@@ -167,7 +167,7 @@ def listed(db: Connection, tenant: str) -> tuple[RunnerInfo, ...]:
             None if row.agents is None else tuple(row.agents),
             tuple(row.labels),
         )
-        for row in db.execute(_OF_TENANT.order_by(runners.c.id), {"tenant": tenant})
+        for row in sorted(db.execute(_OF_TENANT, {"tenant": tenant}), key=lambda row: row.id)
         if not row.private
     )
 
