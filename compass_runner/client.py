@@ -56,6 +56,17 @@ class Client:
             raise CompassError(self._closed.code, self._closed.message)
         return await self._calls.submit(request, request_id).result()
 
+    async def _read(self, request: Request[R]) -> R:
+        """Asking again changes nothing, so a server whose database is away is waited for."""
+        for _ in range(_PATIENCE):
+            try:
+                return await self._ask(request)
+            except CompassError as error:
+                if error.code != Code.UNAVAILABLE or self._closed is not None:
+                    raise
+            await trio.sleep(1)
+        return await self._ask(request)
+
     async def provision(
         self,
         container: str,
@@ -91,7 +102,7 @@ class Client:
 
     async def wait(self, session: str, turn: str) -> api.TurnEnd:
         """Wait for a turn to end."""
-        while (end := (await self._ask(api.WaitTurn(session, turn))).end) is None:
+        while (end := (await self._read(api.WaitTurn(session, turn))).end) is None:
             pass
         return end
 
@@ -132,7 +143,7 @@ class Client:
         With `turn`, only that turn's entries, and nothing after its `turn_end`.
         """
         while True:
-            page = await self._ask(api.ReadTranscript(session, after, follow, turn))
+            page = await self._read(api.ReadTranscript(session, after, follow, turn))
             for stored in page.entries:
                 after = stored.entry_seq
                 entry = Entry(after, json.loads(stored.entry_json), stored.checkpoint)
@@ -205,13 +216,13 @@ class Client:
 
     async def list_plans(self, plan: str | None = None) -> list[plans.PlanInfo]:
         """One plan; or the newest hundred, oldest first."""
-        return list((await self._ask(plans.ListPlans(plan))).plans)
+        return list((await self._read(plans.ListPlans(plan))).plans)
 
     async def plan_steps(self, plan: str) -> list[plans.StepInfo]:
         steps: list[plans.StepInfo] = []
         first: int | None = 0
         while first is not None:
-            page = await self._ask(plans.ReadSteps(plan, first))
+            page = await self._read(plans.ReadSteps(plan, first))
             steps += page.steps
             first = page.next
         return steps
@@ -221,7 +232,7 @@ class Client:
     ) -> AsyncIterator[plans.PlanEvent]:
         """The stored events, in order. With `follow`, go on until the plan stops running."""
         while True:
-            page = await self._ask(plans.ReadEvents(plan, after, follow))
+            page = await self._read(plans.ReadEvents(plan, after, follow))
             for event in page.events:
                 after = event.seq
                 yield event

@@ -104,7 +104,7 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
 @asynccontextmanager
 async def _supervising(server: Server, options: ServerOptions) -> AsyncIterator[None]:
     async with (
-        server.store.leadership(f"supervisor:{options.scope}") as leadership,
+        server.store.leadership(f"the plans of {options.scope or 'the fleet'}") as leadership,
         open_supervisor(
             server.store,
             Attempts(server),

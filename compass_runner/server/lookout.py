@@ -44,6 +44,7 @@ class Lookout:
         self._relaying = relaying
         self._private = private
         self._next_beat = 0.0
+        self._others: set[str] = set()
         self._judged_at = trio.current_time()
         # For how long we have seen each absent runner at its epoch, and each server at its beat.
         self._silences: dict[Hashable, float] = {}
@@ -54,6 +55,7 @@ class Lookout:
         try:
             runners, beats = await self._store.read(presence.survey)
             await self._follow(runners)
+            await self._settle_for_the_gone(beats.keys() - {self._id})
             await self._beat(judging=not self._private and any(map(_is_away, runners)))
             self._silences = await self._judge(runners, beats, silences)
         finally:
@@ -82,6 +84,14 @@ class Lookout:
             self._store.changes.wake([relays.topic(self._id)])
         if wrong:
             await self._store.write(presence.correct, wrong)
+
+    async def _settle_for_the_gone(self, others: set[str]) -> None:
+        """A server may die between a session's row and its `start`. Only an enroll can tell."""
+        if self._others - others:
+            for runner_id in await self._store.read(presence.holding_unwritten):
+                if (route := self._router.linked(runner_id)) and route.peer:
+                    route.peer.evict(1012, "another server has gone; enroll again")
+        self._others = others
 
     async def _beat(self, judging: bool) -> None:
         """A judge beats to learn that the store takes writes, without which none can enroll."""

@@ -9,7 +9,7 @@ from . import transcripts
 from .changes import announce
 from .database import insert
 from .runners import held_by
-from .schema import containers, relays, runners, servers
+from .schema import containers, relays, runners, servers, sessions
 
 _RUNNERS = select(
     *(runners.c[name] for name in ("id", "epoch", "boot_id", "server_id", "lost", "private"))
@@ -26,6 +26,12 @@ def survey(db: Connection) -> tuple[Sequence[Row[Any]], dict[str, int]]:
     # One that dies between its first post and its first beat leaves only its rows.
     beats = dict.fromkeys(db.scalars(_POSTERS), 0) | dict(db.execute(_BEATS).all())
     return db.execute(_RUNNERS).all(), beats
+
+
+def holding_unwritten(db: Connection) -> set[str]:
+    """The runners that hold a session with no entry yet, of which they may never have heard."""
+    query = select(sessions.c.runner_id).where(sessions.c.held, sessions.c.last_seq == 0)
+    return set(db.scalars(query))
 
 
 def beat(db: Connection, server_id: str) -> None:
