@@ -1,0 +1,82 @@
+"""The same steps on Temporal's dev server, with a database file, and its Python SDK."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from datetime import timedelta
+
+from temporalio import activity, workflow
+from temporalio.client import Client
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+QUEUE = "steps"
+PATIENCE = 120
+
+
+@activity.defn
+async def step() -> None:
+    process = await asyncio.create_subprocess_exec("/bin/sh", "-c", "true")
+    if await process.wait():
+        raise RuntimeError("`true` failed")
+
+
+@workflow.defn
+class Plan:
+    @workflow.run
+    async def run(self, steps: int, chain: bool) -> None:
+        def start():
+            return workflow.start_activity(step, start_to_close_timeout=timedelta(seconds=PATIENCE))
+
+        if chain:
+            for _ in range(steps):
+                await start()
+        else:
+            await asyncio.gather(*(start() for _ in range(steps)))
+
+
+@contextmanager
+def dev_server(program):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        argv = [program, "server", "start-dev", "--headless", "--log-level", "error"]
+        argv += ["--ip", "127.0.0.1", "--port", str(port), "--db-filename", f"{folder}/db"]
+        # It would otherwise ask its makers for the newest version.
+        argv += ["--dynamic-config-value", "frontend.enableServerVersionCheck=false"]
+        env = {"PATH": os.defpath, "HOME": folder, "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
+        with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                if not server.stdout.readline():  # It prints nothing until it is ready.
+                    raise RuntimeError("Temporal's dev server did not start")
+                yield f"127.0.0.1:{port}"
+            finally:
+                server.kill()
+
+
+async def _rates(address, plans, parallel):
+    client, rates = await Client.connect(address), []
+    async with Worker(
+        client,
+        task_queue=QUEUE,
+        workflows=[Plan],
+        activities=[step],
+        max_concurrent_activities=parallel,
+        workflow_runner=UnsandboxedWorkflowRunner(),
+    ):
+        for number, (steps, chain) in enumerate(plans):
+            began = time.perf_counter()
+            await client.execute_workflow(
+                Plan.run, args=[steps, chain], id=f"plan-{number}", task_queue=QUEUE
+            )
+            rates.append(steps / (time.perf_counter() - began))
+    return rates
+
+
+def rates(program, plans, parallel):
+    """Steps a second for each of `plans`, which are pairs: how many steps, and if in a chain."""
+    with dev_server(program) as address:
+        return asyncio.run(asyncio.wait_for(_rates(address, plans, parallel), PATIENCE))
