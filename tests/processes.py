@@ -81,6 +81,7 @@ class Processes:
             name: value
             for name, value in os.environ.items()
             if not (name.startswith("COMPASS_") or name.upper().endswith("_PROXY"))
+            and name != "PYTHONDONTWRITEBYTECODE"  # Or each process would compile the package.
         }
         # The code under test is the tree that holds this file, which may be a copy.
         path = [str(Path(__file__).parents[1]), *filter(None, [ours.get("PYTHONPATH")])]

@@ -1,6 +1,7 @@
 """The command line. A command's module is imported only when it is used, so `--help` is fast."""
 
 import difflib
+import gc
 import importlib
 import os
 from collections.abc import Sequence
@@ -127,4 +128,9 @@ def _fill_closed_streams() -> None:
 
 def main(args: Sequence[str] | None = None) -> None:
     _fill_closed_streams()
-    program.main(args, prog_name="compass-runner")
+    # At the default of 700, the collector walks our libraries' objects over and over as they load.
+    gc.set_threshold(10_000)
+    try:
+        program.main(args, prog_name="compass-runner")
+    finally:
+        gc.freeze()  # And once more on the way out, when nothing needs it.

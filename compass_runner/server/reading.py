@@ -54,7 +54,7 @@ class Reading:
 
     async def turn(self, who: Identity, request: api.WaitTurn) -> api.TurnState:
         give_up = trio.current_time() + _LONG_POLL
-        with self._store.changes.watch(f"session:{request.session_id}") as watch:
+        with self._store.changes.watch(f"end:{request.session_id}") as watch:
             while True:
                 _, turn = await self._store.read(_turn, who, request.session_id, request.turn_id)
                 end = turns.outcome(turn)

@@ -3,24 +3,31 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import sqlalchemy
 from sqlalchemy import URL, Connection, Engine, Table, exc, func, select
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects import sqlite
 
 from ..protocol.errors import Code, CompassError
 from . import migrate
 from .failures import Outage
 from .sqlite import Sqlite
 
+if TYPE_CHECKING:
+    from sqlalchemy.dialects import postgresql
+
 T = TypeVar("T")
 READERS = 4
 
 
-def insert(db: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+def insert(db: Connection, table: Table) -> "sqlite.Insert | postgresql.Insert":
     """An INSERT that can take ON CONFLICT."""
-    return sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
+    if db.dialect.name == "sqlite":
+        return sqlite.insert(table)
+    from sqlalchemy.dialects import postgresql  # Slow to import.
+
+    return postgresql.insert(table)
 
 
 def exclusive(db: Connection, name: str) -> None:

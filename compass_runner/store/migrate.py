@@ -6,6 +6,7 @@ from pathlib import Path
 from sqlalchemy import Connection, inspect, text
 
 from ..protocol.errors import Code, CompassError
+from .schema import metadata
 
 # Every revision in `migrations/versions`, oldest first.
 REVISIONS = ("0001",)
@@ -36,10 +37,20 @@ def is_current(db: Connection) -> bool:
 
 
 def upgrade(db: Connection) -> None:
-    from alembic import command, config
-
     if db.dialect.name == "postgresql":  # SQLite's write transaction is exclusive already.
         db.execute(text("SELECT pg_advisory_xact_lock(hashtext('compass.migrate'))"))
+    if inspect(db).get_table_names():
+        run_migrations(db)
+        return
+    # A new database gets today's tables at once. A test holds that the migrations make the same.
+    metadata.create_all(db, checkfirst=False)
+    db.execute(text("CREATE TABLE alembic_version (version_num VARCHAR(32) PRIMARY KEY NOT NULL)"))
+    db.execute(text("INSERT INTO alembic_version VALUES (:newest)"), {"newest": REVISIONS[-1]})
+
+
+def run_migrations(db: Connection) -> None:
+    from alembic import command, config
+
     settings = config.Config(attributes={"connection": db})
     folder = str(Path(__file__).with_name("migrations"))
     settings.set_main_option("script_location", folder.replace("%", "%%"))

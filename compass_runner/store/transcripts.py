@@ -80,6 +80,8 @@ def _append(db: Connection, session: Row[Any], new: Sequence[NewEntry]) -> None:
             turns.note_entry(db, session_id, seq, fields)
         elif fields["type"] == "lifetime_end":
             change |= {"held": False, "errored": fields.get("reason") == "error"}
+        if fields["type"] in ("turn_end", "lifetime_end"):
+            announce(db, f"end:{session_id}")
         if entry.checkpoint:
             change["checkpoint_seq"] = seq
         rows.append(

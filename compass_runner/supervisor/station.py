@@ -115,7 +115,8 @@ class Station:
         entries, heard_at = 0, trio.current_time()
         with (
             trio.move_on_after(timeout),
-            self._store.changes.watch(f"session:{session_id}") as watch,
+            # Not woken by output, which the backstop's next look is soon enough to see.
+            self._store.changes.watch(f"end:{session_id}") as watch,
         ):
             while (progress := await self.look(session_id, turn)).evidence is None:
                 if not progress.held:

@@ -26,7 +26,15 @@ async def test_the_migrations_make_the_schema(store):
     def differences(db):
         return compare_metadata(MigrationContext.configure(db), schema.metadata)
 
+    def migrate_from_nothing(db):
+        schema.metadata.drop_all(db)
+        db.exec_driver_sql("DELETE FROM alembic_version")
+        migrate.run_migrations(db)
+
     assert await store.read(differences) == []
+    await store.write(migrate_from_nothing)
+    assert await store.read(differences) == []
+    assert await store.read(migrate.is_current)
 
 
 def test_every_revision_is_listed():
