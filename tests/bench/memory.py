@@ -1,0 +1,55 @@
+"""The resident memory of a real runner: idle, with idle sessions, and under a run of commands."""
+
+from .driver import open_runner
+from .harness import Figure
+
+MB, KB = 10**6, 10**3
+# Enough to fill the ledger twice, which is bounded but starts empty.
+WARM_UP = 70_000
+SLICE = 10_000
+
+
+def sessions(count):
+    with open_runner(batch=True) as runner:
+        runner.ask("status")
+        idle = runner.resident()
+        names = [f"s{number}" for number in range(count)]
+        took = runner.flood([runner.frame("provision", container_name=name) for name in names])
+        took += runner.flood([runner.frame("start", container_name=n, session_id=n) for n in names])
+        each = (runner.resident() - idle) / count
+    return [
+        Figure(
+            "memory of an idle runner", f"{idle / MB:.1f} MB", "", "", "under 50 MB", idle < 50 * MB
+        ),
+        Figure(
+            f"memory of an idle shell session and its container, at {count:,}",
+            f"{each / KB:.1f} KB (made in {took:.1f} s)",
+            "",
+            "",
+            "under 50 KB",
+            each < 50 * KB,
+        ),
+    ]
+
+
+def commands(count):
+    def after(count):
+        for _ in range(count // SLICE):
+            runner.flood(runner.frames(SLICE, "cancel", session_id="idle"), 64)
+        return runner.resident()
+
+    with open_runner(batch=True) as runner:
+        runner.open_session("idle")
+        before, later = after(WARM_UP), after(count)
+    return Figure(
+        f"memory after {count:,} more commands",
+        f"{later / MB:.1f} MB",
+        f"itself, with a full ledger: {before / MB:.1f} MB",
+        f"{later / before:.2f}",
+        "flat: at most 1.05",
+        later <= 1.05 * before,
+    )
+
+
+def measure(scale):
+    return [*sessions(1000 * scale), commands(100_000 * scale)]
