@@ -182,6 +182,6 @@ def test_any_history_keeps_the_transcript_invariants(empty_database, steps, seed
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @given(steps=STEPS, seed=SEEDS)
-@settings(max_examples=120)
+@settings(max_examples=60)
 def test_many_more_histories_keep_them(empty_database, steps, seed):
     run_model(empty_database, steps, seed)

@@ -106,3 +106,10 @@ async def test_a_forced_remove_aborts_a_provision_under_way(rig):
     await rig.send("remove", container_name="c", force=True)
     assert await provision.code() == "ABORTED"
     assert rig.statistics().containers == 0
+
+
+async def test_a_runner_that_exits_ends_what_runs_in_a_container_with_no_session(autojump_clock):
+    async with open_rig() as rig:
+        await rig.send("provision", container_name="idle")
+        assert rig.count("end_processes", "idle") == 0
+    assert rig.count("end_processes", "idle") == 1

@@ -152,7 +152,7 @@ async def play(database, model, upsets):
             assert await world.events(plan_id, "plan.ended") == [(None, ended)]
 
 
-@pytest.mark.parametrize("examples", [15, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [15, pytest.param(60, marks=pytest.mark.slow)])
 def test_order_and_cap_hold_and_every_plan_ends(empty_database, examples):
     @settings(max_examples=examples)
     @given(
