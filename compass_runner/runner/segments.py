@@ -100,6 +100,10 @@ class Segments:
         self.written = 0
         self.acked = 0
 
+    @property
+    def in_one_file(self) -> bool:
+        return len(self._segments) == 1
+
     def append(self, records: Sequence[Record], open_turns: tuple[str, ...]) -> int:
         """Write and sync, all or nothing. `open_turns` are those before these records."""
         data = b"".join(map(_line, records))
@@ -120,7 +124,7 @@ class Segments:
         """The first unacknowledged records, at least one, and their size on disk."""
         self._trim()
         segment = self._segments[0]
-        start = self._cursor = self._cursor or segment.ack_at + _ACK_BYTES
+        start = self._cursor or segment.ack_at + _ACK_BYTES
         synced = segment.size - start
         records: list[Record] = []
         size = 0
@@ -138,10 +142,10 @@ class Segments:
         return records, size
 
     def acknowledge(self, count: int, size: int) -> None:
-        """Move past what `read` gave. If the mark is lost, those entries are only sent again."""
+        """Move past records of the first file. If the mark is lost, they are only sent again."""
         self.acked += count
-        self._cursor += size
         segment = self._segments[0]
+        self._cursor = (self._cursor or segment.ack_at + _ACK_BYTES) + size
         try:
             with segment.path.open("r+b", buffering=0) as file:
                 os.pwrite(file.fileno(), _ack_line(self.acked), segment.ack_at)

@@ -13,7 +13,7 @@ from attrs import Factory, define
 
 from ..protocol import codec
 from ..protocol.errors import CompassError, as_refusal
-from ..protocol.limits import MiB
+from ..protocol.limits import KiB, MiB
 from . import segments
 from .disk import Disk
 from .segments import Header, Record, Role, Segments
@@ -21,6 +21,7 @@ from .segments import Header, Record, Role, Segments
 log = logging.getLogger(__name__)
 
 _MAX_UNWRITTEN = 1 * MiB
+_MAX_IN_HAND = 4 * KiB
 _RETRY_AFTER = 0.5
 
 
@@ -51,6 +52,8 @@ class Tape:
         self._unwritten: list[_Unwritten] = []
         self._unwritten_size = 0
         self._backlog = 0
+        # The whole backlog while it is small, so that it need not be read back; otherwise empty.
+        self._in_hand: list[Record] = []
         self._open_turns: dict[str, None] = {}
         self._progress = trio.lowlevel.ParkingLot()
         self._begun = self._writing = self._ended = False
@@ -146,6 +149,9 @@ class Tape:
         del self._unwritten[: len(group)]
         self._unwritten_size -= sum(len(item.record.json) for item in group)
         self._open_turns = open_turns
+        whole = len(self._in_hand) == self.written - self.acked
+        small = self._backlog <= _MAX_IN_HAND and self._files.in_one_file
+        self._in_hand = self._in_hand + records if whole and small else []
         self.written += len(records)
         for item in group:
             if item.receipt is not None:
@@ -178,12 +184,27 @@ class Tape:
         while self._unwritten and self not in self._spool.trouble:
             await self._progress.park()
 
+    async def pressing(self) -> None:
+        """Wait while there is little to send, and nothing that a reader would be waiting for."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while self._in_hand and all(
+            record.role == Role.PROMPT or seq == 1  # The first is `lifetime_start`.
+            for seq, record in enumerate(self._in_hand, self.acked + 1)
+        ):
+            await self._progress.park()
+
     async def read(self, max_bytes: int) -> tuple[list[Record], int]:
         """The records after `acked`, and a size to pass to `acknowledge`."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._in_hand and self._backlog <= max_bytes:
+            return self._in_hand[:], self._backlog
         return await self._spool.disk.run(partial(self._files.read, max_bytes))
 
     async def acknowledge(self, count: int, size: int) -> None:
-        await self._spool.disk.run(partial(self._files.acknowledge, count, size))
+        last = self._ended and not self._unwritten and self.acked + count == self.written
+        if not last:  # Files that are about to be deleted need no mark.
+            await self._spool.disk.run(partial(self._files.acknowledge, count, size))
+        del self._in_hand[:count]
         self.acked += count
         self._backlog -= size
         self._progress.unpark_all()

@@ -18,6 +18,7 @@ from .uplink import CALL_TIMEOUT
 log = logging.getLogger(__name__)
 
 _MIN_COMMIT, _MAX_COMMIT = 4 * KiB, 128 * KiB
+_QUICK = 0.25  # Seconds for a commit to be answered.
 _SLOWEST_LINK = 4 * KiB  # A second.
 _FINAL = (Code.PERMISSION_DENIED, Code.INVALID_ARGUMENT)
 
@@ -25,9 +26,10 @@ _FINAL = (Code.PERMISSION_DENIED, Code.INVALID_ARGUMENT)
 class Uploader:
     """One task for each session with something to send, and one commit at a time in each."""
 
-    def __init__(self, spool: Spool, link: Link) -> None:
+    def __init__(self, spool: Spool, link: Link, linger: float = 0) -> None:
         self._spool = spool
         self._link = link
+        self._linger = linger
         self._busy: set[Tape] = set()
         # What is in the socket's buffer is ahead of the next result, whatever the writer prefers.
         # So few commits are in flight, and they shrink when the link is slow.
@@ -52,6 +54,9 @@ class Uploader:
                 self._spool.on_sendable = None
 
     async def _upload(self, tape: Tape) -> None:
+        # A short turn's start, prompt and end then cost the server one commit instead of three.
+        with trio.move_on_after(self._linger):
+            await tape.pressing()
         pause = 0.05
         while tape.acked < tape.written and tape.lost is None:
             try:
@@ -94,7 +99,7 @@ class Uploader:
     async def _commit(self, tape: Tape, entries: list[NewEntry]) -> CompassError | None:
         """Returns an `INVALID_ARGUMENT`, and raises any other error."""
         commit = CommitTranscript(tape.header.session_id, tuple(entries))
-        began = trio.current_time()
+        began, allowed = trio.current_time(), self._commit_size
         sent = sum(len(entry.entry_json) for entry in entries)
         self._in_flight += sent
         # It queues behind the other commits, and giving up on it would send it twice.
@@ -107,10 +112,13 @@ class Uploader:
                 raise
             finally:
                 self._in_flight -= sent
-            if trio.current_time() - began < 0.25:  # A small commit is quick on any link.
+            took = trio.current_time() - began
+            if took < _QUICK:  # A small commit is quick on any link.
                 self._commit_size = min(max(self._commit_size, 2 * sent), _MAX_COMMIT)
             else:
-                self._commit_size = max(self._commit_size // 2, _MIN_COMMIT)
+                # From the size it was sent under: commits that were late together count once.
+                fitting = int(allowed * _QUICK / took)
+                self._commit_size = max(min(self._commit_size, fitting), _MIN_COMMIT)
             return None
         self._commit_size = _MIN_COMMIT
         raise CompassError(Code.UNAVAILABLE, "the server did not answer")

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import random
 from contextlib import asynccontextmanager
 
 import pytest
@@ -223,3 +224,32 @@ async def test_gapless_a_withdrawn_prompt_takes_its_turn_end_along(tmp_path, aut
         await trio.sleep(1)
         spool.check_writable()
         assert [each["type"] for each in (await take(tape)).values()] == ["prompt", "notice"]
+
+
+@pytest.mark.parametrize("segment_bytes", [1, 3000, 2**20])
+async def test_gapless_entries_come_once_whether_from_memory_or_disk(
+    tmp_path, monkeypatch, segment_bytes
+):
+    monkeypatch.setattr(segments, "_SEGMENT_BYTES", segment_bytes)
+    dice, said, taken = random.Random(0), ["go"], []
+
+    async def say(count):
+        for _ in range(count):
+            said.append(f"{len(said):{dice.choice([10, 10, 1000, 5000])}}")
+            tape.add({"type": "output", "text": said[-1]})
+            await tape.synced()
+
+    async with open_spool(tmp_path) as spool:
+        tape = await written(spool, [])
+        for _ in range(150):
+            if tape.acked == tape.written:
+                await say(dice.randint(1, 3))
+            records, size = await tape.read(dice.choice([1, 2**20]))
+            await say(dice.random() < 0.3)  # While the commit is under way.
+            await tape.acknowledge(len(records), size)
+            taken += [json.loads(record.json) for record in records]
+            assert [each["text"] for each in taken] == said[: len(taken)]
+            await say(dice.random() < 0.3)
+    async with open_spool(tmp_path) as spool:
+        taken += (await take(spool.tapes["s"][0])).values()
+    assert [each["text"] for each in taken[:-2]] == said

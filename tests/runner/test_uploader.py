@@ -156,3 +156,27 @@ async def test_a_spool_damaged_under_a_live_runner_costs_only_that_lifetime(rig)
     await resume(rig, "c", "s")
     assert await turn(rig, "other", "echo fine") == "fine\n"
     assert stop_reasons(rig, "other") == ["end_turn"]
+
+
+def commits(rig):
+    bodies = (frame["commit_transcript"] for frame in rig.frames if "commit_transcript" in frame)
+    return [len(body["entries"]) for body in bodies]
+
+
+async def test_commits_that_are_late_together_shrink_the_next_only_once(rig):
+    async def script(turn):
+        for line in LINES:
+            await turn.say(line)
+
+    rig.agent("chatty", script)
+    for name in "abcd":
+        await rig.session(name, name, agent="chatty")
+    await rig.settle()
+    gate = rig.gate("commit_transcript")
+    for name in "abcd":
+        await rig.send("prompt", session_id=name, text="go")
+    await trio.sleep(0.3)
+    late = len(commits(rig))
+    gate.open()
+    await trio.sleep(1)
+    assert all(10 < count < 15 for count in commits(rig)[late : late + 4])
