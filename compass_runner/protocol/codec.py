@@ -44,8 +44,8 @@ def _scalar(value: Any, kind: type) -> Any:
 
 
 def _string(value: Any, _: object = None) -> Any:
-    _expect(value, str)
-    if not value.isascii():
+    if not (type(value) is str and value.isascii()):
+        _expect(value, str)
         try:
             value.encode()
         except UnicodeEncodeError:
@@ -130,7 +130,12 @@ def _mapping(kind: Any) -> Hook:
 
 def _message(kind: type) -> Hook:
     build: Hook = make_dict_structure_fn(kind, _converter)
-    return lambda value, _: build(_scalar(value, dict), kind)
+
+    def hook(value: Any, _: object) -> Any:
+        _expect(value, dict)
+        return build(value, kind)
+
+    return hook
 
 
 def _generic(*origins: object) -> Callable[[object], bool]:
@@ -169,6 +174,15 @@ def structure(value: object, kind: type[T], path: str) -> T:
 def unstructure(message: object) -> Any:
     """A message as JSON data. Fields at their default are left out."""
     return _converter.unstructure(message)
+
+
+_sorting = cattrs.Converter()
+_sorting.register_unstructure_hook_func(_generic(dict), lambda mapping: sorted(mapping.items()))
+
+
+def canonical(message: object) -> str:
+    """A text that is the same for equal messages of one class. It is not JSON, which is slower."""
+    return repr(_sorting.unstructure(message))
 
 
 def _no_constants(name: str) -> NoReturn:

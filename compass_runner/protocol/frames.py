@@ -122,11 +122,11 @@ def read_reply(frame: dict[str, Any], request: type[Request[R]]) -> R | CompassE
 
 def write_request(id_key: str, request_id: str, body: Request[Any]) -> str:
     """Raises `INVALID_ARGUMENT` for a request that the peer could not receive."""
-    return _sendable({id_key: request_id, body.kind: codec.unstructure(body)})
+    return _write(id_key, request_id, body.kind, body)
 
 
 def write_signal(body: Signal) -> str:
-    return _sendable({body.kind: codec.unstructure(body)})
+    return _sendable(codec.dumps({body.kind: codec.unstructure(body)}))
 
 
 def write_reply(id_key: str, request_id: str, kind: str, result: object) -> str:
@@ -135,16 +135,22 @@ def write_reply(id_key: str, request_id: str, kind: str, result: object) -> str:
         error = result
     else:
         try:
-            return _sendable({id_key: request_id, kind: codec.unstructure(result)})
+            return _write(id_key, request_id, kind, result)
         except CompassError as unsendable:
             error = CompassError(Code.INTERNAL, f"cannot send the result: {unsendable.message}")
     message = error.message[:8192].encode(errors="replace").decode()
     return codec.dumps({id_key: request_id, "error": {"code": error.code, "message": message}})
 
 
-def _sendable(frame: dict[str, Any]) -> str:
+def _write(id_key: str, request_id: str, kind: str, body: object) -> str:
+    # Most results are empty, and setting up the JSON encoder costs more than all the rest.
+    fields = codec.unstructure(body)
+    text = "{}" if fields == {} else codec.dumps(fields)
+    return _sendable(f'{{"{id_key}":{codec.dumps(request_id)},"{kind}":{text}}}')
+
+
+def _sendable(text: str) -> str:
     # The receiver drops the link over an oversize message, and would again after every reconnect.
-    text = codec.dumps(frame)
     try:
         size = len(text) if text.isascii() else len(text.encode())
     except UnicodeEncodeError:

@@ -1,7 +1,6 @@
 """`execute-once`: what has run, and what is running, by request id."""
 
 import hashlib
-import json
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
@@ -24,12 +23,9 @@ class _Execution:
     over: trio.Event | None = None
 
 
-_canonical = json.JSONEncoder(sort_keys=True).encode
-
-
 def _fingerprint(asked: Asked) -> bytes:
     """A digest, so that no prompt is kept alive. A retry may list its keys in another order."""
-    text = asked.body.kind + _canonical(codec.unstructure(asked.body))
+    text = asked.body.kind + codec.canonical(asked.body)
     return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
 

@@ -62,3 +62,18 @@ def test_a_rule_across_fields_is_explained():
 def test_every_failure_to_parse_is_a_value_error(text):
     with pytest.raises(ValueError):
         codec.loads(text)
+
+
+def test_the_canonical_text_ignores_the_order_of_keys_and_nothing_else():
+    def text(**fields):
+        return codec.canonical(Start("web", **{"session_id": "s"} | fields))
+
+    assert text(env={"A": "1", "B": "2"}) == text(env={"B": "2", "A": "1"})
+    different = [
+        text(),
+        text(env={"A": "1", "B": "2"}),
+        text(env={"A": "2", "B": "1"}),
+        text(env={"A": "1'), ('B', '2"}),
+        text(session_id=None, resume_session_id="s"),
+    ]
+    assert len(set(different)) == len(different)
