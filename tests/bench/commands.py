@@ -40,7 +40,7 @@ def compare(work, ours, name, peer, target=None):
 
 
 def measure(scale):
-    few, many = 2048 * scale, 8192 * scale
+    few, many = 1024 * scale, 4096 * scale
     with ExitStack() as stack:
         runners = [stack.enter_context(open_runner(batch=batch)) for batch in (False, True)]
         for runner in runners:

@@ -94,11 +94,11 @@ class Driver:
             pass
         return time.perf_counter() - began
 
-    def overtake(self, ahead, frame):
-        """The seconds until a `status` frame is answered, when it is sent right behind others."""
+    def until_statuses(self, messages):
+        """Send these in one write, and give the seconds until the `status` in them is answered."""
         began = time.perf_counter()
         self._latest = []
-        self.send([*ahead, frame])
+        self.send(messages)
         while not any(b'"statuses":' in message for message in self._latest):
             self.receive()
         return time.perf_counter() - began

@@ -63,7 +63,7 @@ def behind_backlog(waiting, scale):
         busy.send(provisions(busy, RUNNING + waiting))
         status(busy)
         until(lambda: len(list(Path(marks).iterdir())) == RUNNING)
-        for command, count in ((status, 2000 * scale), (stop, min(300 * scale, 1000))):
+        for command, count in ((status, 1000 * scale), (stop, 500)):
             # In turns, so that a busy moment falls on both alike.
             pairs = [(command(busy), command(idle)) for _ in range(count)]
             ours, peer = (quantiles(each, n=100)[49::49] for each in zip(*pairs, strict=True))
@@ -82,18 +82,21 @@ def percentiles(p50, p99):
     return f"p50 {p50 * 1000:.2f} ms, p99 {p99 * 1000:.2f} ms"
 
 
-def behind_burst(count, *, serial):
+def behind_burst(count, *, batch=False, serial=False):
     """Seconds for a `status` sent right behind provisions. These have no set-up, so they end."""
-    with open_runner(serial=serial) as runner:
-        return runner.overtake(provisions(runner, count), runner.frame("status"))
+    with open_runner(batch=batch, serial=serial) as runner:
+        frames = [*provisions(runner, count), runner.frame("status")]
+        return runner.until_statuses([b"[%b]" % b",".join(frames)] if batch else frames)
 
 
 def contrast():
     count = 1000 + RUNNING
-    ours, peer = behind_burst(count, serial=False), behind_burst(count, serial=True)
-    work = f"one `status` sent in the same write as {count:,} provisions of empty folders"
+    peer = behind_burst(count, batch=True, serial=True)
     serial = f"a serial dispatcher: {peer * 1000:,.0f} ms"
-    return Figure(work, f"{ours * 1000:,.0f} ms", serial, f"{ours / peer:.2f}", "", None)
+    for batch, how in ((True, "in one batch"), (False, "one a message")):
+        ours = behind_burst(count, batch=batch)
+        work = f"`status` sent at once with {count:,} provisions of empty folders, {how}"
+        yield Figure(work, f"{ours * 1000:,.0f} ms", serial, f"{ours / peer:.2f}", "", None)
 
 
 @contextmanager
@@ -143,4 +146,4 @@ def round_trip(count):
 
 def measure(scale):
     waiting = min(1000 * scale, MOST_WAITING)
-    return [*behind_backlog(waiting, scale), contrast(), round_trip(500 * scale)]
+    return [*behind_backlog(waiting, scale), *contrast(), round_trip(300 * scale)]
