@@ -133,9 +133,9 @@ class Driver:
 
 
 @contextmanager
-def _dialled_by(*argv):
+def _dialled_by(*argv, under=None):
     with (
-        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory(dir=under) as folder,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         listener.settimeout(PATIENCE)
@@ -156,12 +156,12 @@ def _dialled_by(*argv):
 
 
 @contextmanager
-def open_runner(*flags, batch=False, serial=False):
+def open_runner(*flags, batch=False, serial=False, under=None):
     """A real `connect` process. It is killed at the end, so leave no process running in it."""
     program = (sys.executable, "-m", "tests.bench.peers", "serial") if serial else PROGRAM
     # While another process is measured, nobody answers this one's pings.
     with _dialled_by(
-        *program, "connect", "--runner-id", "bench", "--keepalive", "600", *flags
+        *program, "connect", "--runner-id", "bench", "--keepalive", "600", *flags, under=under
     ) as driver:
         driver.enroll(["batch"] if batch else [])
         yield driver

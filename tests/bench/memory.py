@@ -1,5 +1,8 @@
 """The resident memory of a real runner: idle, with idle sessions, and under a run of commands."""
 
+import shutil
+from pathlib import Path
+
 from .driver import open_runner
 from .harness import Figure
 
@@ -9,13 +12,21 @@ WARM_UP = 70_000
 SLICE = 10_000
 
 
+def quick_folder():
+    """On a disk, making and deleting 10,000 containers takes minutes. Files are not resident."""
+    shared = Path("/dev/shm")
+    return shared if shared.is_dir() and shutil.disk_usage(shared).free > 1000 * MB else None
+
+
 def sessions(count):
-    with open_runner(batch=True) as runner:
+    with open_runner(batch=True, under=quick_folder()) as runner:
         runner.ask("status")
         idle = runner.resident()
         names = [f"s{number}" for number in range(count)]
-        took = runner.flood([runner.frame("provision", container_name=name) for name in names])
-        took += runner.flood([runner.frame("start", container_name=n, session_id=n) for n in names])
+        began = runner.cpu()
+        runner.flood([runner.frame("provision", container_name=name) for name in names])
+        runner.flood([runner.frame("start", container_name=n, session_id=n) for n in names])
+        cost = (runner.cpu() - began) / count
         each = (runner.resident() - idle) / count
     return [
         Figure(
@@ -23,7 +34,7 @@ def sessions(count):
         ),
         Figure(
             f"memory of an idle shell session and its container, at {count:,}",
-            f"{each / KB:.1f} KB (made in {took:.1f} s)",
+            f"{each / KB:.1f} KB ({cost * 1000:.1f} ms of the event loop to make)",
             "",
             "",
             "under 50 KB",
