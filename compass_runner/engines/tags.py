@@ -18,6 +18,7 @@ import trio
 from attrs import field, frozen
 
 from ..protocol.errors import Code, CompassError
+from . import pidfd
 
 # Between TERM and KILL, for what an earlier runner left running.
 ORPHAN_GRACE = 2
@@ -140,15 +141,11 @@ def _find(tags: range, children: Collection[int], known: set[_Entry]) -> set[_En
 def _signal(entries: Iterable[_Entry], *signals: signal.Signals) -> None:
     # Oldest first: a shell that saw its child die would go on to its next command.
     for entry in sorted(entries):
-        with suppress(ProcessLookupError, PermissionError):
-            pidfd = os.pidfd_open(entry.pid)
-            try:
-                # The pidfd stays with one process, so this check cannot go stale.
-                if _entry(entry.pid) == entry:
-                    for number in signals:
-                        signal.pidfd_send_signal(pidfd, number)
-            finally:
-                os.close(pidfd)
+        with suppress(ProcessLookupError, PermissionError), pidfd.signaller(entry.pid) as send:
+            # A pidfd stays with one process, so this check cannot go stale.
+            if _entry(entry.pid) == entry:
+                for number in signals:
+                    send(number)
 
 
 def _sweep(tags: range, children: Collection[int], known: set[_Entry], kill: bool) -> set[_Entry]:
