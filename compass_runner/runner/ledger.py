@@ -1,7 +1,7 @@
 """`execute-once`: what has run, and what is running, by request id."""
 
 import hashlib
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Awaitable, Callable
 
 import trio
@@ -35,7 +35,9 @@ class Ledger:
     def __init__(self, capacity: int = 2 * MAX_UNANSWERED) -> None:
         self._capacity = capacity
         self._running: dict[str, _Execution] = {}
-        self._recorded: OrderedDict[str, _Execution] = OrderedDict()
+        self._recorded: dict[str, _Execution] = {}
+        # Together these take less memory than an `OrderedDict`.
+        self._oldest_first: deque[str] = deque()
 
     @property
     def running(self) -> int:
@@ -71,8 +73,9 @@ class Ledger:
             # No checkpoint between the effect and its record, so no cancellation comes between.
             if not (isinstance(outcome, CompassError) and outcome.code.transient):
                 self._recorded[asked.id] = execution
+                self._oldest_first.append(asked.id)
                 if len(self._recorded) > self._capacity:
-                    self._recorded.popitem(last=False)
+                    del self._recorded[self._oldest_first.popleft()]
             return outcome
         finally:
             del self._running[asked.id]
