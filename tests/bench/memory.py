@@ -44,17 +44,21 @@ def sessions(count):
 
 
 def commands(count):
-    def after(count):
+    def sizes(count):
         for _ in range(count // SLICE):
             runner.flood(runner.frames(SLICE, "cancel", session_id="idle"), 64)
-        return runner.resident()
+            yield runner.resident()
 
     with open_runner(batch=True) as runner:
         runner.open_session("idle")
-        before, later = after(WARM_UP), after(count)
+        *_, before = sizes(WARM_UP)
+        seen = list(sizes(count))
+    # The ledger's table is rebuilt now and then, in steps of 2 MB. The peaks tell that from a leak.
+    first, second = max(seen[: len(seen) // 2]), max(seen[len(seen) // 2 :])
+    later = seen[-1]
     return Figure(
         f"memory after {count:,} more commands",
-        f"{later / MB:.1f} MB",
+        f"{later / MB:.1f} MB (peaks of the two halves: {first / MB:.1f}, {second / MB:.1f})",
         f"itself, with a full ledger: {before / MB:.1f} MB",
         f"{later / before:.2f}",
         "flat: at most 1.05",
