@@ -21,3 +21,5 @@ class RunnerOptions:
     source: Path | None = None
     # Unacknowledged bytes of one session's transcript at which reading from its agent pauses.
     spool_limit: int = 64 * MiB
+    # Seconds that a `lifetime_start` or a `prompt` may wait to share a commit with what follows.
+    linger: float = 0.25

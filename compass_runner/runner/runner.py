@@ -117,7 +117,7 @@ class Runner:
             link.fail(cause)
             return
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(Uploader(self._spool, link).run)
+            nursery.start_soon(Uploader(self._spool, link, self._options.linger).run)
             nursery.start_soon(ConfigWorker(self._host, self._supplies).run)
             if await self._uplink.agreed("metrics"):
                 nursery.start_soon(report, link, self._figures)

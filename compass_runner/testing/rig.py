@@ -277,7 +277,9 @@ async def open_rig(**options: Any) -> AsyncIterator[Rig]:
     """
     with tempfile.TemporaryDirectory(prefix="compass-rig-") as folder:
         async with open_service_nursery() as nursery:
-            bench = Bench(nursery, RunnerOptions(**options), Path(folder) / "spool")
+            # `settle` does not move the clock, so entries that lingered would not be stored.
+            settings = RunnerOptions(**{"linger": 0, **options})
+            bench = Bench(nursery, settings, Path(folder) / "spool")
             await bench.boot()
             rig = Rig(bench, nursery)
             await rig._connect()
