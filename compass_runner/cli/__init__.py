@@ -40,7 +40,7 @@ _COMMANDS = {
         "token": ("tokens", "Create, list and revoke tokens."),
         "secret": ("upkeep", "Set, list and remove the secrets that sessions get."),
         "config": ("upkeep", "Push the config files that sessions get."),
-        "prune": ("upkeep", "Delete old sessions and their transcripts."),
+        "prune": ("upkeep", "Delete old sessions, transcripts and plans."),
     },
 }
 _MODULES = {name: home for section in _COMMANDS.values() for name, (home, _) in section.items()}

@@ -28,7 +28,7 @@ _SHORT = 6  # Characters.
 @options.as_json
 @options.target_or_folder
 def prune(target: Target, older_than: float, as_json: bool) -> None:
-    """Delete old sessions and their transcripts. Live sessions are never touched.
+    """Delete old sessions, their transcripts, and old plans. What is live is never touched.
 
     \b
     Example:

@@ -123,7 +123,7 @@ class Pruned:
 
 @frozen
 class Prune(Request[Pruned]):
-    """Delete the sessions, with their transcripts, that have been over for this long."""
+    """Delete the sessions, with their transcripts, and plans that have been over for this long."""
 
     kind = "prune"
     older_than_seconds: Count

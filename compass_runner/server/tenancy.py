@@ -5,7 +5,7 @@ import time
 from ..protocol import api, bundle
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
-from ..store import sessions, supplies
+from ..store import plans, sessions, supplies
 from ..store.store import Store
 from .signals import Signals
 
@@ -25,6 +25,8 @@ class Tenancy:
                 before, total = time.time() - request.older_than_seconds, 0
                 while deleted := await self._store.write(sessions.prune_some, tenant, before):
                     total += deleted
+                while await self._store.write(plans.prune_one, tenant, before):
+                    pass
                 return api.Pruned(total)
             case api.PushConfig():
                 await self._store.hop(lambda: bundle.unpack(request.archive))  # Only to check it.

@@ -14,7 +14,7 @@ from . import events, steps
 from .changes import announce
 from .database import exclusive
 from .events import event
-from .schema import claims, plans
+from .schema import claims, plan_events, plans, step_edges
 from .schema import steps as step_rows
 from .tokens import Identity
 
@@ -91,6 +91,7 @@ def _settings(db: Connection, scope: str, plan: Plan, chosen: PlanOptions) -> di
         "state": "running",
         "halt": None,
         "waiting": None,
+        "ended_at": None,
         "reason": None,
         "options": codec.unstructure(chosen),
         "context": plan.context,
@@ -232,8 +233,24 @@ def settle(db: Connection, plan_id: str) -> None:
 
 
 def _end(db: Connection, plan_id: str, state: str) -> None:
-    db.execute(CHANGE, {"plan": plan_id, "state": state, "halt": None})
+    db.execute(CHANGE, {"plan": plan_id, "state": state, "halt": None, "ended_at": time.time()})
     events.add(db, plan_id, event("plan.ended", None, state))
+
+
+def prune_one(db: Connection, tenant: str, before: float) -> bool:
+    """Delete an old plan. An interrupted one stays, since only it knows of its steps' work."""
+    lock(db)
+    old = select(plans.c.id).where(
+        plans.c.tenant == tenant,
+        plans.c.ended_at < before,
+        plans.c.id.not_in(select(claims.c.plan_id)),
+    )
+    if (plan_id := db.scalar(old.limit(1))) is None:
+        return False
+    for table in (step_rows, step_edges, plan_events):
+        db.execute(delete(table).where(table.c.plan_id == plan_id))
+    db.execute(delete(plans).where(plans.c.id == plan_id))
+    return True
 
 
 def branch_of(db: Connection, plan_id: str) -> str | None:

@@ -199,6 +199,7 @@ plans = Table(
     _has("first_event", BigInteger, 1),
     _has("last_event", BigInteger, 0),
     _has("created_at", Double),
+    Column("ended_at", Double),
     Index("plans_by_scope", "scope", "state"),
     Index("plans_by_age", "tenant", "created_at"),
 )

@@ -79,6 +79,7 @@ def upgrade() -> None:
         sa.Column("first_event", sa.BigInteger(), nullable=False),
         sa.Column("last_event", sa.BigInteger(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("ended_at", sa.Double()),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("plans_by_age", "plans", ["tenant", "created_at"], unique=False)
