@@ -155,7 +155,10 @@ class Client:
                 return
 
     async def prune(self, older_than: float) -> int:
-        """Delete sessions and plans that have been over for so many seconds. Counts the sessions."""
+        """Delete sessions and plans that have been over for this many seconds.
+
+        Returns how many sessions that was.
+        """
         return (await self._ask(api.Prune(int(older_than)))).sessions
 
     async def push_config(self, folder: str | os.PathLike[str]) -> int:

@@ -1,9 +1,10 @@
 """A fleet of real processes loses its leader, a runner and its database during one plan.
 
-With `-s` it prints when each thing happened.
+With `-s` it prints when each thing happened. FAILOVER_STEPS makes the plan shorter, for CI.
 """
 
 import json
+import os
 import signal
 from collections import defaultdict
 from functools import partial
@@ -21,7 +22,7 @@ from .balancer import open_balancer
 
 # ruff: noqa: F811 - the fixtures are imported
 
-STEPS = [f"s{n:03}" for n in range(200)]
+STEPS = [f"s{n:03}" for n in range(int(os.environ.get("FAILOVER_STEPS", "200")))]
 MAX_PARALLEL = 6
 RUNNERS = ("r1", "r2", "r3")
 DOOMED = "r3"
@@ -131,7 +132,9 @@ async def test_every_step_lands_once_though_a_server_a_runner_and_the_database_f
         def note(what):
             print(f"{trio.current_time() - began:5.1f} s: {what}")
 
-        async def until_begun(count):
+        async def until_begun(percent):
+            count = len(STEPS) * percent // 100
+
             def reached():
                 assert run.poll() is None, run.errors
                 runs = notes / "runs"
@@ -139,7 +142,7 @@ async def test_every_step_lands_once_though_a_server_a_runner_and_the_database_f
 
             await eventually(reached, PATIENCE)
 
-        await until_begun(40)
+        await until_begun(20)
         # Only the leader gives commands, and r2's link is the follower's.
         assert ["r2"] in read_runs(notes)[0].values()
         relayed = "SELECT n_tup_ins FROM pg_stat_user_tables WHERE relname = 'relays'"
@@ -149,20 +152,20 @@ async def test_every_step_lands_once_though_a_server_a_runner_and_the_database_f
         await blocking(leader.end, signal.SIGKILL)
         await eventually(lambda: "now leads" in follower.errors)
         note("the follower leads")
-        await until_begun(50)
+        await until_begun(25)
         note("steps begin again")
 
-        await until_begun(90)
+        await until_begun(45)
         (notes / "hold").touch()
         await eventually((notes / "held").exists, PATIENCE)
         note(f"killing {DOOMED} in the middle of a step")
         await blocking(runners[DOOMED].end, signal.SIGKILL)
         (notes / "hold").unlink()
 
-        await until_begun(140)
+        await until_begun(70)
         note("crashing and restarting the database")
         await blocking(postgres.restart, "immediate")
-        await until_begun(150)
+        await until_begun(75)
         note("steps begin again")
 
         await eventually(lambda: run.poll() is not None, PATIENCE)
