@@ -15,10 +15,10 @@ from pathlib import Path, PurePosixPath
 
 import trio
 
-from ..protocol.bundle import File
 from ..protocol.errors import Code, CompassError
 from . import tags
 from .folder import Folder
+from .folder_container import FolderContainer
 from .interface import Container, Paths, Process
 from .podman_cli import TIMEOUT, PodmanOptions, confinement, mount, podman, remove, require_image
 from .podman_exec import Exec, command_line
@@ -126,23 +126,19 @@ async def _starting(folder: Folder) -> AsyncIterator[int]:
         os.close(fd)
 
 
-class _Container:
+class _Container(FolderContainer):
     def __init__(self, folder: Folder, options: PodmanOptions, engine_id: str) -> None:
-        self.name = folder.path.name
+        super().__init__(folder)
         self.paths = _PATHS
-        self.workspace = folder.workspace
-        self._folder = folder
         self._options = options
         self._engine_id = engine_id
         self._podman_name = f"compass-{self.name}-{engine_id[:8]}-{folder.tag:x}"
         self._env = {"HOME": str(_PATHS.home), "COMPASS_CONTAINER": self.name}
-        self._tags = tags.of_container(folder.tag)
-        self._next_tag = 0
         self._owner: tuple[int, int] | None = None
         self._processes: set[Exec] = set()
         # Held to start a process or to end them all, so that none slips through.
         self._lock = trio.Lock()
-        self._may_exist = self._destroyed = False
+        self._may_exist = False
 
     async def start(self) -> None:
         folder = self._folder
@@ -188,8 +184,7 @@ class _Container:
         return process
 
     async def _open(self) -> Exec:
-        tag = self._tags[self._next_tag % len(self._tags)]
-        self._next_tag += 1
+        tag = self._take_tag()
         if self._may_exist:
             try:
                 return await Exec.open(self._podman_name, tag, self._owner)
@@ -199,18 +194,6 @@ class _Container:
                     raise
         await self.start()
         return await Exec.open(self._podman_name, tag, self._owner)
-
-    async def put(self, name: str, data: bytes) -> None:
-        await self._folder.put(name, data)
-
-    async def append(self, name: str, data: bytes) -> None:
-        await self._folder.append(name, data)
-
-    async def put_tree(self, name: str, files: Mapping[str, File]) -> None:
-        await self._folder.put_tree(name, files)
-
-    async def commit(self) -> None:
-        await self._folder.commit()
 
     async def end_processes(self, grace: float) -> None:
         if self._may_exist and grace:
@@ -224,8 +207,3 @@ class _Container:
                 # This also ends a process that has shed its tag.
                 await remove(self._podman_name)
                 self._may_exist = False
-
-    async def destroy(self) -> None:
-        self._destroyed = True
-        await self.end_processes(0)
-        await self._folder.delete()

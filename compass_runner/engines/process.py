@@ -11,11 +11,11 @@ from pathlib import Path, PurePosixPath
 
 import trio
 
-from ..protocol.bundle import File
 from ..protocol.errors import Code, CompassError
 from . import tags
 from .child import Child
 from .folder import Folder
+from .folder_container import FolderContainer
 from .interface import Container, Paths, Process
 
 logger = logging.getLogger(__name__)
@@ -55,23 +55,17 @@ class ProcessEngine:
         return [_Container(folder, self._inherited) for folder in folders if folder.committed]
 
 
-class _Container:
+class _Container(FolderContainer):
     def __init__(self, folder: Folder, inherited: Mapping[str, str]) -> None:
-        self.name = folder.path.name
+        super().__init__(folder)
         self.paths = Paths(*map(PurePosixPath, (folder.workspace, folder.home, folder.files)))
-        self.workspace = folder.workspace
-        self._folder = folder
         self._env = {**inherited, "HOME": str(folder.home), "COMPASS_CONTAINER": self.name}
-        self._tags = tags.of_container(folder.tag)
         self._children: set[trio.Process] = set()
-        self._next_tag = 0
         # While these are equal there is no process, and /proc need not be read.
         self._spawned = self._ended = 0
-        self._destroyed = False
 
     async def spawn(self, argv: Sequence[str], env: Mapping[str, str]) -> Process:
-        tag = self._tags[self._next_tag % len(self._tags)]
-        self._next_tag += 1
+        tag = self._take_tag()
         try:
             child = await trio.lowlevel.open_process(
                 [*_GATE, *argv],
@@ -110,29 +104,12 @@ class _Container:
             raise
         return process
 
-    async def put(self, name: str, data: bytes) -> None:
-        await self._folder.put(name, data)
-
-    async def append(self, name: str, data: bytes) -> None:
-        await self._folder.append(name, data)
-
-    async def put_tree(self, name: str, files: Mapping[str, File]) -> None:
-        await self._folder.put_tree(name, files)
-
-    async def commit(self) -> None:
-        await self._folder.commit()
-
     async def end_processes(self, grace: float) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         while self._ended != (spawned := self._spawned):
             await tags.end(self._tags, grace, self._children)
             self._ended = spawned
         await trio.lowlevel.cancel_shielded_checkpoint()
-
-    async def destroy(self) -> None:
-        self._destroyed = True
-        await self.end_processes(0)
-        await self._folder.delete()
 
 
 def _as_utf8(env: Mapping[str, str]) -> dict[str, str]:
