@@ -5,13 +5,12 @@ Every server does this for itself, and silence is timed on its own clock: no two
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import trio
-from sqlalchemy import Row
 
 from ..protocol.errors import Code, CompassError
 from ..store import presence, relays
+from ..store.prepared import Row
 from ..store.store import Store
 from .router import Router
 
@@ -23,7 +22,7 @@ _SERVER_SILENCE = 15
 _LONGEST_GAP = 2
 
 
-def _is_away(runner: Row[Any]) -> bool:
+def _is_away(runner: Row) -> bool:
     return runner.server_id is None and not (runner.lost or runner.private)
 
 
@@ -61,7 +60,7 @@ class Lookout:
         finally:
             self._fail_overdue()
 
-    async def _follow(self, runners: Sequence[Row[Any]]) -> None:
+    async def _follow(self, runners: Sequence[Row]) -> None:
         wrong, moved = {}, False
         for row in runners:
             route = self._router.route(row.id)
@@ -101,7 +100,7 @@ class Lookout:
             self._next_beat = trio.current_time() + _BEAT
 
     async def _judge(
-        self, runners: Sequence[Row[Any]], beats: dict[str, int], before: dict[Hashable, float]
+        self, runners: Sequence[Row], beats: dict[str, int], before: dict[Hashable, float]
     ) -> dict[Hashable, float]:
         now, seen = trio.current_time(), dict[Hashable, float]()
         gap, self._judged_at = min(now - self._judged_at, _LONGEST_GAP), now

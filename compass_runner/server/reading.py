@@ -1,13 +1,12 @@
 """What clients read: states from the runners, transcripts from the store."""
 
-from typing import Any
-
 import trio
-from sqlalchemy import Connection, Row
+from sqlalchemy import Connection
 
 from ..protocol import api, commands
 from ..protocol.errors import Code, CompassError
 from ..store import archive, sessions, turns
+from ..store.prepared import Row
 from ..store.store import Store
 from ..store.tokens import Identity
 from .router import Router
@@ -63,7 +62,7 @@ class Reading:
                 await watch.wait()
 
 
-def _info(row: Row[Any], live: dict[str, str] | None) -> api.SessionInfo:
+def _info(row: Row, live: dict[str, str] | None) -> api.SessionInfo:
     if not row.held:
         state = "ERRORED" if row.errored else "STOPPED"
     elif live is None:
@@ -75,9 +74,7 @@ def _info(row: Row[Any], live: dict[str, str] | None) -> api.SessionInfo:
     )
 
 
-def _turn(
-    db: Connection, who: Identity, session_id: str, turn_id: str
-) -> tuple[Row[Any], Row[Any]]:
+def _turn(db: Connection, who: Identity, session_id: str, turn_id: str) -> tuple[Row, Row]:
     session = sessions.get(db, who.tenant, session_id)
     if (turn := turns.find(db, session_id, turn_id)) is None:
         raise CompassError(Code.NOT_FOUND, f"session {session_id} has no turn {turn_id!r}")

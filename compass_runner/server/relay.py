@@ -10,12 +10,12 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import trio
-from sqlalchemy import Row
 
 from ..link.calls import Pending
 from ..protocol import frames
 from ..protocol.errors import CompassError
 from ..store import relays
+from ..store.prepared import Row
 from ..store.store import Store
 from .router import Route, Router
 
@@ -58,9 +58,7 @@ class Relay:
                 self._taken[row.origin, row.seq] = None
                 await nursery.start(self._pass_on, route, row)
 
-    async def _pass_on(
-        self, route: Route, row: Row[Any], task_status: trio.TaskStatus[None]
-    ) -> None:
+    async def _pass_on(self, route: Route, row: Row, task_status: trio.TaskStatus[None]) -> None:
         asked = frames.read(json.loads(row.frame), frames.RUNNER)
         assert isinstance(asked, frames.Asked | frames.Malformed)
         task_status.started()  # The next is queued behind this one: there is no checkpoint between.

@@ -2,16 +2,16 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import trio
-from sqlalchemy import Connection, Row
+from sqlalchemy import Connection
 
 from ..link.calls import new_id
 from ..protocol import api, commands
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
 from ..store import placement, scheduling, sessions, turns
+from ..store.prepared import Row
 from ..store.scheduling import Needs
 from ..store.sessions import derived_id
 from ..store.store import Store
@@ -77,7 +77,7 @@ class Sessions:
         runner_id = await provision(new_id())
         return await self._router.call(runner_id, start, derived_id(request_id, "again"))
 
-    async def _wait_for_release(self, session: Row[Any]) -> None:
+    async def _wait_for_release(self, session: Row) -> None:
         """A runner holds a stopped session until its last entry is stored, usually a moment."""
         if await self._is_live(session):
             raise CompassError(
@@ -94,7 +94,7 @@ class Sessions:
             Code.UNAVAILABLE, f"runner {session.runner_id} is still sending its transcript; retry"
         )
 
-    async def _is_live(self, session: Row[Any]) -> bool:
+    async def _is_live(self, session: Row) -> bool:
         try:
             found = await self._router.call(session.runner_id, commands.Status(session.id))
         except CompassError as error:
@@ -180,5 +180,5 @@ class Sessions:
 
 def _look_up(
     db: Connection, who: Identity, session_id: str, turn_ids: tuple[str, ...]
-) -> tuple[Row[Any], str | None]:
+) -> tuple[Row, str | None]:
     return sessions.get(db, who.tenant, session_id), turns.first_known(db, session_id, turn_ids)

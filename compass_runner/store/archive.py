@@ -8,6 +8,7 @@ from sqlalchemy import Connection, bindparam, delete, select
 from ..protocol import codec
 from ..protocol.calls import StoredEntry
 from ..protocol.limits import KiB, MiB
+from .prepared import Prepared
 from .schema import entries, segments
 
 # In characters. A segment is also a page, so reading one never unpacks more than it sends.
@@ -17,14 +18,15 @@ _MAX_TAIL = 4 * MiB
 
 _AFTER = (entries.c.session_id == bindparam("session"), entries.c.seq > bindparam("after"))
 _BETWEEN = (*_AFTER, entries.c.seq <= bindparam("through"))
-_SIZES = select(entries.c.seq, entries.c.size).where(*_BETWEEN).order_by(entries.c.seq)
-_ROWS = (
+_SIZES = Prepared(select(entries.c.seq, entries.c.size).where(*_BETWEEN).order_by(entries.c.seq))
+_ROWS = Prepared(
     select(entries.c.seq, entries.c.entry_json, entries.c.checkpoint)
     .where(*_BETWEEN)
     .order_by(entries.c.seq)
 )
-_DELETE = delete(entries).where(*_BETWEEN)
-_SEGMENT = (
+_ADD_SEGMENT = Prepared(segments.insert())
+_DELETE = Prepared(delete(entries).where(*_BETWEEN))
+_SEGMENT = Prepared(
     select(segments.c.first_seq, segments.c.data)
     .where(segments.c.session_id == bindparam("session"), segments.c.last_seq > bindparam("after"))
     .order_by(segments.c.last_seq)
@@ -36,12 +38,12 @@ def _tail(db: Connection, session_id: str, after: int, through: int) -> list[Sto
     """A page of rows: at least one, if there is one."""
     span = {"session": session_id, "after": after, "through": min(through, after + _PAGE_ENTRIES)}
     total = 0
-    for seq, size in db.execute(_SIZES, span).all():
+    for seq, size in _SIZES.all(db, **span):
         total += size
         if total > _PAGE_SIZE:
             span["through"] = max(seq - 1, after + 1)
             break
-    return [StoredEntry(*row) for row in db.execute(_ROWS, span)]
+    return [StoredEntry(*row) for row in _ROWS.all(db, **span)]
 
 
 def page(db: Connection, session_id: str, after: int, last_seq: int) -> list[StoredEntry]:
@@ -53,7 +55,7 @@ def page(db: Connection, session_id: str, after: int, last_seq: int) -> list[Sto
     tail = _tail(db, session_id, after, last_seq)
     if tail and tail[0].entry_seq == after + 1:
         return tail
-    segment = db.execute(_SEGMENT, {"session": session_id, "after": after}).first()
+    segment = _SEGMENT.first(db, session=session_id, after=after)
     if segment is None:  # Pruned under our hands.
         return []
     packed = enumerate(json.loads(zlib.decompress(segment.data)), segment.first_seq)
@@ -71,8 +73,8 @@ def compact(
         text = codec.dumps([(entry.entry_json, entry.checkpoint) for entry in moving])
         span = {"first_seq": archived + 1, "last_seq": moving[-1].entry_seq}
         data = zlib.compress(text.encode(), level=1)
-        db.execute(segments.insert(), {"session_id": session_id, "data": data, **span})
-        db.execute(_DELETE, {"session": session_id, "after": archived, "through": span["last_seq"]})
+        _ADD_SEGMENT.run(db, session_id=session_id, data=data, **span)
+        _DELETE.run(db, session=session_id, after=archived, through=span["last_seq"])
         archived = span["last_seq"]
         tail_size -= sum(len(entry.entry_json) for entry in moving)
     return archived, tail_size

@@ -5,11 +5,10 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 import attrs
 from attrs import frozen
-from sqlalchemy import Connection, Row, bindparam, delete, select, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 
 from ..protocol import codec
 from ..protocol.errors import Code, CompassError
@@ -19,6 +18,7 @@ from ..protocol.workspaces import Workspace
 from . import events, plans, steps
 from .changes import announce
 from .events import event
+from .prepared import Prepared, Row
 from .scheduling import Needs, NoRunner
 from .schema import claims
 from .schema import plans as plan_rows
@@ -81,21 +81,29 @@ class Claim:
 
 
 _RUNNING = plan_rows.c.scope == bindparam("of"), plan_rows.c.state == "running"
-_CONTENDERS = select(
-    *(plan_rows.c[name] for name in ("id", "max_parallel", "served", "spent", "spend_cap"))
-).where(*_RUNNING, plan_rows.c.halt.is_(None))
-_HELD = select(claims).where(
-    claims.c.plan_id == plan_rows.c.id, claims.c.scope == bindparam("of"), *_RUNNING
+_CONTENDERS = Prepared(
+    select(
+        *(plan_rows.c[name] for name in ("id", "max_parallel", "served", "spent", "spend_cap"))
+    ).where(*_RUNNING, plan_rows.c.halt.is_(None))
+)
+_HELD = Prepared(
+    select(claims).where(
+        claims.c.plan_id == plan_rows.c.id, claims.c.scope == bindparam("of"), *_RUNNING
+    )
 )
 _OURS = claims.c.token == bindparam("ours"), claims.c.owner == bindparam("by")
-_DROP = delete(claims).where(*_OURS).returning(claims.c.plan_id, claims.c.position, claims.c.halt)
-_CHANGE = update(claims).where(*_OURS)
-_ADD = claims.insert()
-_SPEND = plans.CHANGE.values(spent=plan_rows.c.spent + bindparam("cost"))
+_DROP = Prepared(
+    delete(claims).where(*_OURS).returning(claims.c.plan_id, claims.c.position, claims.c.halt)
+)
+_CHANGE = Prepared(update(claims).where(*_OURS))
+_ADD = Prepared(claims.insert())
+_SPEND = Prepared(
+    update(plan_rows).where(plans.THIS).values(spent=plan_rows.c.spent + bindparam("cost"))
+)
 
 
-def held(db: Connection, scope: str) -> Sequence[Row[Any]]:
-    return db.execute(_HELD, {"of": scope}).all()
+def held(db: Connection, scope: str) -> Sequence[Row]:
+    return _HELD.all(db, of=scope)
 
 
 def claim(
@@ -112,7 +120,7 @@ def claim(
     if len(running) >= cap:
         return claimed, halts
     counts = Counter(each.plan_id for each in running)
-    contenders = {each.id: each for each in db.execute(_CONTENDERS, {"of": scope})}
+    contenders = {each.id: each for each in _CONTENDERS.all(db, of=scope)}
     served = {each.id: each.served for each in contenders.values()}
     unplaced: dict[str, set[str]] = {}  # Each plan's agents for which no runner has room.
     while contenders and len(running) + len(claimed) < cap:
@@ -132,18 +140,17 @@ def claim(
         counts[plan.id] += 1
         served[plan.id] = max(served.values()) + 1
         still = {} if unfit else {"waiting": None}
-        db.execute(plans.CHANGE, {"plan": plan.id, "served": served[plan.id], **still})
+        plans.CHANGE.run(db, plan=plan.id, served=served[plan.id], **still)
         claimed.append(begun)
     return claimed, halts
 
 
-def _next_ready(db: Connection, plan_id: str, unfit: Collection[str]) -> Row[Any] | None:
-    query = steps.FIRST_IN_STATE.limit(_LOOK_AHEAD) if unfit else steps.FIRST_IN_STATE
-    ready = db.execute(query, {"plan": plan_id, "wanted": "ready"}).all()
+def _next_ready(db: Connection, plan_id: str, unfit: Collection[str]) -> Row | None:
+    ready = steps.in_state(db, plan_id, "ready", _LOOK_AHEAD if unfit else 1)
     return next((step for step in ready if step.definition["agent"] not in unfit), None)
 
 
-def _over_budget(db: Connection, plan: Row[Any], step: Row[Any]) -> bool:
+def _over_budget(db: Connection, plan: Row, step: Row) -> bool:
     if plan.spend_cap is None or plan.spent < plan.spend_cap:
         return False
     why = f"{plan.spent:g} is spent, and the cap is {plan.spend_cap:g}"
@@ -152,11 +159,9 @@ def _over_budget(db: Connection, plan: Row[Any], step: Row[Any]) -> bool:
     return True
 
 
-def _begin(
-    db: Connection, step: Row[Any], owner: str, place: Place | None, first: bool
-) -> Claim | None:
+def _begin(db: Connection, step: Row, owner: str, place: Place | None, first: bool) -> Claim | None:
     """`None` if no runner fits. The step then takes no slot, which another plan could use."""
-    plan = db.execute(plans.FIND, {"plan": step.plan_id}).one()
+    plan = plans.FIND.one(db, plan=step.plan_id)
     token = secrets.token_hex(12)
     session_id = id_for(plan.tenant, token)
     claim = _claim(token, session_id, plan, step, inherited=False)
@@ -172,20 +177,20 @@ def _begin(
             place(db, claim.who, claim.container, needs)
     except NoRunner as why:
         if first and plan.waiting != why.message:
-            db.execute(plans.CHANGE, {"plan": plan.id, "waiting": why.message})
+            plans.CHANGE.run(db, plan=plan.id, waiting=why.message)
             events.add(db, plan.id, event("step.waiting", step.id, why.message))
         return None
     where = {"plan_id": plan.id, "position": step.position, "scope": plan.scope}
     where["container"] = claim.container
-    db.execute(_ADD, {"token": token, "owner": owner, "session_id": session_id, **where})
+    _ADD.run(db, token=token, owner=owner, session_id=session_id, **where)
     begun = {"state": "running", "attempts": step.attempts + 1, "session_id": session_id}
     times = {"started_at": step.started_at or time.time(), "ended_at": None}
-    db.execute(steps.CHANGE, {"plan": plan.id, "at": step.position, **begun, **times})
+    steps.CHANGE.run(db, plan=plan.id, at=step.position, **begun, **times)
     events.add(db, plan.id, event("step.started", step.id, session_id=session_id))
     return claim
 
 
-def _claim(token: str, session_id: str, plan: Row[Any], step: Row[Any], inherited: bool) -> Claim:
+def _claim(token: str, session_id: str, plan: Row, step: Row, inherited: bool) -> Claim:
     return Claim(
         token=token,
         session_id=session_id,
@@ -209,8 +214,8 @@ def take_over(db: Connection, token: str, beat: int, owner: str) -> Claim | None
     row = db.execute(stale.values(owner=owner, beat=beat + 1).returning(claims)).first()
     if row is None:
         return None
-    plan = db.execute(plans.FIND, {"plan": row.plan_id}).one()
-    step = db.execute(steps.FIND, {"plan": row.plan_id, "at": row.position}).one()
+    plan = plans.FIND.one(db, plan=row.plan_id)
+    step = steps.FIND.one(db, plan=row.plan_id, at=row.position)
     return attrs.evolve(
         _claim(token, row.session_id, plan, step, inherited=True),
         verdict=row.verdict and codec.structure(row.verdict, Verdict, "verdict"),
@@ -238,7 +243,7 @@ def count_down(db: Connection, scope: str, reckoned: Mapping[Run, float]) -> dic
     for plan_id, first_event, stored in db.execute(timed, {"of": scope}).all():
         run = plan_id, first_event
         left[run] = min(stored, reckoned.get(run, stored))
-        db.execute(plans.CHANGE, {"plan": plan_id, "time_left": left[run]})
+        plans.CHANGE.run(db, plan=plan_id, time_left=left[run])
         if left[run] <= 0:
             plans.halt(db, plan_id, "failed", "it ran past its deadline")
     return left
@@ -269,7 +274,7 @@ def record(db: Connection, token: str, owner: str, verdict: Verdict | None) -> b
     """
     plans.lock(db)
     change = {"ours": token, "by": owner, "verdict": verdict and codec.unstructure(verdict)}
-    return db.execute(_CHANGE, change).rowcount == 1
+    return _CHANGE.run(db, **change) == 1
 
 
 def report(db: Connection, claim: Claim, owner: str, message: str) -> None:
@@ -292,10 +297,10 @@ def _ending(ending: Ending, halt: str | None) -> Ending:
 def finish(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
     """Free the slot and move the plan on. Does nothing if the claim is no longer the owner's."""
     plans.lock(db)
-    if (dropped := db.execute(_DROP, {"ours": token, "by": owner}).first()) is None:
+    if (dropped := _DROP.first(db, ours=token, by=owner)) is None:
         return
     plan_id, position, halt = dropped
-    step = db.execute(steps.FIND, {"plan": plan_id, "at": position}).one()
+    step = steps.FIND.one(db, plan=plan_id, at=position)
     ending, result = _ending(verdict.ending, halt), verdict.result
     failures = step.failures + (ending == Ending.FAILED)
     setbacks = step.setbacks + (ending == Ending.INTERRUPTED)
@@ -311,7 +316,7 @@ def finish(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
     else:
         state = "waiting" if step.blockers else "ready"
     if cost := result.usage.get("cost"):
-        db.execute(_SPEND, {"plan": plan_id, "cost": cost})
+        _SPEND.run(db, plan=plan_id, cost=cost)
     if last := steps.result(step):
         usage = Counter[str](last.usage) + Counter[str](result.usage)
         result = attrs.evolve(result, usage=dict(usage))
@@ -319,9 +324,7 @@ def finish(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
     # An edit may have put new steps before it. Then it passes on the order, as a join does.
     free = state == "done" and step.blockers != 0
     stored = None if ticked else codec.unstructure(result)
-    db.execute(
-        steps.CHANGE, {"plan": plan_id, "at": position, "result": stored, "free": free, **counts}
-    )
+    steps.CHANGE.run(db, plan=plan_id, at=position, result=stored, free=free, **counts)
     again = "paused" if ending == Ending.BLOCKED else "retrying"
     kind = again if state in ("waiting", "ready") else state
     told = [event(f"step.{kind}", step.id, result.message)]

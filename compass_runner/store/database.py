@@ -51,8 +51,8 @@ class Backend(Protocol):
     def publish(self, db: Connection, topics: Collection[str]) -> None:
         """Have the commit tell other processes."""
 
-    def explain(self, error: exc.DBAPIError) -> CompassError | None:
-        """None if it is a mistake in our own query."""
+    def explain(self, error: BaseException) -> CompassError | None:
+        """What an error of the driver means. None for any other, or a mistake in our query."""
 
 
 def _parse(url: str) -> URL | None:
@@ -116,7 +116,7 @@ class Database:
             try:
                 db.commit()
             except exc.DBAPIError as error:
-                if (known := self.backend.explain(error)) is None:
+                if (known := self._explain(error)) is None:
                     raise
                 doubt = f"{known.message}; the change may or may not have been stored"
                 raise Outage(Code.UNAVAILABLE, doubt) from None
@@ -126,6 +126,16 @@ class Database:
     def _connect(self) -> Iterator[Connection]:
         try:
             with self.backend.engine.connect() as db:
-                yield db
-        except exc.DBAPIError as error:
-            raise self.backend.explain(error) or error from None
+                try:
+                    yield db
+                except db.dialect.loaded_dbapi.Error:
+                    db.invalidate()  # It came from a `Prepared`, so the pool has not seen it.
+                    raise
+        except Exception as error:
+            if (known := self._explain(error)) is None:
+                raise
+            raise known from None
+
+    def _explain(self, error: Exception) -> CompassError | None:
+        wrapped = error.orig if isinstance(error, exc.DBAPIError) else None
+        return self.backend.explain(wrapped or error)

@@ -8,19 +8,20 @@ from sqlalchemy import Connection, bindparam, select, update
 from ..protocol.plans import PlanEvent
 from .changes import announce
 from .database import exclusive
+from .prepared import Prepared
 from .schema import plan_events, plans
 
 _PAGE = 1000
 _LONGEST_MESSAGE = 2000
 
-_NUMBER = (
+_NUMBER = Prepared(
     update(plans)
     .where(plans.c.id == bindparam("plan"))
     .values(last_event=plans.c.last_event + bindparam("count"))
     .returning(plans.c.last_event)
 )
-_ADD = plan_events.insert()
-_AFTER = (
+_ADD = Prepared(plan_events.insert())
+_AFTER = Prepared(
     select(plan_events.c.seq, plan_events.c.event)
     .where(plan_events.c.plan_id == bindparam("plan"), plan_events.c.seq > bindparam("after"))
     .order_by(plan_events.c.seq)
@@ -38,12 +39,12 @@ def event(
 def add(db: Connection, plan_id: str, *events: dict[str, Any]) -> None:
     # Before the plan's row, as everywhere: writes share transactions, and could deadlock.
     exclusive(db, "plans")
-    last = db.execute(_NUMBER, {"plan": plan_id, "count": len(events)}).scalar_one()
+    last = _NUMBER.one(db, plan=plan_id, count=len(events)).last_event
     numbered = enumerate(events, last - len(events) + 1)
-    db.execute(_ADD, [{"plan_id": plan_id, "seq": seq, "event": each} for seq, each in numbered])
+    _ADD.run_each(db, [{"plan_id": plan_id, "seq": seq, "event": each} for seq, each in numbered])
     announce(db, f"plan:{plan_id}")
 
 
 def page(db: Connection, plan_id: str, after: int) -> tuple[PlanEvent, ...]:
-    rows = db.execute(_AFTER, {"plan": plan_id, "after": after})
+    rows = _AFTER.all(db, plan=plan_id, after=after)
     return tuple(PlanEvent(seq, **fields) for seq, fields in rows)

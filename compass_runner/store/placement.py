@@ -1,14 +1,13 @@
 """`fail-closed`: which runner has which container and session, and so what it may do."""
 
 import time
-from typing import Any
 
 from attrs import frozen
-from sqlalchemy import Connection, Row, bindparam, delete, select, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 
 from ..protocol.errors import Code, CompassError
 from .changes import announce
-from .database import insert
+from .prepared import Prepared, Row
 from .schema import containers, runners, sessions
 from .tokens import Identity
 
@@ -31,37 +30,47 @@ def denied() -> CompassError:
     return CompassError(Code.PERMISSION_DENIED, "this runner may not act on that session")
 
 
-_EPOCH = select(runners.c.epoch).where(runners.c.id == bindparam("id")).with_for_update(read=True)
-_SESSION = select(sessions).where(
-    sessions.c.id == bindparam("id"), sessions.c.tenant == bindparam("tenant")
+_EPOCH = Prepared(
+    select(runners.c.epoch).where(runners.c.id == bindparam("id")).with_for_update(read=True)
 )
-_SESSION_LOCKED = _SESSION.with_for_update()
-_CONTAINER = select(containers).where(
-    containers.c.tenant == bindparam("tenant"), containers.c.name == bindparam("name")
+_THIS_SESSION = sessions.c.id == bindparam("id"), sessions.c.tenant == bindparam("tenant")
+_SESSION = Prepared(select(sessions).where(*_THIS_SESSION))
+_SESSION_LOCKED = Prepared(select(sessions).where(*_THIS_SESSION).with_for_update())
+_CONTAINER = Prepared(
+    select(containers).where(
+        containers.c.tenant == bindparam("tenant"), containers.c.name == bindparam("name")
+    )
 )
-CHANGE_SESSION = update(sessions).where(sessions.c.id == bindparam("session"))
+_ADD_CONTAINER = Prepared.insert_unless_there(containers)
+_DROP_CONTAINER = Prepared(
+    delete(containers).where(
+        containers.c.tenant == bindparam("t"),
+        containers.c.name == bindparam("n"),
+        containers.c.runner_id == bindparam("r"),
+    )
+)
+CHANGE_SESSION = Prepared(update(sessions).where(sessions.c.id == bindparam("session")))
 
 
 def check_epoch(db: Connection, lease: Lease) -> None:
     """A write that lands late, from a link that has been replaced, must change nothing."""
-    if db.scalar(_EPOCH, {"id": lease.runner_id}) != lease.epoch:
+    runner = _EPOCH.first(db, id=lease.runner_id)
+    if runner is None or runner.epoch != lease.epoch:
         raise Superseded(Code.UNAVAILABLE, "this link has been superseded; enroll again")
 
 
-def find_session(
-    db: Connection, tenant: str, session_id: str, *, lock: bool = False
-) -> Row[Any] | None:
+def find_session(db: Connection, tenant: str, session_id: str, *, lock: bool = False) -> Row | None:
     query = _SESSION_LOCKED if lock else _SESSION
-    return db.execute(query, {"id": session_id, "tenant": tenant}).first()
+    return query.first(db, id=session_id, tenant=tenant)
 
 
-def find_container(db: Connection, tenant: str, name: str) -> Row[Any] | None:
-    return db.execute(_CONTAINER, {"tenant": tenant, "name": name}).first()
+def find_container(db: Connection, tenant: str, name: str) -> Row | None:
+    return _CONTAINER.first(db, tenant=tenant, name=name)
 
 
 def authorize(
     db: Connection, lease: Lease, container_name: str, session_id: str, *, lock: bool = False
-) -> Row[Any]:
+) -> Row:
     """The session, if the runner has this container and both are of one account, and no other
     runner holds it."""
     session = find_session(db, lease.tenant, session_id, lock=lock)
@@ -75,9 +84,7 @@ def authorize(
     return session
 
 
-def authorize_placed(
-    db: Connection, lease: Lease, container_name: str, session_id: str
-) -> Row[Any]:
+def authorize_placed(db: Connection, lease: Lease, container_name: str, session_id: str) -> Row:
     """For reads: the session must also be placed in this very container."""
     session = authorize(db, lease, container_name, session_id)
     if (session.runner_id, session.container_name) != (lease.runner_id, container_name):
@@ -91,23 +98,14 @@ def bind(db: Connection, lease: Lease, container_name: str, session_id: str) -> 
     session = authorize(db, lease, container_name, session_id, lock=True)
     placed = {"runner_id": lease.runner_id, "container_name": container_name}
     held = {"held": True, "errored": False, "base": session.last_seq, "updated_at": time.time()}
-    db.execute(CHANGE_SESSION, {"session": session_id, **placed, **held})
+    CHANGE_SESSION.run(db, session=session_id, **placed, **held)
     announce(db, f"session:{session_id}")
 
 
-def place_container(db: Connection, who: Identity, name: str, runner_id: str) -> Row[Any]:
-    """Place it here unless it has a place. Returns its row either way."""
-    row = {"tenant": who.tenant, "name": name, "account": who.account, "runner_id": runner_id}
-    db.execute(insert(db, containers).on_conflict_do_nothing(), row)
-    return db.execute(_CONTAINER, {"tenant": who.tenant, "name": name}).one()
-
-
-_DROP_CONTAINER = delete(containers).where(
-    containers.c.tenant == bindparam("t"),
-    containers.c.name == bindparam("n"),
-    containers.c.runner_id == bindparam("r"),
-)
+def place_container(db: Connection, who: Identity, name: str, runner_id: str) -> None:
+    """Place it here unless it has a place."""
+    _ADD_CONTAINER.run(db, tenant=who.tenant, name=name, account=who.account, runner_id=runner_id)
 
 
 def drop_container(db: Connection, tenant: str, name: str, runner_id: str) -> None:
-    db.execute(_DROP_CONTAINER, {"t": tenant, "n": name, "r": runner_id})
+    _DROP_CONTAINER.run(db, t=tenant, n=name, r=runner_id)

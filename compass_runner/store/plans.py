@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 import attrs
-from sqlalchemy import Connection, Row, bindparam, delete, func, select, update
+from sqlalchemy import Connection, bindparam, delete, func, select, update
 
 from ..protocol import codec
 from ..protocol.errors import Code, CompassError
@@ -14,6 +14,7 @@ from . import events, steps
 from .changes import announce
 from .database import exclusive
 from .events import event
+from .prepared import Prepared, Row
 from .schema import claims, plan_events, plans, step_edges
 from .schema import steps as step_rows
 from .tokens import Identity
@@ -23,12 +24,13 @@ WORK = "work"
 # Announced when there may be claims to take over.
 CONTINUED = "continued"
 
-FIND = select(plans).where(plans.c.id == bindparam("plan"))
-CHANGE = update(plans).where(plans.c.id == bindparam("plan"))
-_STATE = select(plans.c.tenant, plans.c.state, plans.c.halt, plans.c.last_event).where(
-    plans.c.id == bindparam("plan")
+THIS = plans.c.id == bindparam("plan")
+FIND = Prepared(select(plans).where(THIS))
+CHANGE = Prepared(update(plans).where(THIS))
+_STATE = Prepared(
+    select(plans.c.tenant, plans.c.state, plans.c.halt, plans.c.last_event).where(THIS)
 )
-_ANY_CLAIM = select(claims.c.token).where(claims.c.plan_id == bindparam("plan")).limit(1)
+_ANY_CLAIM = Prepared(select(claims.c.token).where(claims.c.plan_id == bindparam("plan")).limit(1))
 
 
 def lock(db: Connection) -> None:
@@ -36,18 +38,18 @@ def lock(db: Connection) -> None:
     exclusive(db, "plans")
 
 
-def options(plan: Row[Any]) -> PlanOptions:
+def options(plan: Row) -> PlanOptions:
     return codec.structure(plan.options, PlanOptions, "options")
 
 
-def state_of(db: Connection, tenant: str, plan_id: str) -> Row[Any, Any, Any, Any]:
-    plan = db.execute(_STATE, {"plan": plan_id}).first()
+def state_of(db: Connection, tenant: str, plan_id: str) -> Row:
+    plan = _STATE.first(db, plan=plan_id)
     if plan is None or plan.tenant != tenant:
         raise CompassError(Code.NOT_FOUND, f"no plan {plan_id}; `plan list` lists them")
     return plan
 
 
-def newest(db: Connection, tenant: str, origin: str | None) -> Row[Any] | None:
+def newest(db: Connection, tenant: str, origin: str | None) -> Row | None:
     query = select(plans).where(plans.c.tenant == tenant, plans.c.origin == origin)
     return db.execute(query.order_by(plans.c.created_at.desc()).limit(1)).first()
 
@@ -60,7 +62,7 @@ def listed(db: Connection, tenant: str, plan_id: str | None) -> list[PlanInfo]:
 
 def info(db: Connection, tenant: str, plan_id: str) -> PlanInfo:
     state_of(db, tenant, plan_id)
-    plan = db.execute(FIND, {"plan": plan_id}).one()
+    plan = FIND.one(db, plan=plan_id)
     counts = (
         select(step_rows.c.state, func.count())
         .where(step_rows.c.plan_id == plan_id, step_rows.c.definition.is_not(None))
@@ -106,7 +108,7 @@ def create(
 ) -> PlanInfo:
     """A retry has the same `plan_id`, and gets the plan that is there."""
     lock(db)
-    if db.execute(_STATE, {"plan": plan_id}).first() is None:
+    if _STATE.first(db, plan=plan_id) is None:
         row = {
             "id": plan_id,
             "tenant": who.tenant,
@@ -144,14 +146,14 @@ def go_on(db: Connection, who: Identity, scope: str, asked: SubmitPlan, plan: Pl
         )
     chosen = attrs.evolve(asked.options, workspace=attrs.evolve(was, copy=now.copy))
     change = {"plan": old.id, "first_event": old.last_event + 1}
-    db.execute(CHANGE, change | _settings(db, scope, plan, chosen))
+    CHANGE.run(db, **change | _settings(db, scope, plan, chosen))
     events.add(db, old.id, event("plan.continued"), *_carry_over(db, old, scope, plan))
     announce(db, CONTINUED)
     settle(db, old.id)
     return info(db, who.tenant, old.id)
 
 
-def _carry_over(db: Connection, old: Row[Any], scope: str, plan: Plan) -> list[dict[str, Any]]:
+def _carry_over(db: Connection, old: Row, scope: str, plan: Plan) -> list[dict[str, Any]]:
     """Lay out the new steps with what the old ones had reached. Returns what to tell the user."""
     earlier = steps.recognize(plan.steps, steps.all_of(db, old.id))
     of_plan = claims.c.plan_id == old.id
@@ -180,10 +182,10 @@ def _carry_over(db: Connection, old: Row[Any], scope: str, plan: Plan) -> list[d
 def halt(db: Connection, plan_id: str, state: str, reason: str) -> None:
     """Begin no more steps. Unless the plan is only `paused`, have the running ones stopped."""
     lock(db)
-    plan = db.execute(_STATE, {"plan": plan_id}).one()
+    plan = _STATE.one(db, plan=plan_id)
     if plan.state != "running" or plan.halt not in (None, "paused") or plan.halt == state:
         return
-    db.execute(CHANGE, {"plan": plan_id, "halt": state, "reason": reason})
+    CHANGE.run(db, plan=plan_id, halt=state, reason=reason)
     if state != "paused":
         running = update(claims).where(claims.c.plan_id == plan_id, claims.c.halt.is_(None))
         db.execute(running.values(halt="cancelled"))
@@ -206,7 +208,7 @@ def interrupt_all(db: Connection, scope: str) -> None:
         if origin is None:  # Nobody can continue it, so have its work kept and its containers go.
             halt(db, plan_id, "interrupted", "its process ended")
         else:
-            db.execute(CHANGE, {"plan": plan_id, "reason": "its process ended"})
+            CHANGE.run(db, plan=plan_id, reason="its process ended")
             _end(db, plan_id, "interrupted")
 
 
@@ -215,16 +217,15 @@ def settle(db: Connection, plan_id: str) -> None:
     announce(db, WORK)
 
     def has(state: str) -> bool:
-        found = db.execute(steps.FIRST_IN_STATE, {"plan": plan_id, "wanted": state})
-        return found.first() is not None
+        return bool(steps.in_state(db, plan_id, state))
 
-    if db.scalar(_ANY_CLAIM, {"plan": plan_id}):
+    if _ANY_CLAIM.first(db, plan=plan_id):
         return
-    _, state, halted, _ = db.execute(_STATE, {"plan": plan_id}).one()
+    _, state, halted, _ = _STATE.one(db, plan=plan_id)
     if state != "running" or (has("ready") and not halted):
         return
     if not any(map(has, ("ready", "failed", "cancelled"))):
-        db.execute(CHANGE, {"plan": plan_id, "reason": None})
+        CHANGE.run(db, plan=plan_id, reason=None)
         halted = "done"
     elif halted not in (None, "paused"):
         unbegun = step_rows.c.plan_id == plan_id, step_rows.c.state.in_(("waiting", "ready"))
@@ -233,7 +234,7 @@ def settle(db: Connection, plan_id: str) -> None:
 
 
 def _end(db: Connection, plan_id: str, state: str) -> None:
-    db.execute(CHANGE, {"plan": plan_id, "state": state, "halt": None, "ended_at": time.time()})
+    CHANGE.run(db, plan=plan_id, state=state, halt=None, ended_at=time.time())
     events.add(db, plan_id, event("plan.ended", None, state))
 
 
@@ -260,4 +261,5 @@ def branch_of(db: Connection, plan_id: str) -> str | None:
 
 def set_branch(db: Connection, plan_id: str, branch: str) -> None:
     lock(db)
-    db.execute(CHANGE.where(plans.c.branch.is_(None)), {"plan": plan_id, "branch": branch})
+    unset = plans.c.id == plan_id, plans.c.branch.is_(None)
+    db.execute(update(plans).where(*unset).values(branch=branch))

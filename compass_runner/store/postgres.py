@@ -68,7 +68,7 @@ class Driver(psycopg.Connection[Any]):
         raise psycopg.OperationalError(f"no answer in {self.patience:g} s")
 
 
-def first_line(error: BaseException | None) -> str:
+def first_line(error: BaseException) -> str:
     """The lines after it may quote a row, and so a secret."""
     return " ".join(str(error).strip().partition("\n")[0].split())
 
@@ -137,18 +137,18 @@ class Postgres:
             payload = json.dumps([self.origin, None])
         db.execute(_NOTIFY, {"payload": payload})
 
-    def explain(self, error: exc.DBAPIError) -> CompassError | None:
-        message = f"the database {self.name}: {first_line(error.orig)}"
-        state = getattr(error.orig, "sqlstate", None) or ""
+    def explain(self, error: BaseException) -> CompassError | None:
+        if not isinstance(error, psycopg.Error):
+            return None
+        message = f"the database {self.name}: {first_line(error)}"
+        state = error.sqlstate or ""
         # A serialization failure; a deadlock; two that found no row to lock, and both made it.
         if state in ("40001", "40P01", "23505"):
             return Conflict(Code.UNAVAILABLE, message)
         if state in ("42501", "3F000"):  # No privilege, no schema to create in.
             return CompassError(Code.FAILED_PRECONDITION, f"{message}; connect as its owner")
-        if isinstance(error, exc.DataError) or state.startswith("54"):  # Such as too long a key.
-            return CompassError(
-                Code.INVALID_ARGUMENT, f"cannot store that: {first_line(error.orig)}"
-            )
-        if isinstance(error, exc.IntegrityError | exc.ProgrammingError):
+        if isinstance(error, psycopg.DataError) or state.startswith("54"):  # Too long a key, say.
+            return CompassError(Code.INVALID_ARGUMENT, f"cannot store that: {first_line(error)}")
+        if isinstance(error, psycopg.IntegrityError | psycopg.ProgrammingError):
             return None
         return Outage(Code.UNAVAILABLE, message)

@@ -1,31 +1,35 @@
 """Which servers are alive, which of them holds each runner's link, and giving up on the silent."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, select, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 
 from . import transcripts
 from .changes import announce
 from .database import insert
+from .prepared import Prepared, Row
 from .runners import held_by
 from .schema import containers, relays, runners, servers, sessions
 
-_RUNNERS = select(
-    *(runners.c[name] for name in ("id", "epoch", "boot_id", "server_id", "lost", "private"))
+_RUNNERS = Prepared(
+    select(
+        *(runners.c[name] for name in ("id", "epoch", "boot_id", "server_id", "lost", "private"))
+    )
 )
-_BEATS = select(servers.c.id, servers.c.beat)
-_POSTERS = select(relays.c.origin).distinct()
+_BEATS = Prepared(select(servers.c.id, servers.c.beat))
+_POSTERS = Prepared(select(relays.c.origin).distinct())
 _AT_EPOCH = update(runners).where(
     runners.c.id == bindparam("runner"), runners.c.epoch == bindparam("at")
 )
 
 
-def survey(db: Connection) -> tuple[Sequence[Row[Any]], dict[str, int]]:
+def survey(db: Connection) -> tuple[Sequence[Row], dict[str, int]]:
     """Every runner, and each server's count of beats."""
     # One that dies between its first post and its first beat leaves only its rows.
-    beats = dict.fromkeys(db.scalars(_POSTERS), 0) | dict(db.execute(_BEATS).all())
-    return db.execute(_RUNNERS).all(), beats
+    beats = {row.origin: 0 for row in _POSTERS.all(db)} | {
+        row.id: row.beat for row in _BEATS.all(db)
+    }
+    return _RUNNERS.all(db), beats
 
 
 def holding_unwritten(db: Connection) -> set[str]:

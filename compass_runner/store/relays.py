@@ -1,42 +1,44 @@
 """Commands on their way from one server to the one that holds the link, and their replies."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, select, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 
 from .changes import announce
 from .database import insert
+from .prepared import Prepared, Row
 from .schema import relays, runners
 
 # The server that posted a command, and its number there.
 Key = tuple[str, int]
 
 _THIS = relays.c.origin == bindparam("server"), relays.c.seq == bindparam("number")
-_INBOUND = (
+_INBOUND = Prepared(
     select(relays.c.origin, relays.c.seq)
     .where(relays.c.runner_id == runners.c.id, runners.c.server_id == bindparam("server"))
     .where(relays.c.reply.is_(None))
     .order_by(relays.c.origin, relays.c.seq)
 )
-_FIND = select(relays).where(*_THIS)
-_OUTBOUND = select(relays.c.seq, relays.c.reply).where(relays.c.origin == bindparam("server"))
+_FIND = Prepared(select(relays).where(*_THIS))
+_OUTBOUND = Prepared(
+    select(relays.c.seq, relays.c.reply).where(relays.c.origin == bindparam("server"))
+)
 
 
 def topic(server_id: str) -> str:
     return f"relay:{server_id}"
 
 
-def inbound(db: Connection, server_id: str, taken: Collection[Key]) -> list[Row[Any]]:
+def inbound(db: Connection, server_id: str, taken: Collection[Key]) -> list[Row]:
     """Unanswered commands for this server's runners, in the order in which they were posted."""
-    keys = db.execute(_INBOUND, {"server": server_id}).all()
+    keys = _INBOUND.all(db, server=server_id)
     new = ({"server": origin, "number": seq} for origin, seq in keys if (origin, seq) not in taken)
-    return [row for key in new if (row := db.execute(_FIND, key).first())]
+    return [row for key in new if (row := _FIND.first(db, **key))]
 
 
 def outbound(db: Connection, server_id: str) -> dict[int, str | None]:
     """The commands that this server has posted, by number, with their replies so far."""
-    return dict(db.execute(_OUTBOUND, {"server": server_id}).all())
+    return {row.seq: row.reply for row in _OUTBOUND.all(db, server=server_id)}
 
 
 def exchange(

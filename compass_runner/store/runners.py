@@ -1,15 +1,15 @@
 """Enrolling a runner: a new epoch, and the store brought into line with what the runner has."""
 
 from collections.abc import Collection
-from typing import Any
 
-from sqlalchemy import Connection, Row, select, true, update
+from sqlalchemy import Connection, select, true, update
 
 from ..protocol.calls import Enroll
 from . import transcripts, turns
 from .changes import announce
 from .database import insert
 from .placement import CHANGE_SESSION, Lease, denied
+from .prepared import Row
 from .schema import containers, runners, sessions
 from .tokens import DEFAULT
 
@@ -72,7 +72,7 @@ def _reconcile(
         if session.last_seq > session.base or turns.unended(db, session.id):
             transcripts.fence(db, session, "its runner came back without it")
         else:  # Its start was cancelled before the agent wrote anything.
-            db.execute(CHANGE_SESSION, {"session": session.id, "held": False, "errored": True})
+            CHANGE_SESSION.run(db, session=session.id, held=False, errored=True)
             announce(db, f"session:{session.id}")
     # A stopped session's tape is left to its commits: it may lack only the last acknowledgement.
     unheld = sorted(live.difference(session.id for session in held))
@@ -81,11 +81,12 @@ def _reconcile(
 
 def _take_back(db: Connection, runner_id: str, session_id: str) -> bool:
     """An earlier reconcile may have let go of a new session just before its `start` was sent."""
-    unwritten = CHANGE_SESSION.where(sessions.c.runner_id == runner_id, sessions.c.last_seq == 0)
-    change = {"session": session_id, "held": True, "errored": False}
-    return db.execute(unwritten, change).rowcount > 0
+    unwritten = update(sessions).where(
+        sessions.c.id == session_id, sessions.c.runner_id == runner_id, sessions.c.last_seq == 0
+    )
+    return db.execute(unwritten.values(held=True, errored=False)).rowcount > 0
 
 
-def held_by(db: Connection, runner_id: str) -> list[Row[Any]]:
+def held_by(db: Connection, runner_id: str) -> list[Row]:
     query = select(sessions).where(sessions.c.runner_id == runner_id, sessions.c.held == true())
     return list(db.execute(query.order_by(sessions.c.id).with_for_update()))

@@ -3,16 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 from attrs import frozen
-from sqlalchemy import Connection, Row, bindparam, func, select, true, union
+from sqlalchemy import Connection, bindparam, func, select, true, union
 
 from ..protocol.errors import Code, CompassError
 from ..protocol.fleet import RunnerInfo
 from . import placement, sessions
 from .changes import announce
 from .database import exclusive
+from .prepared import Prepared, Row
 from .schema import claims, containers, runners
 from .schema import sessions as session_rows
 from .tokens import Identity
@@ -33,8 +33,9 @@ class NoRunner(CompassError):
         super().__init__(Code.UNAVAILABLE, why)
 
 
-_OF_TENANT = select(runners).where(runners.c.tenant == bindparam("tenant"))
-_NAMED = _OF_TENANT.where(runners.c.id == bindparam("runner"))
+_RUNNERS = select(runners).where(runners.c.tenant == bindparam("tenant"))
+_OF_TENANT = Prepared(_RUNNERS)
+_NAMED = Prepared(_RUNNERS.where(runners.c.id == bindparam("runner")))
 # A step counts from its claim, before it has a session and between its turn and its check.
 _IN_USE = union(
     select(session_rows.c.runner_id, session_rows.c.container_name).where(
@@ -45,24 +46,30 @@ _IN_USE = union(
         containers.c.name.in_(select(claims.c.container)),
     ),
 ).subquery()
-_LOADS = select(_IN_USE.c.runner_id, func.count()).group_by(_IN_USE.c.runner_id)
-_CONTAINERS = (
-    select(containers.c.runner_id, func.count())
+_LOADS = Prepared(
+    select(_IN_USE.c.runner_id, func.count().label("number")).group_by(_IN_USE.c.runner_id)
+)
+_CONTAINERS = Prepared(
+    select(containers.c.runner_id, func.count().label("number"))
     .where(containers.c.tenant == bindparam("tenant"))
     .group_by(containers.c.runner_id)
 )
-_ADD = containers.insert()
+_ADD = Prepared(containers.insert())
+
+
+def _by_runner(db: Connection, counts: Prepared, tenant: str) -> Counter[str]:
+    return Counter({row.runner_id: row.number for row in counts.all(db, tenant=tenant)})
 
 
 def loads(db: Connection, tenant: str) -> Counter[str]:
-    return Counter(dict(db.execute(_LOADS, {"tenant": tenant}).all()))
+    return _by_runner(db, _LOADS, tenant)
 
 
-def _eligible(db: Connection, tenant: str, runner_id: str | None, private: bool) -> list[Row[Any]]:
+def _eligible(db: Connection, tenant: str, runner_id: str | None, private: bool) -> list[Row]:
     if runner_id is None and not private:
-        rows = db.execute(_OF_TENANT, {"tenant": tenant})
+        rows = _OF_TENANT.all(db, tenant=tenant)
     else:
-        rows = db.execute(_NAMED, {"tenant": tenant, "runner": runner_id})
+        rows = _NAMED.all(db, tenant=tenant, runner=runner_id)
     return [row for row in rows if private or not row.private]
 
 
@@ -84,7 +91,7 @@ def _choose(db: Connection, tenant: str, needs: Needs) -> str:
             " `compass-runner connect URL`"
         )
 
-    def narrow(keep: Callable[[Row[Any]], bool], otherwise: str) -> None:
+    def narrow(keep: Callable[[Row], bool], otherwise: str) -> None:
         fit[:] = filter(keep, fit)
         if not fit:
             raise NoRunner(otherwise)
@@ -105,7 +112,7 @@ def _choose(db: Connection, tenant: str, needs: Needs) -> str:
         "every runner that fits has its --max-sessions",
     )
     # The most free places, where no limit is the most of all; then the least to do.
-    made = Counter(dict(db.execute(_CONTAINERS, {"tenant": tenant}).all()))
+    made = _by_runner(db, _CONTAINERS, tenant)
     best = min(
         fit, key=lambda r: (load[r.id] - (r.max_sessions or math.inf), load[r.id], made[r.id])
     )
@@ -119,7 +126,7 @@ def place(db: Connection, who: Identity, name: str, needs: Needs) -> str:
         return str(row.runner_id)
     runner_id = _choose(db, who.tenant, needs)
     owner = {"tenant": who.tenant, "account": who.account}
-    db.execute(_ADD, {"name": name, "runner_id": runner_id, "labels": needs.labels, **owner})
+    _ADD.run(db, name=name, runner_id=runner_id, labels=needs.labels, **owner)
     return runner_id
 
 
@@ -135,7 +142,7 @@ def leave_if_draining(db: Connection, who: Identity, name: str, needs: Needs) ->
 
 
 def is_draining(db: Connection, tenant: str, runner_id: str) -> bool:
-    row = db.execute(_NAMED, {"tenant": tenant, "runner": runner_id}).first()
+    row = _NAMED.first(db, tenant=tenant, runner=runner_id)
     return row is not None and row.draining
 
 
@@ -167,12 +174,12 @@ def listed(db: Connection, tenant: str) -> tuple[RunnerInfo, ...]:
             None if row.agents is None else tuple(row.agents),
             tuple(row.labels),
         )
-        for row in sorted(db.execute(_OF_TENANT, {"tenant": tenant}), key=lambda row: row.id)
+        for row in sorted(_OF_TENANT.all(db, tenant=tenant), key=lambda row: row.id)
         if not row.private
     )
 
 
-def _state(row: Row[Any]) -> str:
+def _state(row: Row) -> str:
     if row.server_id is None:
         return "lost" if row.lost else "away"
     return "draining" if row.draining else "connected"

@@ -3,21 +3,23 @@
 import hashlib
 import time
 from collections.abc import Sequence
-from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, false, select, true
+from sqlalchemy import Connection, bindparam, delete, false, select, true, update
 
 from ..protocol.api import NewSession
 from ..protocol.errors import Code, CompassError
-from .database import insert
 from .placement import CHANGE_SESSION, find_container, find_session
+from .prepared import Prepared, Row
 from .schema import entries, entry_keys, segments, sessions, turns
 from .tokens import Identity
 
-_HELD_IN = select(sessions.c.id).where(
-    sessions.c.tenant == bindparam("tenant"),
-    sessions.c.held == true(),
-    sessions.c.container_name == bindparam("container"),
+_ADD = Prepared.insert_unless_there(sessions)
+_HELD_IN = Prepared(
+    select(sessions.c.id).where(
+        sessions.c.tenant == bindparam("tenant"),
+        sessions.c.held == true(),
+        sessions.c.container_name == bindparam("container"),
+    )
 )
 
 
@@ -32,16 +34,16 @@ def id_for(tenant: str, request_id: str) -> str:
 
 
 def held_in(db: Connection, tenant: str, container: str) -> Sequence[str]:
-    return db.scalars(_HELD_IN, {"tenant": tenant, "container": container}).all()
+    return [row.id for row in _HELD_IN.all(db, tenant=tenant, container=container)]
 
 
-def get(db: Connection, tenant: str, session_id: str) -> Row[Any]:
+def get(db: Connection, tenant: str, session_id: str) -> Row:
     if (session := find_session(db, tenant, session_id)) is None:
         raise CompassError(Code.NOT_FOUND, f"no session {session_id}; `status` lists them")
     return session
 
 
-def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> Row[Any]:
+def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> Row:
     """Write the row before the runner hears of it. A retry gets the row that is there."""
     if (session := find_session(db, who.tenant, session_id)) is not None:
         return session
@@ -58,14 +60,14 @@ def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> R
         "labels": container.labels,
         "updated_at": time.time(),
     }
-    db.execute(insert(db, sessions).on_conflict_do_nothing(), row)
+    _ADD.run(db, **row)
     return get(db, who.tenant, session_id)
 
 
 def hold_started(db: Connection, session_id: str) -> None:
     """Undo the release by a reconcile that ran before the runner had heard of this session."""
-    unwritten = CHANGE_SESSION.where(sessions.c.last_seq == 0)
-    db.execute(unwritten, {"session": session_id, "held": True, "errored": False})
+    unwritten = update(sessions).where(sessions.c.id == session_id, sessions.c.last_seq == 0)
+    db.execute(unwritten.values(held=True, errored=False))
 
 
 def drop_unstarted(db: Connection, session_id: str) -> None:
@@ -73,10 +75,10 @@ def drop_unstarted(db: Connection, session_id: str) -> None:
 
 
 def clear_error(db: Connection, session_id: str) -> None:
-    db.execute(CHANGE_SESSION, {"session": session_id, "errored": False})
+    CHANGE_SESSION.run(db, session=session_id, errored=False)
 
 
-def listed(db: Connection, tenant: str, recent: int) -> list[Row[Any]]:
+def listed(db: Connection, tenant: str, recent: int) -> list[Row]:
     """The newest of the sessions that are over, then all that are held; oldest first."""
     newest = (
         select(sessions).where(sessions.c.tenant == tenant).order_by(sessions.c.updated_at.desc())

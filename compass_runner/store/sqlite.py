@@ -12,6 +12,7 @@ from sqlalchemy import URL, Connection, event, exc
 from ..protocol.errors import Code, CompassError
 
 _BUSY_TIMEOUT = 30
+_OUR_MISTAKES = (sqlite3.IntegrityError, sqlite3.ProgrammingError)
 
 
 def _set_up(connection: sqlite3.Connection, _: object) -> None:
@@ -40,6 +41,7 @@ class Sqlite:
         self.engine = sqlalchemy.create_engine(
             url,
             pool_size=connections,
+            paramstyle="named",  # As psycopg's are, which `Prepared` relies on.
             hide_parameters=True,  # They may be secrets.
             connect_args={"timeout": _BUSY_TIMEOUT, "check_same_thread": False},
         )
@@ -60,10 +62,10 @@ class Sqlite:
     def publish(self, db: Connection, topics: Collection[str]) -> None:
         """There is no way to tell another process; its watchers have the backstop."""
 
-    def explain(self, error: exc.DBAPIError) -> CompassError | None:
-        if isinstance(error, exc.IntegrityError | exc.ProgrammingError):
+    def explain(self, error: BaseException) -> CompassError | None:
+        if not isinstance(error, sqlite3.Error) or isinstance(error, _OUR_MISTAKES):
             return None
-        reason = str(error.orig).strip()
-        if getattr(error.orig, "sqlite_errorname", None) in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
+        reason = str(error).strip()
+        if getattr(error, "sqlite_errorname", None) in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
             reason += "; restore it from a backup, or move it aside to start afresh"
         return CompassError(Code.UNAVAILABLE, f"the database {self.name}: {reason}")

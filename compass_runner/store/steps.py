@@ -6,54 +6,61 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import attrs
-from sqlalchemy import Connection, Row, bindparam, delete, select, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 
 from ..protocol import codec
 from ..protocol.plans import StepInfo, StepPage, StepResult
 from ..protocol.steps import Plan, Step
+from .prepared import Prepared, Row
 from .schema import step_edges, steps
 
 _PAGE = 200
 
 _OF_PLAN = steps.c.plan_id == bindparam("plan")
 _THIS = (_OF_PLAN, steps.c.position == bindparam("at"))
-FIND = select(steps).where(*_THIS)
-CHANGE = update(steps).where(*_THIS)
+FIND = Prepared(select(steps).where(*_THIS))
+CHANGE = Prepared(update(steps).where(*_THIS))
 _LATER = select(step_edges.c.later).where(
     step_edges.c.plan_id == bindparam("plan"), step_edges.c.earlier == bindparam("at")
 )
 _WAITERS = update(steps).where(_OF_PLAN, steps.c.position.in_(_LATER), steps.c.blockers > 0)
 _RETURNED = (steps.c.position, steps.c.id, steps.c.state, steps.c.free, steps.c.blockers)
-_UNBLOCK = _WAITERS.values(blockers=steps.c.blockers - 1).returning(*_RETURNED)
-_DOOM = _WAITERS.values(blockers=-1).returning(*_RETURNED)
-FIRST_IN_STATE = (
+_UNBLOCK = Prepared(_WAITERS.values(blockers=steps.c.blockers - 1).returning(*_RETURNED))
+_DOOM = Prepared(_WAITERS.values(blockers=-1).returning(*_RETURNED))
+_IN_STATE = Prepared(
     select(steps)
     .where(_OF_PLAN, steps.c.state == bindparam("wanted"))
     .order_by(steps.c.position)
-    .limit(1)
+    .limit(bindparam("at_most"))
 )
+_ADD = Prepared(steps.insert())
+_ADD_EDGE = Prepared(step_edges.insert())
 
 
-def definition(row: Row[Any]) -> Step:
+def in_state(db: Connection, plan_id: str, state: str, at_most: int = 1) -> list[Row]:
+    return _IN_STATE.all(db, plan=plan_id, wanted=state, at_most=at_most)
+
+
+def definition(row: Row) -> Step:
     return Step(**row.definition)
 
 
-def result(row: Row[Any]) -> StepResult | None:
+def result(row: Row) -> StepResult | None:
     return row.result and codec.structure(row.result, StepResult, "result")
 
 
-def all_of(db: Connection, plan_id: str) -> Sequence[Row[Any]]:
+def all_of(db: Connection, plan_id: str) -> Sequence[Row]:
     query = select(steps).where(_OF_PLAN, steps.c.definition.is_not(None))
     return db.execute(query.order_by(steps.c.position), {"plan": plan_id}).all()
 
 
-def recognize(new: Sequence[Step], old: Sequence[Row[Any]]) -> dict[str, Row[Any]]:
+def recognize(new: Sequence[Step], old: Sequence[Row]) -> dict[str, Row]:
     """Which old row each step of an edited plan is, by its id.
 
     It is the same step if it has the id that the plan gave it, or else the same text, or else a
     title that only it has. A made id proves nothing, since a new step may have taken it.
     """
-    found: dict[str, Row[Any]] = {}
+    found: dict[str, Row] = {}
     left = {row.position: (definition(row), row) for row in old}
     for trait in ("id", "text", "title"):
         alike: dict[str, list[int]] = {}
@@ -73,7 +80,7 @@ def lay_out(
     db: Connection,
     plan_id: str,
     plan: Plan,
-    earlier: Mapping[str, Row[Any]],
+    earlier: Mapping[str, Row],
     resumed: Container[str],
 ) -> None:
     """Write the graph anew. A step's position is its index in the plan.
@@ -89,18 +96,20 @@ def lay_out(
     for name, step in nodes.items():
         # A ticked step waits for nothing, so the parser lets a cycle pass through one.
         after = set(plan.joins[name] if step is None else () if step.ticked else step.after)
-        edges += [{"earlier": positions[each], "later": positions[name]} for each in after]
+        edges += [
+            {"plan_id": plan_id, "earlier": positions[each], "later": positions[name]}
+            for each in after
+        ]
         row = _row(step, earlier.get(name), len(after), name in resumed)
         rows.append({"plan_id": plan_id, "position": positions[name], "id": name, **row})
-    db.execute(steps.insert(), rows)
-    if edges:
-        db.execute(step_edges.insert().values(plan_id=plan_id), edges)
+    _ADD.run_each(db, rows)
+    _ADD_EDGE.run_each(db, edges)
     for row in rows:
         if row["free"] and not row["blockers"]:
             release(db, plan_id, row["position"])
 
 
-def _row(step: Step | None, old: Row[Any] | None, blockers: int, resumed: bool) -> dict[str, Any]:
+def _row(step: Step | None, old: Row | None, blockers: int, resumed: bool) -> dict[str, Any]:
     # One that is done with no result was only ticked, and may not be any more.
     if old is not None and (resumed or (old.state == "done" and old.result)):
         state = old.state
@@ -126,25 +135,23 @@ def release(db: Connection, plan_id: str, position: int) -> None:
     """This step is done: make ready whatever waited for it alone."""
     done, ready = [position], []
     while done:
-        for row in db.execute(_UNBLOCK, {"plan": plan_id, "at": done.pop()}).all():
+        for row in _UNBLOCK.all(db, plan=plan_id, at=done.pop()):
             if row.blockers == 0 and row.free:
                 done.append(row.position)
             elif row.blockers == 0 and row.state == "waiting":
                 ready.append({"plan": plan_id, "at": row.position, "state": "ready"})
-    if ready:
-        db.execute(CHANGE, ready)
+    CHANGE.run_each(db, ready)
 
 
 def skip_after(db: Connection, plan_id: str, position: int) -> list[str]:
     """This step has failed: skip all that depends on it, and return their ids."""
     failed, skipped = [position], {}
     while failed:
-        for row in db.execute(_DOOM, {"plan": plan_id, "at": failed.pop()}).all():
+        for row in _DOOM.all(db, plan=plan_id, at=failed.pop()):
             failed.append(row.position)
             if row.state == "waiting":
                 skipped[row.position] = row.id
-    if skipped:
-        db.execute(CHANGE, [{"plan": plan_id, "at": at, "state": "skipped"} for at in skipped])
+    CHANGE.run_each(db, [{"plan": plan_id, "at": at, "state": "skipped"} for at in skipped])
     return [skipped[at] for at in sorted(skipped)]
 
 

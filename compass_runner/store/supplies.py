@@ -7,10 +7,11 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.limits import MAX_SECRETS
 from .changes import announce
 from .database import insert
+from .prepared import Prepared
 from .schema import secrets, sessions, tenants
 
 # One statement, so that the values and the version are of one moment.
-_SECRETS = (
+_SECRETS = Prepared(
     select(tenants.c.secrets_version, secrets.c.name, secrets.c.value)
     .outerjoin(secrets, secrets.c.tenant == tenants.c.id)
     .where(tenants.c.id == bindparam("tenant"))
@@ -51,10 +52,10 @@ def config(db: Connection, tenant: str, have_version: int) -> Config:
 
 
 def read_secrets(db: Connection, tenant: str) -> Secrets:
-    rows = db.execute(_SECRETS, {"tenant": tenant}).all()
+    rows = _SECRETS.all(db, tenant=tenant)
     # Sorted here, since PostgreSQL's order depends on its locale.
     values = dict(sorted((name, value) for _, name, value in rows if name))
-    return Secrets(rows[0][0] if rows else 0, values)
+    return Secrets(rows[0].secrets_version if rows else 0, values)
 
 
 def set_secret(db: Connection, tenant: str, name: str, value: str) -> int:

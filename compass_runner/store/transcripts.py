@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, select
+from sqlalchemy import Connection, Text, bindparam, select
 
 from ..protocol import codec
 from ..protocol.calls import NewEntry
@@ -13,13 +14,19 @@ from ..protocol.limits import MAX_MESSAGE_BYTES, MiB
 from . import archive, turns
 from .changes import announce
 from .placement import CHANGE_SESSION, Lease, check_epoch, denied, find_session
+from .prepared import Prepared, Row
 from .schema import entries, entry_keys
 
-_KNOWN_KEYS = select(entry_keys.c.key).where(
-    entry_keys.c.session_id == bindparam("session"),
-    entry_keys.c.key.in_(bindparam("keys", expanding=True)),
+# A statement that never changes has room for a fixed number of keys. Those not given are NULL.
+_KEY_SLOTS = [f"key{number}" for number in range(64)]
+_KNOWN_KEYS = Prepared(
+    select(entry_keys.c.key).where(
+        entry_keys.c.session_id == bindparam("session"),
+        entry_keys.c.key.in_([bindparam(slot, type_=Text) for slot in _KEY_SLOTS]),
+    )
 )
-_KEYS_A_QUERY = 5000
+_ADD_KEY = Prepared(entry_keys.insert())
+_ADD_ENTRY = Prepared(entries.insert())
 
 
 def commit(db: Connection, lease: Lease, session_id: str, offered: Sequence[NewEntry]) -> None:
@@ -43,11 +50,11 @@ def commit(db: Connection, lease: Lease, session_id: str, offered: Sequence[NewE
         if session.base + entry.entry_seq != seq:
             raise _invalid(entry, f"the next is {seq - session.base}")
     keys = [{"session_id": session_id, "key": entry.idempotency_key} for entry in new]
-    db.execute(entry_keys.insert(), keys)
+    _ADD_KEY.run_each(db, keys)
     _append(db, session, new)
 
 
-def fence(db: Connection, session: Row[Any], why: str) -> None:
+def fence(db: Connection, session: Row, why: str) -> None:
     """Break a runner's hold, and write the ends that it never will. The row must be locked."""
     closing: list[dict[str, object]] = [{"type": "lost", "message": why}]
     for turn_id in turns.unended(db, session.id):
@@ -62,14 +69,14 @@ def _without_repeats(
 ) -> list[NewEntry]:
     new = {entry.idempotency_key: entry for entry in offered}
     keys = list(new)
-    for at in range(0, len(keys), _KEYS_A_QUERY):
-        some = {"session": session_id, "keys": keys[at : at + _KEYS_A_QUERY]}
-        for key in db.scalars(_KNOWN_KEYS, some):
-            del new[key]
+    for at in range(0, len(keys), len(_KEY_SLOTS)):
+        some = dict(zip_longest(_KEY_SLOTS, keys[at : at + len(_KEY_SLOTS)]))
+        for row in _KNOWN_KEYS.all(db, session=session_id, **some):
+            del new[row.key]
     return list(new.values())
 
 
-def _append(db: Connection, session: Row[Any], new: Sequence[NewEntry]) -> None:
+def _append(db: Connection, session: Row, new: Sequence[NewEntry]) -> None:
     session_id, rows = session.id, []
     change = {"held": True, "checkpoint_seq": session.checkpoint_seq}
     for seq, entry in enumerate(new, session.last_seq + 1):
@@ -93,13 +100,13 @@ def _append(db: Connection, session: Row[Any], new: Sequence[NewEntry]) -> None:
                 "entry_json": entry.entry_json,
             }
         )
-    db.execute(entries.insert(), rows)
+    _ADD_ENTRY.run_each(db, rows)
     tail_size = session.tail_size + sum(row["size"] for row in rows)
     change["archived_seq"], change["tail_size"] = archive.compact(
         db, session_id, session.archived_seq, tail_size, change["checkpoint_seq"]
     )
     change |= {"last_seq": session.last_seq + len(rows), "updated_at": time.time()}
-    db.execute(CHANGE_SESSION, {"session": session_id, **change})
+    CHANGE_SESSION.run(db, session=session_id, **change)
     announce(db, f"session:{session_id}")
 
 

@@ -3,27 +3,28 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, select, update
+from sqlalchemy import Connection, bindparam, select, update
 
 from ..protocol.api import TurnEnd
-from .database import insert
 from .placement import find_session
+from .prepared import Prepared, Row
 from .schema import turns
 
 _THIS = (turns.c.session_id == bindparam("session"), turns.c.turn_id == bindparam("turn"))
-_FIND = select(turns).where(*_THIS)
-_CHANGE = update(turns).where(*_THIS)
+_FIND = Prepared(select(turns).where(*_THIS))
+_ADD = Prepared.insert_unless_there(turns)
+_CHANGE = Prepared(update(turns).where(*_THIS))
 
 
-def find(db: Connection, session_id: str, turn_id: str) -> Row[Any] | None:
-    return db.execute(_FIND, {"session": session_id, "turn": turn_id}).first()
+def find(db: Connection, session_id: str, turn_id: str) -> Row | None:
+    return _FIND.first(db, session=session_id, turn=turn_id)
 
 
 def first_known(db: Connection, session_id: str, turn_ids: Sequence[str]) -> str | None:
     return next((each for each in turn_ids if find(db, session_id, each) is not None), None)
 
 
-def outcome(turn: Row[Any]) -> TurnEnd | None:
+def outcome(turn: Row) -> TurnEnd | None:
     if turn.outcome is None:
         return None
     stop_reason, exit_code, message = turn.outcome
@@ -40,8 +41,7 @@ def note_accepted(db: Connection, tenant: str, session_id: str, turn_id: str) ->
     session = find_session(db, tenant, session_id, lock=True)
     if session is not None:
         lost = None if session.held else ["error", None, "its runner was lost"]
-        row = {"session_id": session_id, "turn_id": turn_id, "outcome": lost}
-        db.execute(insert(db, turns).on_conflict_do_nothing(), row)
+        _ADD.run(db, session_id=session_id, turn_id=turn_id, outcome=lost)
 
 
 def note_entry(db: Connection, session_id: str, seq: int, entry: dict[str, Any]) -> None:
@@ -54,8 +54,8 @@ def note_entry(db: Connection, session_id: str, seq: int, entry: dict[str, Any])
         code, message = entry.get("exit_code"), entry.get("message")
         end = [str(entry.get("stop_reason")), code if type(code) is int else None]
         change = {"end_seq": seq, "outcome": [*end, message if isinstance(message, str) else None]}
-    if not db.execute(_CHANGE, {"session": session_id, "turn": turn_id, **change}).rowcount:
-        db.execute(turns.insert(), {"session_id": session_id, "turn_id": turn_id, **change})
+    if not _CHANGE.run(db, session=session_id, turn=turn_id, **change):
+        _ADD.run(db, session_id=session_id, turn_id=turn_id, **change)
 
 
 def unended(db: Connection, session_id: str) -> Sequence[str]:

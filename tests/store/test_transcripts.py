@@ -114,8 +114,8 @@ async def test_an_ended_lifetime_takes_repeats_but_nothing_new(store, lease):
 
 
 async def test_a_container_keeps_its_first_place(store, lease):
-    placed = await store.write(placement.place_container, Identity(), "c", "r2")
-    assert placed.runner_id == "r1"
+    await store.write(placement.place_container, Identity(), "c", "r2")
+    assert (await store.read(placement.find_container, "default", "c")).runner_id == "r1"
 
 
 async def test_reconcile_writes_the_ends_that_a_lost_session_lacks(store, lease):
