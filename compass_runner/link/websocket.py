@@ -85,20 +85,10 @@ class _WebSocket(Transport):
 
     async def send(self, messages: Sequence[str]) -> None:
         wire = self._wire
-        if not wire.sealed:
-            wire.corked = True
-            try:
-                for message in messages:
-                    _check_size(message)
-                    await self._socket.send_message(message)
-            except (ConnectionClosed, ProtocolError):
-                raise self._end() from None
-            finally:
-                wire.corked = False
-            if not wire.sealed:
-                await wire.flush()
-                if wire.failure is None:
-                    return
+        if not wire.sealed and self._socket.closed is None:
+            await wire.send_messages(map(_sendable, messages))
+            if wire.failure is None:
+                return
         # A write can break on a peer that has closed cleanly, before its close frame is read.
         if self._outcome is None and self._socket.closed is None:
             with trio.move_on_after(CLOSE_SECONDS):
@@ -149,7 +139,6 @@ class _WebSocket(Transport):
         elif not wire.sealed:
             if (closed := self._socket.closed) is not None:  # wsproto met a frame it cannot parse.
                 code, reason = closed.code, closed.reason or ""
-            wire.corked = False
             wire.say_goodbye(code, reason)
             if self._outcome is None:
                 self._closed_with(code, reason)
@@ -158,9 +147,10 @@ class _WebSocket(Transport):
             await self._ended.wait()
 
 
-def _check_size(message: str) -> None:
+def _sendable(message: str) -> str:
     if len(message) > MAX_MESSAGE_BYTES // 4 and len(message.encode()) > MAX_MESSAGE_BYTES:
         raise SendFailed(f"a message is over {MAX_MESSAGE_BYTES} bytes")
+    return message
 
 
 @asynccontextmanager

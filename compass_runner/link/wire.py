@@ -5,12 +5,12 @@ two ends both wrote a lot, neither would read. So `send_all` only queues whole f
 waiting happens in `flush`, outside that lock.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 
 import trio
 from wsproto.connection import Connection, ConnectionType
-from wsproto.events import CloseConnection, Ping
+from wsproto.events import CloseConnection, Ping, TextMessage
 
 from ..protocol.limits import MAX_MESSAGE_BYTES, KiB
 from .errors import ConnectionLost, LinkError, SendFailed
@@ -42,8 +42,6 @@ class Wire(trio.abc.Stream):
 
     def __init__(self, stream: trio.abc.Stream, side: ConnectionType, read_head: ReadHead) -> None:
         self.opened = trio.Event()
-        # While this is set the pump is not woken, because a sender is about to flush.
-        self.corked = False
         # Nothing more may be queued: a close frame was, or writing has failed.
         self.sealed = False
         self.failure: LinkError | None = None
@@ -83,8 +81,12 @@ class Wire(trio.abc.Stream):
                 return
         self.sealed = frame[0] == _CLOSE
         self._queued.append(frame)
-        if not self.corked:
-            self._idle_pump.unpark()
+        self._idle_pump.unpark()
+
+    async def send_messages(self, messages: Iterable[str]) -> None:
+        """In one write. Through trio-websocket, each would take a turn at its lock."""
+        self._queued += [self._framer.send(TextMessage(each)) for each in messages]
+        await self.flush()
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         # No checkpoint: the caller has just had one, and a second costs as much as the framing.
