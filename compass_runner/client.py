@@ -241,6 +241,8 @@ class Client:
                 yield event
             if not (page.more or (follow and page.running)):
                 return
+            if not page.more:  # A page for each event would slow a long plan of quick steps.
+                await trio.sleep(min(after / 1000, 0.1))
 
     async def cancel_plan(self, plan: str) -> None:
         """Begin no more steps, and have the running ones stopped. It does not wait for that."""

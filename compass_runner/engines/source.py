@@ -19,9 +19,13 @@ async def find_source(source: Path | None) -> Path:
             Code.FAILED_PRECONDITION,
             "this runner has no source folder to work in or copy from; start it with one",
         )
-    if not await trio.Path(source).is_dir():
+    return await trio.to_thread.run_sync(_real_folder, source)
+
+
+def _real_folder(source: Path) -> Path:
+    if not source.is_dir():
         raise CompassError(Code.FAILED_PRECONDITION, f"the source {source} is not a folder")
-    return Path(await trio.Path(source).resolve())
+    return source.resolve()
 
 
 def plain_paths(names: Iterable[str]) -> tuple[str, ...]:

@@ -32,6 +32,8 @@ class Route:
     elsewhere: bool = False
     # The sessions that it had entries of when it enrolled here.
     spooled: frozenset[str] = frozenset()
+    # The router's count of enrolls, once this link had made its own.
+    enrolled_at: int = 0
     # Since when commands have been waiting for a link.
     down_since: float = Factory(trio.current_time)
 
@@ -61,6 +63,7 @@ class Router:
     def __init__(self, on_unlinked_call: Callable[[], None]) -> None:
         self._routes: dict[str, Route] = {}
         self._on_unlinked_call = on_unlinked_call
+        self.enrolls = 0
 
     def __iter__(self) -> Iterator[Route]:
         return iter(self._routes.values())
@@ -86,6 +89,11 @@ class Router:
         route = self._routes.get(runner_id)
         return route if route is not None and route.peer is not None else None
 
+    def linked_since(self, runner_id: str, enrolls: int) -> bool:
+        """Whether its link to this server is the one it had when `enrolls` was noted."""
+        route = self.linked(runner_id)
+        return route is not None and route.enrolled_at <= enrolls
+
     def reachable(self, runner_id: str) -> bool:
         route = self._routes.get(runner_id)
         return route is not None and (route.peer is not None or route.elsewhere)
@@ -104,6 +112,7 @@ class Router:
         route.supersede(lease.epoch, hello.boot_id)
         route.peer, route.features, route.elsewhere = peer, features, False
         route.spooled = frozenset(hello.spooled or ())
+        route.enrolled_at = self.enrolls = self.enrolls + 1
         for request_id, pending in route.calls.items():
             if started := route.already_started(pending.body):
                 route.calls.settle(request_id, started)

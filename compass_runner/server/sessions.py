@@ -34,6 +34,7 @@ class Sessions:
 
     async def start(self, who: Identity, new: api.NewSession, request_id: str) -> commands.Started:
         session_id = sessions.id_for(who.tenant, request_id)
+        enrolls = self._router.enrolls
         session = await self._store.write(sessions.create, who, session_id, new)
         # A retry. A restarted runner would not know, and run it again.
         if session.last_seq:
@@ -45,8 +46,9 @@ class Sessions:
             if error.code != Code.UNAVAILABLE:  # Then it may have started, and enroll will tell.
                 await self._store.write(sessions.drop_unstarted, session_id)
             raise
-        with suppress(CompassError):  # It has started, whatever the store says.
-            if not (await self._store.read(sessions.get, who.tenant, session_id)).held:
+        # An enroll meanwhile may have let go of it. Of those at other servers we hear late.
+        if not (session.held and self._router.linked_since(session.runner_id, enrolls)):
+            with suppress(CompassError):  # It has started, whatever the store says.
                 await self._store.write(sessions.hold_started, session_id)
         return started
 
@@ -104,7 +106,7 @@ class Sessions:
         return any(status.state != commands.State.ERRORED for status in found.statuses)
 
     async def prompt(
-        self, who: Identity, prompt: commands.Prompt, request_id: str, *, wake: bool = True
+        self, who: Identity, prompt: commands.Prompt, request_id: str
     ) -> commands.Prompted:
         """Queue a turn, waking the session if it is not live. A retry never makes a second turn.
 
@@ -116,7 +118,7 @@ class Sessions:
         session, known = await self._store.read(_look_up, who, prompt.session_id, ids)
         refusal = None
         for turn_id in ids:
-            if known is None and wake and (refusal is not None or not session.held):
+            if known is None and (refusal is not None or not session.held):
                 await self._wake(who, session.id)
                 session, known = await self._store.read(_look_up, who, session.id, ids)
             if known is not None:
@@ -124,7 +126,7 @@ class Sessions:
             try:
                 await self._router.call(session.runner_id, prompt, turn_id)
             except CompassError as error:
-                if not wake or error.code not in (Code.NOT_FOUND, Code.FAILED_PRECONDITION):
+                if error.code not in (Code.NOT_FOUND, Code.FAILED_PRECONDITION):
                     raise
                 refusal = error
                 continue

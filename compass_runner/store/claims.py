@@ -32,8 +32,8 @@ _CLAIMS_A_PASS = _LOOK_AHEAD = 64
 
 # A plan's id and its first event, which is another each time it is continued.
 Run = tuple[str, int]
-# Places a step's container, or raises `NoRunner`.
-Place = Callable[[Connection, Identity, str, Needs], object]
+# Places a step's container and returns the runner's id, or raises `NoRunner`.
+Place = Callable[[Connection, Identity, str, Needs], str]
 
 
 class Ending(enum.StrEnum):
@@ -72,6 +72,8 @@ class Claim:
     failure: StepResult | None
     # Whether another worker has had it, so that some of the work may be done.
     inherited: bool
+    # Where its container was placed, unless that was before this worker had it.
+    runner_id: str | None = None
     verdict: Verdict | None = None
     halt: str | None = None
 
@@ -174,7 +176,7 @@ def _begin(db: Connection, step: Row, owner: str, place: Place | None, first: bo
     )
     try:
         if place is not None:
-            place(db, claim.who, claim.container, needs)
+            claim = attrs.evolve(claim, runner_id=place(db, claim.who, claim.container, needs))
     except NoRunner as why:
         if first and plan.waiting != why.message:
             plans.CHANGE.run(db, plan=plan.id, waiting=why.message)

@@ -82,10 +82,9 @@ class Attempt:
         if not (begun and (await station.look(*self._turn)).accepted):
             await station.provision(await self._workspace())
             text = briefing.prompt(self._claim)
-            await station.begin_turn(str(self._step.agent), text, self._claim.token)
-        await station.tell("step.working", session_id=session_id, turn_id=turn)
+            await station.begin_turn(str(self._step.agent), text, self._claim.token, begun)
         stall = math.inf if self._step.agent == "shell" else self._claim.options.stall_timeout
-        found = self._evidence = await station.follow(session_id, turn, stall)
+        found = self._evidence = await station.follow("step.working", session_id, turn, stall)
         if not found.end.ok:
             raise _Fails(
                 found.complaint, found.output, _CAUSES.get(str(found.cause), Ending.FAILED)
@@ -152,8 +151,7 @@ class Attempt:
         session_id = await station.begin_turn(
             "shell", briefing.script(self._step.check), request_id
         )
-        await station.tell("step.checking", session_id=session_id, turn_id=turn_id(request_id))
-        found = await station.follow(session_id, turn_id(request_id))
+        found = await station.follow("step.checking", session_id, turn_id(request_id))
         if found.cause == "runner":  # The work is still there, so only the check is repeated.
             raise CompassError(Code.UNAVAILABLE, found.complaint)
         if not found.end.ok:

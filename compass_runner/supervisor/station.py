@@ -3,9 +3,11 @@
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 import trio
+from sqlalchemy import Connection
 
 from ..link.calls import new_id
 from ..protocol import api, commands
@@ -13,7 +15,7 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import R, Request
 from ..protocol.workspaces import Workspace
 from ..server.server import Server
-from ..store import events, placement, sessions
+from ..store import events, placement, sessions, turns
 from ..store.claims import Claim
 from . import evidence
 from .evidence import Evidence, Progress
@@ -46,8 +48,8 @@ class Station:
         self.name = claim.container
         self._last_start: str | None = None
 
-    async def tell(self, kind: str, message: str | None = None, **rest: str) -> None:
-        event = events.event(kind, self._claim.step.id, message, **rest)
+    async def tell(self, kind: str, message: str) -> None:
+        event = events.event(kind, self._claim.step.id, message)
         await self._store.write(events.add, self._claim.plan_id, event)
 
     async def provision(self, workspace: Workspace) -> None:
@@ -57,6 +59,8 @@ class Station:
 
     async def runner_id(self) -> str:
         """Where its claim placed the container."""
+        if (placed := self._claim.runner_id) and self._server.router.linked(placed):
+            return placed  # If the container has gone after all, its runner will say so.
         row = await self._store.read(placement.find_container, self._who.tenant, self.name)
         if row is None:
             raise Gone("its container is gone")
@@ -70,7 +74,7 @@ class Station:
                 raise Gone("its container is gone") from None
             raise
 
-    async def begin_turn(self, agent: str, text: str, request_id: str) -> str:
+    async def begin_turn(self, agent: str, text: str, request_id: str, again: bool = False) -> str:
         """Start a session and prompt it, both under ids that make a repeat do nothing.
 
         Returns the session's id. The turn's is `turn_id(request_id)`.
@@ -87,10 +91,14 @@ class Station:
             if error.code == Code.FAILED_PRECONDITION:
                 raise Blocked(f"the agent {agent} cannot start: {error.message}") from None
             raise
-        prompt, turn = commands.Prompt(session_id, text), turn_id(request_id)
+        turn = turn_id(request_id)
+        # A restarted runner's ledger would not know the repeat, but its entries may be in by now.
+        if again and (await self.look(session_id, turn)).accepted:
+            return session_id
         try:
-            # A wake could provision the container again, and then without its workspace.
-            await self._server.sessions.prompt(self._who, prompt, turn, wake=False)
+            # Not a client's prompt, whose wake could provision the container with no workspace.
+            prompt = commands.Prompt(session_id, text)
+            await self._server.router.call(await self.runner_id(), prompt, turn)
         except CompassError as error:
             if error.code not in (Code.NOT_FOUND, Code.FAILED_PRECONDITION):
                 raise
@@ -109,8 +117,10 @@ class Station:
                 await watch.wait()
         return progress
 
-    async def follow(self, session_id: str, turn: str, stall: float = math.inf) -> Evidence:
-        """Wait for a turn's end, for as long as the step's timeout allows."""
+    async def follow(
+        self, kind: str, session_id: str, turn: str, stall: float = math.inf
+    ) -> Evidence:
+        """Tell of a turn with an event of this kind, and wait for its end, up to the timeout."""
         timeout = self._claim.step.timeout or math.inf
         entries, heard_at = 0, trio.current_time()
         with (
@@ -118,7 +128,8 @@ class Station:
             # Not woken by output, which the backstop's next look is soon enough to see.
             self._store.changes.watch(f"end:{session_id}") as watch,
         ):
-            while (progress := await self.look(session_id, turn)).evidence is None:
+            progress = await self._store.write(_announce, self._claim, kind, session_id, turn)
+            while progress.evidence is None:
                 if not progress.held:
                     raise Gone("its session ended, and its turn never did")
                 # With no link, what the agent says is waiting in its runner's spool.
@@ -128,6 +139,7 @@ class Station:
                 elif trio.current_time() - heard_at >= stall:
                     raise Overdue(f"its agent was silent for {stall:g} s")
                 await watch.wait()
+                progress = await self.look(session_id, turn)
             return progress.evidence
         raise Overdue(f"it ran past its timeout of {timeout:g} s")
 
@@ -154,12 +166,24 @@ class Station:
 
     async def remove(self) -> None:
         """This too returns only once the sessions are stopped. The container may have to stay."""
+
+        async def remove() -> None:
+            command = commands.Remove(self.name, force=True)
+            await self._server.containers.remove_from(await self.runner_id(), self._who, command)
+
         try:
-            remove = commands.Remove(self.name, force=True)
-            await insist(lambda: self._server.containers.remove(self._who, remove, new_id()))
+            with suppress(Gone):
+                await insist(remove)
         except CompassError as error:
             log.warning("container %s is not removed: %s", self.name, error.message)
             await self.quiet()
+
+
+def _announce(db: Connection, claim: Claim, kind: str, session_id: str, turn: str) -> Progress:
+    told = events.event(kind, claim.step.id, session_id=session_id, turn_id=turn)
+    events.add(db, claim.plan_id, told)
+    turns.note_accepted(db, claim.who.tenant, session_id, turn)
+    return evidence.look(db, claim.who.tenant, session_id, turn)
 
 
 async def insist(ask: Callable[[], Awaitable[R]]) -> R:

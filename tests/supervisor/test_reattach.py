@@ -200,7 +200,7 @@ async def test_an_agent_is_not_silent_while_its_runner_is_away(parts, monkeypatc
             await parts.submit("- Think", agent="actor", stall_timeout=0.8)
             await parts.event("step.working")
         away = trio.current_time()
-        await eventually(lambda: looks[-1] > away + 1.3, 5)
+        await eventually(lambda: looks and looks[-1] > away + 1.3, 5)
         go.set()
         async with parts.linked():
             [step] = await parts.finish()
