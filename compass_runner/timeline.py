@@ -1,6 +1,7 @@
 """Spans as a picture: a lane for each command, with time running to the right."""
 
 import html
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -19,6 +20,7 @@ _SPARE_GLYPHS = "~=-+:"
 _COLOURS = dict(zip(_GLYPHS, ["#0b62c4", "#b4bcc6", "#f0a020", "#cc79a7"], strict=True))
 # In pixels. A cell is one character of the SVG's font.
 _WIDTH, _MARGIN, _TOP, _ROW, _CELL = 900, 16, 40, 22, 7.3
+_THINNEST = 0.5
 
 
 @frozen
@@ -45,11 +47,6 @@ class Chart:
     lanes: list[Lane]
     duration: float
     left_out: int
-
-    @property
-    def states(self) -> list[str]:
-        used = {stretch.state for lane in self.lanes for stretch in lane.stretches}
-        return [state for state in _GLYPHS if state in used] + sorted(used - _GLYPHS.keys())
 
     @property
     def footnote(self) -> str:
@@ -89,6 +86,10 @@ def _last_seen(span: Span) -> float:
     return max(time for time in times if time is not None)
 
 
+def _in_legend_order(states: set[str]) -> list[str]:
+    return [state for state in _GLYPHS if state in states] + sorted(states - _GLYPHS.keys())
+
+
 def printable(text: str, cells: int) -> str:
     """`text` with its control characters spelled out, and cut to at most `cells` columns."""
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: 4 * cells])
@@ -110,27 +111,35 @@ def draw(spans: Iterable[Span], width: int = 80, *, max_lanes: int = MAX_LANES) 
     width = max(width, MIN_WIDTH)
     left = min(max(cell_len(lane.label) for lane in chart.lanes), width // 3) or 1
     columns = max(1, width - left - max(len(lane.note) for lane in chart.lanes) - 4)
-    others = [state for state in chart.states if state not in _GLYPHS]
-    glyphs = _GLYPHS | {s: _SPARE_GLYPHS[i % len(_SPARE_GLYPHS)] for i, s in enumerate(others)}
+    rows = [_paint(lane, chart.duration, columns) for lane in chart.lanes]
+    states = _in_legend_order({state for row in rows for state in row if state})
+    others = [state for state in states if state not in _GLYPHS]
+    glyphs = _GLYPHS | dict(zip(others, itertools.cycle(_SPARE_GLYPHS)))
+    lines = []
+    for lane, row in zip(chart.lanes, rows, strict=True):
+        label = set_cell_size(printable(lane.label, left), left)
+        track = "".join(glyphs[state] if state else " " for state in row)
+        lines.append(f"{label} │{track}│ {lane.note}")
+    lines.append(f"{' ' * left} 0{seconds(chart.duration):>{columns + 1}}")
+    lines += _fill([f"{glyphs[state]} {state}" for state in states], width)
+    return "\n".join(filter(None, [*lines, chart.footnote]))
+
+
+def _paint(lane: Lane, duration: float, columns: int) -> list[str | None]:
+    """The state that shows in each column."""
 
     def column(time: float) -> int:
         # Rounded twice, so that a clock's origin cannot tip a boundary into the next column.
-        return round(round(time / chart.duration * columns, 4)) if chart.duration else 0
+        return round(round(time / duration * columns, 4)) if duration else 0
 
-    lines = []
-    for lane in chart.lanes:
-        cells = [" "] * columns
-        for stretch in lane.stretches:
-            first, last = column(stretch.began), column(stretch.ended)
-            if stretch.state == RUNNING:  # However brief, a command is seen.
-                first = min(first, columns - 1)
-                last = max(last, first + 1)
-            cells[first:last] = glyphs[stretch.state] * (last - first)
-        label = set_cell_size(printable(lane.label, left), left)
-        lines.append(f"{label} │{''.join(cells)}│ {lane.note}")
-    lines.append(f"{' ' * left} 0{seconds(chart.duration):>{columns + 1}}")
-    lines += _fill([f"{glyphs[state]} {state}" for state in chart.states], width)
-    return "\n".join(filter(None, [*lines, chart.footnote]))
+    row: list[str | None] = [None] * columns
+    for stretch in lane.stretches:
+        first, last = column(stretch.began), column(stretch.ended)
+        if stretch.state == RUNNING:  # However brief, a command is seen.
+            first = min(first, columns - 1)
+            last = max(last, first + 1)
+        row[first:last] = [stretch.state] * (last - first)
+    return row
 
 
 def _fill(items: Sequence[str], width: int) -> list[str]:
@@ -143,6 +152,35 @@ def _fill(items: Sequence[str], width: int) -> list[str]:
     return lines
 
 
+@frozen
+class _Ruler:
+    """One serves all panels, so that a second is as long in each."""
+
+    duration: float
+    label_cells: int
+    # In pixels: where time begins, and the length of a second.
+    left: float
+    scale: float
+
+    @classmethod
+    def fit(cls, lanes: list[Lane], duration: float, room: float) -> "_Ruler":
+        widest = max((cell_len(lane.label) for lane in lanes), default=0)
+        cells = min(widest, int(room / 3 / _CELL)) or 1
+        left = (cells + 1) * _CELL
+        track = room - left - (max((len(lane.note) for lane in lanes), default=0) + 1) * _CELL
+        return cls(duration, cells, left, track / duration if duration else 0)
+
+    def bars(self, lane: Lane) -> Iterator[tuple[str, float, float]]:
+        """The state, place and length of each stretch that is long enough to see."""
+        for stretch in lane.stretches:
+            length = (stretch.ended - stretch.began) * self.scale
+            x = self.left + stretch.began * self.scale
+            if stretch.state == RUNNING:  # However brief, it is seen after its waits.
+                yield stretch.state, x, length + 2
+            elif length >= _THINNEST:
+                yield stretch.state, x, length
+
+
 def draw_svg(panels: Mapping[str, Iterable[Span]], *, max_lanes: int = MAX_LANES) -> str:
     """Titled timelines side by side, on one time scale.
 
@@ -152,15 +190,16 @@ def draw_svg(panels: Mapping[str, Iterable[Span]], *, max_lanes: int = MAX_LANES
     duration = max(chart.duration for chart in charts.values())
     bottom = _TOP + _ROW * max(1, *(len(chart.lanes) for chart in charts.values()))
     lanes = [lane for chart in charts.values() for lane in chart.lanes]
+    room = (_WIDTH - _MARGIN) / len(charts) - _MARGIN
+    ruler = _Ruler.fit(lanes, duration, room)
     parts: list[str] = []
     for number, (title, chart) in enumerate(charts.items()):
-        shift = _MARGIN + number * (_WIDTH - _MARGIN) / len(charts)
-        room = (_WIDTH - _MARGIN) / len(charts) - _MARGIN
+        shift = _MARGIN + number * (room + _MARGIN)
         parts.append(f'<g transform="translate({shift:.1f})">')
         parts.append(_text(0, 28, printable(title, int(room / _CELL)), 'font-weight="bold"'))
-        parts += [*_panel(chart, lanes, room, duration, bottom), "</g>"]
+        parts += [*_panel(chart, ruler, bottom), "</g>"]
     x, y = float(_MARGIN), bottom + 44
-    for state in dict.fromkeys(state for chart in charts.values() for state in chart.states):
+    for state in _in_legend_order({state for lane in lanes for state, _, _ in ruler.bars(lane)}):
         if x + (step := 40 + _CELL * cell_len(state)) > _WIDTH:
             x, y = _MARGIN, y + _ROW
         parts += [_bar(x, y - 11, 14, state), _text(x + 20, y, state)]
@@ -177,32 +216,21 @@ def draw_svg(panels: Mapping[str, Iterable[Span]], *, max_lanes: int = MAX_LANES
     return "\n".join([head, *parts, "</svg>\n"])
 
 
-def _panel(
-    chart: Chart, all_lanes: list[Lane], room: float, duration: float, bottom: int
-) -> Iterator[str]:
-    """Columns are sized for the lanes of all panels, so that a second is as long in each."""
+def _panel(chart: Chart, ruler: _Ruler, bottom: int) -> Iterator[str]:
     if not chart.lanes:
         yield _text(0, _TOP + 15, "No commands.")
         return
-    cells = min(max(cell_len(lane.label) for lane in all_lanes), int(room / 3 / _CELL)) or 1
-    left = (cells + 1) * _CELL
-    track = room - left - (max(len(lane.note) for lane in all_lanes) + 1) * _CELL
-    scale = track / duration if duration else 0
-    for tick in _ticks(duration):
-        x = left + tick * scale
+    for tick in _ticks(ruler.duration):
+        x = ruler.left + tick * ruler.scale
         yield f'<path d="M{x:.1f} {_TOP}V{bottom + 4}" stroke="#d1d9e0"/>'
         yield _text(x, bottom + 18, seconds(tick), 'text-anchor="middle" fill="#59636e"')
     for row, lane in enumerate(chart.lanes):
         y = _TOP + row * _ROW + 4
-        yield _text(0, y + 11, printable(lane.label, cells))
-        end = left
-        for stretch in lane.stretches:
-            x, length = left + stretch.began * scale, (stretch.ended - stretch.began) * scale
-            if stretch.state == RUNNING:  # However brief, it is seen after its waits.
-                length += 2
-                end = x + length
-            yield _bar(x, y, length, stretch.state)
-        yield _text(end + 5, y + 11, lane.note)
+        yield _text(0, y + 11, printable(lane.label, ruler.label_cells))
+        bars = list(ruler.bars(lane))
+        yield from (_bar(x, y, length, state) for state, x, length in bars)
+        _, x, length = bars[0]
+        yield _text(x + length + 5, y + 11, lane.note)
 
 
 def _ticks(duration: float) -> list[float]:

@@ -106,6 +106,21 @@ def test_the_drawing():
     ]
 
 
+@pytest.mark.parametrize(
+    "draw", [timeline.draw, lambda spans: timeline.draw_svg({"": spans})], ids=["text", "svg"]
+)
+def test_the_legend_leaves_out_what_is_too_brief_to_see(draw):
+    waits = [Wait("lock", 1, 1.001), Wait("slot", 2, 5)]
+    drawn = draw([Span("start", 0, 0.001, 10, "answered", waits)])
+    states = ["running", "queued", "waiting for lock", "waiting for slot"]
+    assert [state for state in states if state in drawn] == ["running", "waiting for slot"]
+
+
+def test_the_legend_leaves_out_what_is_painted_over():
+    spans = [Span("stop", 0, 0, 1, "cancelled", [Wait("lock", 0, 1)])]
+    assert timeline.draw(spans).splitlines()[-1] == "░ waiting for lock"
+
+
 @pytest.mark.parametrize("label", ["\x1b[2J\n\0\ud800\uffff", "</text><b>&", "界" * 500, ""])
 def test_labels_stay_text(label):
     spans = [Span(label, 0, 0, 2, "answered", [Wait(label, 0, 1)])]
