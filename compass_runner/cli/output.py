@@ -74,7 +74,8 @@ def some_of(names: Sequence[str], most: int) -> str:
 
 
 def duration(seconds: float) -> str:
+    seconds = max(seconds, 0)  # The server's clock may be ahead of ours.
     minutes, whole = divmod(int(seconds), 60)
     if minutes >= 60:
         return f"{minutes // 60}h{minutes % 60:02}m"
-    return f"{minutes}m{whole:02}s" if minutes else f"{max(seconds, 0):.1f}s"
+    return f"{minutes}m{whole:02}s" if minutes else f"{seconds:.1f}s"

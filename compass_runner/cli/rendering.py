@@ -92,8 +92,9 @@ def _describe_agent(data: Mapping[str, Any]) -> str | None:
             parts = []
             if "context_used" in data:
                 parts.append(f"{data['context_used']} of {data.get('context_size', '?')} tokens")
-            if isinstance(cost := data.get("total_cost"), float):
-                parts.append(f"{cost:.4f} {data.get('currency', '')}".rstrip() + " so far")
+            if isinstance(cost := data.get("total_cost"), int | float):
+                amount = f"{cost:.4f}" if isinstance(cost, float) else cost
+                parts.append(f"{amount} {data.get('currency', '')}".rstrip() + " so far")
             return f"[usage: {', '.join(parts)}]"
         case {"type": "update", "kind": str(kind)}:
             return f"[update: {kind}]"

@@ -1,6 +1,8 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from compass_runner.cli.output import duration
 from compass_runner.cli.rendering import LabelledLines, Story
 from compass_runner.client import Entry
 
@@ -29,3 +31,16 @@ def test_entries_of_an_unknown_kind_or_shape_are_still_told():
     ]
     told = "".join(story.tell(Entry(seq, data)) for seq, data in enumerate(entries, 1))
     assert told == "no newline\n[output: 5]\n[novel: hello]\n[turn_end]\n"
+
+
+@pytest.mark.parametrize(("cost", "shown"), [(0.25, "0.2500"), (2, "2")])
+def test_a_cost_is_told_with_or_without_a_fraction(cost, shown):
+    entry = Entry(1, {"type": "usage", "total_cost": cost, "currency": "USD"})
+    assert Story().tell(entry) == f"[usage: {shown} USD so far]\n"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "shown"), [(-5, "0.0s"), (1.26, "1.3s"), (65, "1m05s"), (3725, "1h02m")]
+)
+def test_a_duration_is_short_and_never_negative(seconds, shown):
+    assert duration(seconds) == shown
