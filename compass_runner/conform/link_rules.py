@@ -24,8 +24,7 @@ async def enroll(probe: Probe) -> None:
 async def batch(probe: Probe) -> None:
     """Accepts an array of frames, and goes on past a bad one."""
     first, last = command("status"), command("status")
-    probe.server.answers.update({first.id: None, last.id: None})
-    await probe.server.send([first.frame, {"status": {}}, last.frame])
+    await probe.send_as([first.frame, {"status": {}}, last.frame], first, last)
     await probe.result(first)
     await probe.result(last)
 
@@ -35,8 +34,7 @@ async def unknown(probe: Probe) -> None:
     await probe.refused("UNIMPLEMENTED", "levitate")
     await probe.server.send({"call_id": fresh("never-made"), "commit_transcript": {}})
     sent = command("status", colour="blue")
-    probe.server.answers[sent.id] = None
-    await probe.server.send({**sent.frame, "trace": "abc"})
+    await probe.send_as({**sent.frame, "trace": "abc"}, sent)
     await probe.result(sent)
 
 
@@ -46,8 +44,7 @@ async def malformed(probe: Probe) -> None:
         message = await probe.refused("INVALID_ARGUMENT", "provision", **body)
         require("container_name" in message, "the error should name the field container_name")
     both = command("status")
-    probe.server.answers[both.id] = None
-    await probe.server.send({**both.frame, "stop": {"session_id": fresh("s")}})
+    await probe.send_as({**both.frame, "stop": {"session_id": fresh("s")}}, both)
     await probe.refusal(both, "INVALID_ARGUMENT")
     link = probe.server.links
     for junk in ("{not json", "7", "{}", '{"request_id": 7, "status": {}}'):

@@ -94,8 +94,12 @@ class Probe:
     async def send(self, *commands: Command) -> None:
         """One message for each, without waiting for answers."""
         for each in commands:
-            self.server.answers[each.id] = None
-            await self.server.send(each.frame)
+            await self.send_as(each.frame, each)
+
+    async def send_as(self, message: object, *commands: Command) -> None:
+        """Send a message of the rule's own making, and expect answers to these commands."""
+        self.server.answers.update({each.id: None for each in commands})
+        await self.server.send(message)
 
     async def answer(self, sent: Command) -> Json:
         answers = self.server.answers

@@ -50,16 +50,16 @@ async def open_subject(
     """Run `command` with these as its only COMPASS_ variables. Leaving ends all its processes."""
     family = tags.of_container(randbits(40))
     env = {name: value for name, value in os.environ.items() if not name.startswith("COMPASS_")}
-    direct = dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1")
-    if others := env.get("no_proxy") or env.get("NO_PROXY"):
-        direct = dict.fromkeys(direct, f"{others},127.0.0.1")
+    # Our server is on loopback, where a proxy could not reach it.
+    others = env.get("no_proxy") or env.get("NO_PROXY")
+    env["no_proxy"] = env["NO_PROXY"] = f"{others},127.0.0.1" if others else "127.0.0.1"
     async with open_service_nursery() as nursery:
         process = await trio.lowlevel.open_process(
             [*_HOLD, *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
-            env={**env, **direct, **settings, **tags.environment(family[0])},
+            env={**env, **settings, **tags.environment(family[0])},
             start_new_session=True,
         )
         try:
