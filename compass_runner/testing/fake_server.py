@@ -12,7 +12,10 @@ _PAGE = 100
 
 
 class FakeServer:
-    """It trusts the runner, so a wrong bind shows up as a hole in a transcript."""
+    """It trusts the runner, so a wrong bind shows up as a hole in a transcript.
+
+    The rig finds each method by the kind of the call that it answers.
+    """
 
     def __init__(self) -> None:
         #: By session and stored number.

@@ -6,6 +6,7 @@ from typing import Any
 import trio
 from attrs import frozen
 
+from .gates import PATIENCE
 from .rig import Reply, Rig
 
 try:
@@ -106,7 +107,7 @@ async def play(rig: Rig, schedule: Schedule) -> list[tuple[Command, Reply]]:
             await trio.sleep(step.pause)
         for _ in range(step.ticks):
             await trio.lowlevel.checkpoint()
-    with trio.fail_after(3600):
+    with trio.fail_after(PATIENCE):
         while not (rig.linked and all(reply.done for _, reply in sent)):
             if not rig.linked:
                 await rig.reconnect()

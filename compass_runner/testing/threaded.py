@@ -17,7 +17,6 @@ from ..engines.process import ProcessEngine
 from ..link.dial import check_url, dial
 from ..link.errors import DialFailed, LinkError, Replaced, TokenRefused
 from ..link.redial import Dial
-from ..link.transport import Transport
 from ..protocol.errors import Code, CompassError
 from ..protocol.frames import RUNNER_DOOR
 from ..protocol.tokens import runner_id_in
@@ -98,15 +97,11 @@ class RunnerThread:
             self._enrolled = True
             self._settled.set()
 
-        async def serve(transport: Transport) -> None:
-            async with open_service_nursery() as nursery:
-                nursery.start_soon(watch)
-                await runner.serve(transport)
-
         try:
             with trio.move_on_after(self._timeout) as patience:
-                async with self._dial() as transport:
-                    await serve(transport)
+                async with self._dial() as transport, open_service_nursery() as nursery:
+                    nursery.start_soon(watch)
+                    await runner.serve(transport)
         except LinkError as error:
             if not self._enrolled or isinstance(error, TokenRefused | Replaced):
                 raise
