@@ -35,7 +35,7 @@ _WIDTH = max(map(len, RULES))
     metavar="SECONDS",
     help="How long an answer may take. A dial gets 3 times that, and the whole check 8 times.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.as_json
 @options.verbose
 def conform(
     command: tuple[str, ...], wanted: tuple[str, ...], patience: float, as_json: bool

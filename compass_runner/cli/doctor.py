@@ -66,11 +66,11 @@ def doctor(
     Example:
       compass-runner doctor --agent claude --engine podman --image my-agents
     """
-    findings = [_state_folder(state_dir)]
+    files = [_state_folder(state_dir)]
     try:
         agents = equipment.agents(equipment.definitions())
     except CompassError as error:
-        findings.append(_Finding("agents file", "failed", error.message))
+        files.append(_Finding("agents file", "failed", error.message))
         agents = {}
     if agents and not agents.keys() >= set(wanted):
         raise click.BadParameter(equipment.choices(agents), param_hint="--agent")
@@ -82,7 +82,7 @@ def doctor(
             root = Path(scratch, "containers")
             return [
                 await _git(),
-                *findings,
+                *files,
                 *await _containers(equipment, root, chosen, env, required=bool(wanted)),
             ]
 

@@ -35,7 +35,7 @@ FLAGS = ("agents", "allow_commands", "engine", *_PODMAN_ONLY)
 
 @frozen(kw_only=True)
 class Equipment:
-    engine: str
+    # With an image the engine is Podman, and without one it is processes.
     image: str | None
     # Those of `PodmanOptions` that were given.
     limits: dict[str, Any]
@@ -77,9 +77,8 @@ class Equipment:
         return f"choose from {', '.join(agents)}, or define another in {file}"
 
     def agents(self, defined: Mapping[str, Definition]) -> dict[str, Agent]:
-        allowed = self.allow_commands or self.engine == "podman"
         return {"shell": ShellAgent()} | {
-            name: DefinedAgent(definition, os.environ, allow_commands=allowed)
+            name: DefinedAgent(definition, os.environ, allow_commands=self.allow_commands)
             for name, definition in defined.items()
         }
 
@@ -129,11 +128,10 @@ def flags(command: Command) -> Command:
             flag = "--" + next(iter(given)).replace("_", "-")
             raise click.UsageError(f"{flag} has no effect on a folder; add --engine podman")
         equipment = Equipment(
-            engine=engine,
             image=given.pop("image", None),
             limits={name.removesuffix("_limit"): value for name, value in given.items()},
             agents_file=agents,
-            allow_commands=allow_commands,
+            allow_commands=allow_commands or engine == "podman",
         )
         command(equipment=equipment, **rest)
 

@@ -42,9 +42,7 @@ def reported(settings: Mapping[str, object]) -> Iterator[None]:
     except click.exceptions.Exit:
         raise
     except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
-        cause: BaseException = error
-        while isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
+        cause = first_of(error)
         with suppress(OSError):
             if log.isEnabledFor(logging.DEBUG):
                 write(STDERR, "".join(traceback.format_exception(error)))
@@ -52,6 +50,11 @@ def reported(settings: Mapping[str, object]) -> Iterator[None]:
                 write(STDERR, line_for(settings, "Error", _explain(cause)))
         bad_input = isinstance(cause, CompassError) and cause.code == Code.INVALID_ARGUMENT
         raise SystemExit(2 if bad_input else 1) from None
+
+
+def first_of(error: BaseException) -> BaseException:
+    """A group's first exception, however deep, or else the error itself."""
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _explain(error: BaseException) -> str:

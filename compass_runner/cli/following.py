@@ -7,6 +7,7 @@ import trio
 from .._nursery import open_service_nursery
 from ..client import Client
 from ..protocol.plans import PlanInfo
+from .failures import first_of
 from .signals import Signals
 from .views import View
 
@@ -17,7 +18,7 @@ async def attend(
     """Return the plan's id once it has stopped. A signal, or a reader that leaves, cancels it."""
     submitted, shown = trio.Event(), trio.Event()
     plan_id = ""
-    broken: OSError | None = None
+    broken: BaseException | None = None
 
     # A task of its own: a signal must neither lose the id of a plan that is on its way to the
     # server, nor stop the view while the plan winds down.
@@ -30,7 +31,7 @@ async def attend(
             async with view.showing(client, info):
                 await _follow(client, info, view)
         except* OSError as errors:
-            broken = _first(errors)
+            broken = first_of(errors)
         shown.set()
 
     async with open_service_nursery() as nursery:
@@ -48,10 +49,6 @@ async def attend(
             pass
         raise broken
     return plan_id
-
-
-def _first(errors: OSError | ExceptionGroup[OSError]) -> OSError:
-    return errors if isinstance(errors, OSError) else _first(errors.exceptions[0])
 
 
 async def _follow(client: Client, info: PlanInfo, view: View) -> None:

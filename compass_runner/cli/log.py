@@ -42,17 +42,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not _ours.isEnabledFor(logging.INFO) and not record.name.startswith(_ours.name):
             return  # What libraries log on the way to an error, we report in our own words.
-        line = f"{record.levelname.lower()}: {record.getMessage()}\n"
-        if self._settings.get("log_format") == "json":
-            error = record.exc_info and record.exc_info[1]
-            more = {"exception": "".join(traceback.format_exception(error))} if error else {}
-            line = _as_json(
-                record.created, record.levelname, record.name, record.getMessage(), **more
-            )
-        elif _ours.isEnabledFor(logging.DEBUG):
-            line = f"{self.format(record)}\n"
-        elif record.exc_info:
-            line = f"{line[:-1]}: {record.exc_info[1]!r} (-vv shows where)\n"
+        line = self._line(record)
         if self._dropped:
             gap = f"{self._dropped} log lines were dropped"
             line = line_for(self._settings, "warning", gap) + line
@@ -61,6 +51,16 @@ class _Handler(logging.Handler):
             self._dropped = 0
         except queue.Full:
             self._dropped += 1
+
+    def _line(self, record: logging.LogRecord) -> str:
+        message, error = record.getMessage(), record.exc_info and record.exc_info[1]
+        if self._settings.get("log_format") == "json":
+            more = {"exception": "".join(traceback.format_exception(error))} if error else {}
+            return _as_json(record.created, record.levelname, record.name, message, **more)
+        if _ours.isEnabledFor(logging.DEBUG):
+            return f"{self.format(record)}\n"
+        cause = f": {error!r} (-vv shows where)" if error else ""
+        return f"{record.levelname.lower()}: {message}{cause}\n"
 
     def write_all(self) -> None:
         while (line := self.lines.get()) is not None:

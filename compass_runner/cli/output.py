@@ -4,6 +4,7 @@ import locale
 import os
 import re
 import select
+import time
 from collections.abc import Sequence
 
 import trio
@@ -71,6 +72,10 @@ def print_table(head: tuple[str, ...], rows: list[tuple[object, ...]]) -> None:
 def some_of(names: Sequence[str], most: int) -> str:
     rest = len(names) - most
     return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def timestamp(when: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(when))
 
 
 def duration(seconds: float) -> str:

@@ -10,7 +10,7 @@ from ..client import Client
 from ..protocol.plans import PlanInfo, StepInfo
 from . import options, values
 from .failures import Failed
-from .output import STDOUT, duration, print_line, print_table, write
+from .output import STDOUT, duration, print_line, print_table, timestamp, write
 from .summary import Outcome, verdict
 from .target import Target
 
@@ -57,7 +57,7 @@ def list_(target: Target, as_json: bool) -> None:
                 each.state,
                 f"{each.steps.get('done', 0)}/{sum(each.steps.values())}",
                 each.branch or "-",
-                time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(each.created_at)),
+                timestamp(each.created_at),
             )
             for each in found
         ],

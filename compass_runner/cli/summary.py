@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-from collections import Counter
 from collections.abc import Iterator
 
 import attrs
@@ -67,9 +66,8 @@ class Outcome:
         tries = f" after {step.attempts} attempts" if step.attempts > 1 else ""
         why = f": {step.result.message}" if step.result and step.result.message else ""
         yield f"{step.id} {step.state}{tries}{why}"
-        for line in uncoloured(step.result.output if step.result else "").splitlines()[
-            -_LAST_LINES:
-        ]:
+        output = uncoloured(step.result.output if step.result else "")
+        for line in output.splitlines()[-_LAST_LINES:]:
             yield f"  | {line[-_LONGEST_LINE:]}"
         if step.session_id:
             yield f"  transcript: compass-runner logs {step.session_id}"
@@ -83,9 +81,9 @@ class Outcome:
 
     def _closing(self) -> Iterator[str]:
         results = {step.id: step.result for step in self.steps if step.result}
-        denied = Counter(f"{id_}: {what}" for id_, got in results.items() for what in got.denied)
+        denied = [f"{id_}: {what}" for id_, got in results.items() for what in got.denied]
         if denied:
-            yield f"Denied: {some_of(list(denied), _MOST_NAMES)}"
+            yield f"Denied: {some_of(list(dict.fromkeys(denied)), _MOST_NAMES)}"
             yield "  Agents may run commands only with --allow-commands or --engine podman."
         if self.info.spent:
             yield f"Spent: {self.info.spent:.4f}".rstrip("0").rstrip(".")

@@ -1,7 +1,6 @@
 """`token`. It works on the database itself, so it needs neither a server nor a token."""
 
 import json
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ import click
 
 from ..protocol.tokens import new_token
 from . import options, values
-from .output import print_line, print_table
+from .output import print_line, print_table, timestamp
 from .signals import Signals, run_command
 
 T = TypeVar("T")
@@ -104,7 +103,7 @@ def list_(as_json: bool, state_dir: Path, db: str | None) -> None:
                 "runner" if each.runner_id else "client",
                 each.runner_id or each.account,
                 each.tenant,
-                time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(each.created_at)),
+                timestamp(each.created_at),
             )
             for each in found
         ],
