@@ -1,10 +1,7 @@
-"""The references name all that there is, every link leads somewhere, and the tutorial works."""
+"""The references name all that there is, and every link leads somewhere."""
 
 import inspect
-import os
 import re
-import subprocess
-import sys
 from importlib import import_module
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -123,23 +120,3 @@ def test_the_reference_has_every_field_of_each_value():
         if attrs.has(value := getattr(compass_runner, name)):
             row = re.search(rf"^\| `{name}` \|.*", PYTHON, re.M)
             assert row and set(attrs.fields_dict(value)) <= names_in(row[0]), name
-
-
-@pytest.mark.slow
-def test_the_tutorials_plan_fails_once_and_is_mended(tmp_path):
-    page = (DOCS / "tutorial.md").read_text()
-    part = page[page.index("## Run two commands") : page.index("## Drive a session")]
-    blocks = re.findall(r"^```(\w*)\n(.*?)^```", part, re.M | re.S)
-    script = "".join(text for language, text in blocks if language == "sh")
-    shown = "".join(text for language, text in blocks if not language)
-    env = {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        **dict.fromkeys(["HOME", "TMPDIR"], str(tmp_path)),
-        "COMPASS_STATE_DIR": str(tmp_path / "state"),
-    }
-    done = subprocess.run(
-        ["sh", "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stderr.count("its check failed") == 1
-    assert set(shown.splitlines()) <= set(done.stdout.splitlines())

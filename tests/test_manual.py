@@ -1,0 +1,179 @@
+"""The manual's snippets, taken from its pages and run as a reader would run them.
+
+Installing is left to tests/cli/test_install.py, and a server takes any free port.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .processes import PATIENCE, open_processes, until
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+INSTALL = "python3 -m venv .venv && .venv/bin/pip install -q . && "
+
+
+def section(page, heading):
+    """The text between a heading and the next of the second level."""
+    _, found, rest = (ROOT / page).read_text().partition(f"# {heading}\n")
+    assert found, f"{page} has no heading {heading!r}"
+    # A plan in a code block has headings too.
+    return re.match(r"(?:^```.*?^```|(?!^## ).)*", rest, re.M | re.S)[0]
+
+
+def blocks(text, language="sh"):
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S)
+    return [code for kind, code in fenced if kind == language]
+
+
+def swap(text, old, new):
+    assert text.count(old) == 1, text
+    return text.replace(old, new)
+
+
+class Terminal:
+    """A new user's shell. Its variables and its folder last from one paste to the next."""
+
+    def __init__(self, processes):
+        home = processes.folder / "home"
+        home.mkdir()
+        self._cwd = processes.cwd
+        self._env = {
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": str(ROOT),
+            "HOME": str(home),
+            "TMPDIR": str(home),
+            "COMPASS_STATE_DIR": str(processes.state_dir),
+            "GIT_CEILING_DIRECTORIES": str(processes.folder),
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
+        (home / "variables").touch()
+
+    def paste(self, script, code=0):
+        """Run it up to the first command that fails, and return its stdout."""
+        recall = '. ~/variables; cd "$PWD"; trap "export -p > ~/variables" EXIT'
+        done = subprocess.run(
+            ["sh", "-aec", f"{recall}\n{script}"],
+            cwd=self._cwd,
+            env=self._env,
+            input="",
+            capture_output=True,
+            encoding="utf-8",
+            timeout=PATIENCE,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        return done.stdout
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with open_processes(tmp_path) as processes:
+        yield processes
+
+
+@pytest.fixture
+def terminal(processes):
+    return Terminal(processes)
+
+
+@pytest.fixture
+def services(processes):
+    server, runner = processes.serve(), processes.connect()
+    until(lambda: "enrolled" in runner.errors)
+    return server, runner
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the plan reads this project's history")
+def test_the_readmes_first_commands_land_a_review(terminal):
+    first, second, _ = blocks(section("README.md", "compass-runner"))
+    terminal.paste(f"git clone -q {shlex.quote(str(ROOT))} .")
+    summary = terminal.paste(swap(first, INSTALL, f"mkdir .venv; ln -s '{BIN}' .venv/bin; "))
+    assert "done  4: sizes, functions, churn, review" in summary
+
+    shown = terminal.paste(second)
+    assert re.findall("^## (.*)", shown, re.M) == ["Size", "Longest functions", "Most changed"]
+    assert re.search(r"^\[1\] \d+ README.md$", shown, re.M)
+    assert re.search(r"^\[2\] [0-9a-f]+ ", shown, re.M)
+    assert terminal.paste("git status --porcelain") == ""
+
+
+def test_the_tutorials_plan_fails_once_and_is_mended(terminal):
+    commands, plan, mend = (
+        section("docs/tutorial.md", heading)
+        for heading in ("Run two commands", "Run a plan", "Mend it and continue")
+    )
+    shown = terminal.paste(*blocks(commands))
+    assert sorted(shown.splitlines()) == blocks(commands, "")[0].splitlines()
+
+    summary = terminal.paste(*blocks(plan), code=1)
+    assert "write-the-report failed: its check failed" in summary
+    kept = re.search(r"compass-kept/[^:]+", summary)[0]
+    assert terminal.paste(f"git show {kept}:report.txt") == "apple\nfig\npear\n"
+    assert terminal.paste("git rev-list --count HEAD..compass/plan") == "2\n"
+    assert terminal.paste("git status --porcelain") == "?? plan.md\n"
+
+    assert terminal.paste(*blocks(mend)).endswith(*blocks(mend, ""))
+    assert terminal.paste("git rev-list --count HEAD") == "4\n"
+
+
+def test_the_tutorials_session_outlives_its_server(terminal, services, processes, tmp_path):
+    text = section("docs/tutorial.md", "Drive a session by hand")
+    assert re.findall(r"\| `compass-runner (.*)` \|", text) == ["serve", "connect"]
+    before, after = blocks(text)
+    gate = tmp_path / "gate"
+    os.mkfifo(gate)
+    server, runner = services
+
+    assert terminal.paste(swap(before, "sleep 10", f'cat "{gate}"')).startswith("hello\n")
+    with gate.open("w"):  # The turn runs from this opening to the closing.
+        assert server.end() == 0
+    server = processes.serve(listen=server.url.removeprefix("ws://"))
+
+    lines = terminal.paste(after).splitlines()
+    assert [line for line in lines if not line.startswith(("[", ">"))] == [
+        "hello",  # From `prompt`. The rest is the log.
+        "hello",
+        "still here",
+        "hello",
+    ]
+    assert lines.count("[done]") == 3
+    assert (runner.end(), server.end()) == (0, 0)
+
+
+def test_a_session_gets_its_config_secret_and_variables_and_is_pruned(terminal, services):
+    def snippet(heading):
+        [script] = blocks(section("docs/sessions.md", heading))
+        return script
+
+    terminal.paste(
+        "mkdir agent-config; echo 'Be brief.' > agent-config/rules; echo sesame-1234 > key.txt\n"
+        "printf 'CI=0\\nCOLOUR=blue\\n' > .env; export EDITOR=ed"
+    )
+    assert terminal.paste(snippet("Config bundles")) == "1\n"
+    terminal.paste(snippet("Secrets"))
+    session = terminal.paste(snippet("Environment")).strip()
+
+    look = (
+        'cat "$COMPASS_CONFIG_DIR/rules"; wc -c < "$COMPASS_SECRETS_DIR/API_KEY"; '
+        'echo "$API_KEY $COLOUR $CI $EDITOR"'
+    )
+    shown = terminal.paste(f"compass-runner prompt {session} '{look}'; compass-runner remove web")
+    assert shown == "Be brief.\n11\n*** blue 1 ed\n"
+
+    prune = snippet("Archive and prune")
+    assert terminal.paste(prune) == "sessions deleted: 0\n"
+    assert terminal.paste(swap(prune, "30d", "0s")) == "sessions deleted: 1\n"
+
+
+def test_the_python_example_says_hello(terminal, services, processes):
+    [example] = blocks(section("docs/python.md", "Python reference"), "python")
+    (processes.cwd / "example.py").write_text(example)
+    assert terminal.paste(f"{shlex.quote(sys.executable)} example.py") == "hello\n"
