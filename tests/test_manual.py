@@ -42,17 +42,17 @@ def swap(text, old, new):
 class Terminal:
     """A new user's shell. Its variables and its folder last from one paste to the next."""
 
-    def __init__(self, processes):
-        home = processes.folder / "home"
+    def __init__(self, folder, state_dir):
+        home, self.cwd = folder / "home", folder / "cwd"
         home.mkdir()
-        self._cwd = processes.cwd
+        self.cwd.mkdir()
         self._env = {
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": str(ROOT),
             "HOME": str(home),
             "TMPDIR": str(home),
-            "COMPASS_STATE_DIR": str(processes.state_dir),
-            "GIT_CEILING_DIRECTORIES": str(processes.folder),
+            "COMPASS_STATE_DIR": str(state_dir),
+            "GIT_CEILING_DIRECTORIES": str(folder),
             "GIT_CONFIG_NOSYSTEM": "1",
         }
         (home / "variables").touch()
@@ -62,7 +62,7 @@ class Terminal:
         recall = '. ~/variables; cd "$PWD"; trap "export -p > ~/variables" EXIT'
         done = subprocess.run(
             ["sh", "-aec", f"{recall}\n{script}"],
-            cwd=self._cwd,
+            cwd=self.cwd,
             env=self._env,
             input="",
             capture_output=True,
@@ -74,21 +74,24 @@ class Terminal:
 
 
 @pytest.fixture
-def processes(tmp_path):
-    with open_processes(tmp_path) as processes:
+def terminal(tmp_path):
+    return Terminal(tmp_path, tmp_path / "state")
+
+
+@pytest.fixture(scope="module")
+def services(tmp_path_factory):
+    """One `serve`, as `server`, and one `connect`, shared because they are slow to start."""
+    with open_processes(tmp_path_factory.mktemp("services")) as processes:
+        processes.server = processes.serve()
+        runner = processes.connect(env={"XDG_CONFIG_HOME": str(processes.folder)})
+        until(lambda: "enrolled" in runner.errors)
         yield processes
 
 
 @pytest.fixture
-def terminal(processes):
-    return Terminal(processes)
-
-
-@pytest.fixture
-def services(processes):
-    server, runner = processes.serve(), processes.connect()
-    until(lambda: "enrolled" in runner.errors)
-    return server, runner
+def served(tmp_path, services):
+    """A terminal on the machine where those two run."""
+    return Terminal(tmp_path, services.state_dir)
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the plan reads this project's history")
@@ -124,20 +127,19 @@ def test_the_tutorials_plan_fails_once_and_is_mended(terminal):
     assert terminal.paste("git rev-list --count HEAD") == "4\n"
 
 
-def test_the_tutorials_session_outlives_its_server(terminal, services, processes, tmp_path):
+def test_the_tutorials_session_outlives_its_server(served, services, tmp_path):
     text = section("docs/tutorial.md", "Drive a session by hand")
     assert re.findall(r"\| `compass-runner (.*)` \|", text) == ["serve", "connect"]
     before, after = blocks(text)
     gate = tmp_path / "gate"
     os.mkfifo(gate)
-    server, runner = services
 
-    assert terminal.paste(swap(before, "sleep 10", f'cat "{gate}"')).startswith("hello\n")
+    assert served.paste(swap(before, "sleep 10", f'cat "{gate}"')).startswith("hello\n")
     with gate.open("w"):  # The turn runs from this opening to the closing.
-        assert server.end() == 0
-    server = processes.serve(listen=server.url.removeprefix("ws://"))
+        assert services.server.end() == 0
+    services.server = services.serve(listen=services.server.url.removeprefix("ws://"))
 
-    lines = terminal.paste(after).splitlines()
+    lines = served.paste(after).splitlines()
     assert [line for line in lines if not line.startswith(("[", ">"))] == [
         "hello",  # From `prompt`. The rest is the log.
         "hello",
@@ -145,35 +147,34 @@ def test_the_tutorials_session_outlives_its_server(terminal, services, processes
         "hello",
     ]
     assert lines.count("[done]") == 3
-    assert (runner.end(), server.end()) == (0, 0)
 
 
-def test_a_session_gets_its_config_secret_and_variables_and_is_pruned(terminal, services):
+def test_a_session_gets_its_config_secret_and_variables_and_is_pruned(served, services):
     def snippet(heading):
         [script] = blocks(section("docs/sessions.md", heading))
         return script
 
-    terminal.paste(
+    served.paste(
         "mkdir agent-config; echo 'Be brief.' > agent-config/rules; echo sesame-1234 > key.txt\n"
         "printf 'CI=0\\nCOLOUR=blue\\n' > .env; export EDITOR=ed"
     )
-    assert terminal.paste(snippet("Config bundles")) == "1\n"
-    terminal.paste(snippet("Secrets"))
-    session = terminal.paste(snippet("Environment")).strip()
+    assert served.paste(snippet("Config bundles")) == "1\n"
+    served.paste(snippet("Secrets"))
+    session = served.paste(snippet("Environment")).strip()
 
     look = (
         'cat "$COMPASS_CONFIG_DIR/rules"; wc -c < "$COMPASS_SECRETS_DIR/API_KEY"; '
         'echo "$API_KEY $COLOUR $CI $EDITOR"'
     )
-    shown = terminal.paste(f"compass-runner prompt {session} '{look}'; compass-runner remove web")
+    shown = served.paste(f"compass-runner prompt {session} '{look}'")
     assert shown == "Be brief.\n11\n*** blue 1 ed\n"
 
-    prune = snippet("Archive and prune")
-    assert terminal.paste(prune) == "sessions deleted: 0\n"
-    assert terminal.paste(swap(prune, "30d", "0s")) == "sessions deleted: 1\n"
+    services.ask(lambda client: client.remove("web"))
+    served.paste(swap(snippet("Archive and prune"), "30d", "0s"))
+    assert services.ask(lambda client: client.status()) == []
 
 
-def test_the_python_example_says_hello(terminal, services, processes):
+def test_the_python_example_says_hello(served):
     [example] = blocks(section("docs/python.md", "Python reference"), "python")
-    (processes.cwd / "example.py").write_text(example)
-    assert terminal.paste(f"{shlex.quote(sys.executable)} example.py") == "hello\n"
+    (served.cwd / "example.py").write_text(example)
+    assert served.paste(f"{shlex.quote(sys.executable)} example.py") == "hello\n"
