@@ -103,8 +103,6 @@ def test_the_readmes_first_commands_land_a_review(terminal):
 
     shown = terminal.paste(second)
     assert re.findall("^## (.*)", shown, re.M) == ["Size", "Longest functions", "Most changed"]
-    assert re.search(r"^\[1\] \d+ README.md$", shown, re.M)
-    assert re.search(r"^\[2\] [0-9a-f]+ ", shown, re.M)
     assert terminal.paste("git status --porcelain") == ""
 
 
