@@ -12,6 +12,7 @@ from ..protocol.errors import Code, CompassError, as_refusal
 from .command import NotInstalled
 from .history import History
 from .interface import Agent, Recorder, TextSink
+from .masking import Masker
 
 _PATIENCE, _CLEAN_UP = 90, 30
 
@@ -20,7 +21,7 @@ class _Unrecorded:
     """A recorder that is its own sink, and keeps only what must be hidden."""
 
     def __init__(self) -> None:
-        self._hidden: set[str] = set()
+        self._masker = Masker()
 
     async def room(self) -> None:
         await trio.lowlevel.checkpoint()
@@ -38,12 +39,10 @@ class _Unrecorded:
         pass
 
     def hide(self, values: Iterable[str]) -> None:
-        self._hidden |= {value.strip() for value in values} - {""}
+        self._masker.learn(values)
 
     def mask(self, text: str) -> str:
-        for value in sorted(self._hidden, key=len, reverse=True):
-            text = text.replace(value, "***")
-        return text
+        return self._masker.mask(text)
 
 
 @frozen

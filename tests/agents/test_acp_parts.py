@@ -12,8 +12,8 @@ from compass_runner.agents.acp.policy import Tool, objection
 from compass_runner.agents.acp.rpc import MAX_LINE, Peer
 from compass_runner.agents.history import MAX_CHARACTERS, History
 from compass_runner.agents.interface import Turn
+from compass_runner.agents.masking import Masker
 from compass_runner.engines.process import ProcessEngine
-from compass_runner.runner.masking import Masker
 from compass_runner.runner.recorder import TapeRecorder
 from tests.agents.acp_support import script_agent
 from tests.waiting import eventually

@@ -72,12 +72,12 @@ async def test_home_files_are_written_unless_they_are_there(container):
 async def test_a_probe_does_not_show_the_key_that_a_refusal_quotes(tmp_path):
     @asynccontextmanager
     async def launch(surroundings):
-        surroundings.recorder.hide(["hunter2"])
-        raise CompassError(Code.FAILED_PRECONDITION, "bad key hunter2")
+        surroundings.recorder.hide(["hunter2", "2fast"])
+        raise CompassError(Code.FAILED_PRECONDITION, "bad keys hunter2 and hunter2fast")
         yield
 
     problem = await probe(ProcessEngine(tmp_path), SimpleNamespace(launch=launch), {})
-    assert problem.message == "bad key ***"
+    assert problem.message == "bad keys *** and ***"
 
 
 async def test_a_cancelled_probe_leaves_no_container(tmp_path):

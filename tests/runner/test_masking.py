@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compass_runner.runner.masking import MASK, Masker
+from compass_runner.agents.masking import MASK, Masker
 from compass_runner.runner.recorder import TapeRecorder
 
 from .looking import output, turn
@@ -54,6 +54,17 @@ def test_no_split_or_spelling_lets_a_secret_through(secrets, data):
     assert masked == recorded(secrets, [text]) == recorded(secrets, text)
 
 
+@given(st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3), st.text("abc"))
+def test_exactly_the_characters_of_secrets_are_taken_out(secrets, text):
+    starts = [
+        (at, each) for each in secrets for at in range(len(text)) if text.startswith(each, at)
+    ]
+    hidden = {at + offset for at, each in starts for offset in range(len(each))}
+    rest = "".join(character for at, character in enumerate(text) if at not in hidden)
+    assert recorded(secrets, text) == recorded(secrets, [text])
+    assert recorded(secrets, text).replace(MASK, "") == rest
+
+
 @given(st.lists(TEXT), TEXT)
 def test_text_that_only_begins_like_a_secret_is_unchanged(reads, beginning):
     assert recorded([beginning + "z"], reads) == "".join(reads)
@@ -70,6 +81,30 @@ def test_text_that_only_begins_like_a_secret_is_unchanged(reads, beginning):
 )
 def test_other_programs_spellings(secret, printed):
     assert recorded([secret], f"[{printed}]") == f"[{MASK}]"
+
+
+@pytest.mark.parametrize(
+    ("secrets", "printed", "shown"),
+    [
+        (["hunter2", "2fast"], "hunter2fast", MASK),
+        (["abc", "cde", "efg"], "abcdefg", MASK),
+        (["abcde", "bc", "ef"], "abcdef", MASK),
+        (["abca"], "abcabca", MASK),
+        (["one", "two"], "onetwo", MASK * 2),
+    ],
+)
+def test_secrets_that_overlap_are_masked_as_one(secrets, printed, shown):
+    text = f"[{printed}]"
+    assert recorded(secrets, [text]) == recorded(secrets, text) == f"[{shown}]"
+
+
+def test_an_endless_overlap_is_not_held_in_memory():
+    masker, held = Masker(), ""
+    masker.learn(["abab"])
+    for _ in range(50):
+        safe, held = masker.split(held + "ab")
+        assert safe == "" and len(held) < 8
+    assert masker.mask(held) == MASK
 
 
 def test_a_secret_on_the_border_of_two_entries():
