@@ -21,6 +21,7 @@ _RECEIVE = (
     "-c core.filesRefLockTimeout=5000 receive-pack"
 )
 _CREATE_TIMEOUT = 60
+_PACK_EVERY = 100  # Fetches, of which a step makes about three.
 _HEADS = "refs/heads/"
 
 
@@ -54,6 +55,7 @@ class Mirror:
         self._local = location.startswith("/")
         # Two fetches at once would bring the same objects twice, and fight over the refs.
         self._fetching = trio.Lock()
+        self._fetches = 0
         self._ready = False
 
     async def check_name(self, branch: str) -> None:
@@ -101,7 +103,9 @@ class Mirror:
         # From afar we cannot tell a bare repository from one that would update its checkout.
         if not self._local and (await self._list("HEAD")).get("ref: HEAD") == ref:
             raise self._checked_out(branch)
-        options = [f"--force-with-lease={ref}:{parent or ''}", *[_RECEIVE] * self._local]
+        options = [f"--force-with-lease={ref}:{parent or ''}"]
+        if self._local:
+            options.append(_RECEIVE)
         result = await self._as_user.run(
             *_PUSH, *options, "--", self._location, f"{commit}:{ref}", check=False
         )
@@ -180,6 +184,11 @@ class Mirror:
             # The ref tells the next fetch what we have, and makes this one bring tags along.
             await self._as_user(*FETCH, "--", self._location, f"+{commit}:refs/fetched")
             self._ready = True
+            self._fetches += 1
+            if self._fetches % _PACK_EVERY == 0:
+                # Each clone would compress every loose object anew, at many times the cost. Unlike
+                # gc, this spares the commits that no ref holds. If it fails, only time is lost.
+                await self.git.run("repack", "-d", "-n", "-q", check=False)
         return commit
 
     def _checked_out(self, branch: str) -> CompassError:

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from compass_runner import CompassError
-from compass_runner.engines import git
+from compass_runner.engines import git, mirror
 
 from .repos import BRANCH, files, repo, sh, site  # noqa: F401
 
@@ -22,6 +22,21 @@ async def test_a_clone_stands_alone(site, repo):
     assert sh(repo, f"git log -1 --format='%an %ae' {BRANCH}") == 'A "B" C a@b'
     sh(site.state, "rm -r git")
     assert sh(site.workspace("a"), "git fsck; git branch --show-current") == BRANCH
+
+
+@pytest.mark.slow
+async def test_the_mirror_packs_its_history_and_keeps_what_has_not_landed(site, repo, monkeypatch):
+    monkeypatch.setattr(mirror, "_PACK_EVERY", 2)
+    await site.work("waiting", "touch waiting", branch="other")
+    await site.merge("waiting")
+    await site.work("a", "touch a")
+    landed = await site.finish("a")
+    for name in "bc":
+        await site.provision(name)
+    (objects,) = site.state.glob("git/mirrors/*/objects")
+    assert not (objects / landed[:2] / landed[2:]).exists()
+    await site.land("waiting")
+    assert "waiting" in files(repo, "other")
 
 
 @pytest.mark.slow
