@@ -14,6 +14,7 @@ import platformdirs
 from attrs import frozen
 
 from ..protocol.errors import Code, CompassError
+from .address import parse_url
 
 _VERSION = 1
 CLIENT_TOKEN, RUNNER_TOKEN = "client.token", "runner.token"
@@ -106,7 +107,7 @@ def complete(
             " or give its URL",
         )
     url = url or servers[0].url
-    local = next((each for each in servers if _address(each.url) == _address(url)), None)
+    local = next((each for each in servers if parse_url(each.url) == parse_url(url)), None)
     if not token and local is None:
         raise CompassError(
             Code.INVALID_ARGUMENT,
@@ -114,7 +115,3 @@ def complete(
             " (`compass-runner token create` makes one on the server's machine)",
         )
     return url, token or read_token(state_dir / token_file), local
-
-
-def _address(url: str) -> str:
-    return url.rstrip("/").replace("http", "ws", 1) if url.startswith("http") else url.rstrip("/")

@@ -1,4 +1,6 @@
-from compass_runner.link.discovery import Advert, running_servers
+import pytest
+
+from compass_runner.link.discovery import Advert, LocalServer, complete, running_servers
 
 
 def test_lasting_leaves_out_the_server_of_a_run(tmp_path):
@@ -12,3 +14,14 @@ def test_lasting_leaves_out_the_server_of_a_run(tmp_path):
     finally:
         for advert in adverts:
             advert.withdraw()
+
+
+@pytest.mark.parametrize("url", ["http://localhost/", "WS://LocalHost", "ws://localhost:80"])
+def test_the_folders_server_is_known_however_its_url_is_spelled(tmp_path, url):
+    (tmp_path / "token").write_text("ours\n")
+    advert = Advert(tmp_path, "ws://localhost", lasting=True)
+    try:
+        found = complete(tmp_path, url, None, "token")
+    finally:
+        advert.withdraw()
+    assert found == (url, "ours", LocalServer("ws://localhost"))
