@@ -5,10 +5,10 @@ import unicodedata
 
 from attrs import frozen
 
-from compass_runner.protocol.steps import Step
-from compass_runner.supervisor.labels import BULLET, Label, read_field, read_label
-from compass_runner.supervisor.markdown import Item, Mistake, dedent, fence_end, indent, margin_of
-from compass_runner.supervisor.scripts import read_command
+from ..protocol.steps import Step
+from .labels import BULLET, Label, read_field, read_label
+from .markdown import Item, Mistake, dedent, fence_end, indent, margin_of
+from .scripts import read_command
 
 MAX_ID_LENGTH = 64
 _MAX_TITLE_LENGTH = 200

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
-from compass_runner.protocol.steps import Plan, Step
-from compass_runner.supervisor.fields import Draft, is_wordlike, one_line
-from compass_runner.supervisor.markdown import Group, Item, Mistake, Outline
+from ..protocol.steps import Plan, Step
+from .fields import Draft, is_wordlike, one_line
+from .markdown import Group, Item, Mistake, Outline
 
 _SLUG_LENGTH = 32
 _SHOWN = 3

@@ -4,7 +4,7 @@ import re
 
 from attrs import frozen
 
-from compass_runner.supervisor.markdown import Mistake
+from .markdown import Mistake
 
 _FIELDS = ("id", "after", "run", "check", "agent", "retries", "timeout")
 _LABEL = re.compile(

@@ -9,12 +9,12 @@ from collections.abc import Collection, Sequence
 
 from attrs import evolve
 
-from compass_runner.protocol.errors import Code, CompassError
-from compass_runner.protocol.steps import Plan, Step
-from compass_runner.supervisor.fields import one_line, read_step
-from compass_runner.supervisor.graph import link, waits_for
-from compass_runner.supervisor.labels import refuse_stray
-from compass_runner.supervisor.markdown import Mistake, outline
+from ..protocol.errors import Code, CompassError
+from ..protocol.steps import Plan, Step
+from .fields import one_line, read_step
+from .graph import link, waits_for
+from .labels import refuse_stray
+from .markdown import Mistake, outline
 
 __all__ = ["assign_agents", "decode", "from_prompts", "parse", "waits_for"]
 
@@ -29,7 +29,7 @@ _MARKS = {
 
 
 def decode(data: bytes, name: str) -> str:
-    """The text of a plan file in UTF-8 or UTF-16, with plain newlines and no byte order mark."""
+    """The text of a plan file in UTF-8, -16 or -32, with plain newlines and no byte order mark."""
     encoding = next((coding for mark, coding in _MARKS.items() if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and b"\0" in data:
         # In any script, UTF-16 shows in the zero beside each space and newline.

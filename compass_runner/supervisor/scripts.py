@@ -5,8 +5,8 @@ It is taken exactly as typed or refused: where its end is in doubt, we never gue
 
 import re
 
-from compass_runner.supervisor.labels import BULLET, Label, read_label
-from compass_runner.supervisor.markdown import Item, Mistake, dedent, fence_end, indent, margin_of
+from .labels import BULLET, Label, read_label
+from .markdown import Item, Mistake, dedent, fence_end, indent, margin_of
 
 _QUOTES_CLOSE = re.compile(r"""(?:\s#.*|\\.|'[^']*'|"(?:\\.|[^"\\])*+"|[^'"\\])*+""")
 _HEREDOC = re.compile(r"(?<!<)<<-?[ \t]*['\"\\]?([A-Za-z_][\w-]*)")
