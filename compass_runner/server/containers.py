@@ -58,14 +58,9 @@ class Containers:
     async def remove(self, who: Identity, command: Remove, request_id: str) -> Done:
         row = await self._store.read(placement.find_container, who.tenant, command.container_name)
         if row is not None:
-            await self.remove_from(row.runner_id, who, command, request_id)
+            await self._router.call(row.runner_id, command, request_id)
+            await self._drop(who, row.name, row.runner_id)
         return Done()
-
-    async def remove_from(
-        self, runner_id: str, who: Identity, command: Remove, request_id: str | None = None
-    ) -> None:
-        await self._router.call(runner_id, command, request_id)
-        await self._drop(who, command.container_name, runner_id)
 
     async def _drop(self, who: Identity, name: str, runner_id: str) -> None:
         try:

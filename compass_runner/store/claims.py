@@ -84,12 +84,12 @@ class Claim:
 
 _RUNNING = plan_rows.c.scope == bindparam("of"), plan_rows.c.state == "running"
 _CONTENDERS = Prepared(
-    select(
-        *(plan_rows.c[name] for name in ("id", "max_parallel", "served", "spent", "spend_cap"))
-    ).where(*_RUNNING, plan_rows.c.halt.is_(None))
+    select(*plan_rows.c["id", "max_parallel", "served", "spent", "spend_cap"]).where(
+        *_RUNNING, plan_rows.c.halt.is_(None)
+    )
 )
 _HELD = Prepared(
-    select(claims).where(
+    select(*claims.c["token", "plan_id", "halt", "owner", "beat"]).where(
         claims.c.plan_id == plan_rows.c.id, claims.c.scope == bindparam("of"), *_RUNNING
     )
 )

@@ -44,6 +44,8 @@ class Backend(Protocol):
     name: str
     # The statement that begins a write.
     begin: str
+    # Whether a connection that has lain idle may be dead, and needs the pool's check.
+    remote: bool
 
     def prepare(self, db: Connection) -> None:
         """Before a migration, and outside its transaction."""
@@ -89,6 +91,8 @@ def _backend(url: str | Path) -> Backend:
 class Database:
     def __init__(self, url: str | Path) -> None:
         self.backend = _backend(url)
+        # Connections kept out of the pool, since a checkout costs more than most of our queries.
+        self._idle: list[Connection] = []
         try:
             if not self.read(migrate.is_current):
                 self.read(self.backend.prepare)
@@ -98,6 +102,8 @@ class Database:
             raise
 
     def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
         self.backend.engine.dispose()
 
     def read(self, query: Callable[[Connection], T]) -> T:
@@ -109,15 +115,18 @@ class Database:
         with self._connect() as db:
             topics: set[str] = set()
             db.info["topics"] = topics
-            db.exec_driver_sql(self.backend.begin)
+            driver = db.connection.dbapi_connection
+            assert driver is not None
+            driver.cursor().execute(self.backend.begin)
             result = query(db)
             if topics:
                 self.backend.publish(db, topics)
             try:
-                db.commit()
-            except exc.DBAPIError as error:
+                driver.commit()
+            except Exception as error:
                 if (known := self._explain(error)) is None:
                     raise
+                db.invalidate()
                 doubt = f"{known.message}; the change may or may not have been stored"
                 raise Outage(Code.UNAVAILABLE, doubt) from None
             return result, topics
@@ -125,16 +134,28 @@ class Database:
     @contextmanager
     def _connect(self) -> Iterator[Connection]:
         try:
-            with self.backend.engine.connect() as db:
-                try:
-                    yield db
-                except db.dialect.loaded_dbapi.Error:
-                    db.invalidate()  # It came from a `Prepared`, so the pool has not seen it.
-                    raise
+            db = self._take()
+            try:
+                yield db
+            except BaseException as error:
+                if isinstance(error, db.dialect.loaded_dbapi.Error):
+                    db.invalidate()  # It came straight from the driver, unseen by the pool.
+                db.close()  # This rolls back.
+                raise
+            if self.backend.remote:
+                db.close()
+            else:
+                self._idle.append(db)
         except Exception as error:
             if (known := self._explain(error)) is None:
                 raise
             raise known from None
+
+    def _take(self) -> Connection:
+        try:
+            return self._idle.pop()
+        except IndexError:  # Not looked at first, since another thread could come between.
+            return self.backend.engine.connect()
 
     def _explain(self, error: Exception) -> CompassError | None:
         wrapped = error.orig if isinstance(error, exc.DBAPIError) else None

@@ -11,11 +11,7 @@ from .prepared import Prepared, Row
 from .runners import held_by
 from .schema import containers, relays, runners, servers, sessions
 
-_RUNNERS = Prepared(
-    select(
-        *(runners.c[name] for name in ("id", "epoch", "boot_id", "server_id", "lost", "private"))
-    )
-)
+_RUNNERS = Prepared(select(*runners.c["id", "epoch", "boot_id", "server_id", "lost", "private"]))
 _BEATS = Prepared(select(servers.c.id, servers.c.beat))
 _POSTERS = Prepared(select(relays.c.origin).distinct())
 _AT_EPOCH = update(runners).where(

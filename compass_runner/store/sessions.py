@@ -8,12 +8,13 @@ from sqlalchemy import Connection, bindparam, delete, false, select, true, updat
 
 from ..protocol.api import NewSession
 from ..protocol.errors import Code, CompassError
+from .database import insert
 from .placement import CHANGE_SESSION, find_container, find_session
 from .prepared import Prepared, Row
 from .schema import entries, entry_keys, segments, sessions, turns
 from .tokens import Identity
 
-_ADD = Prepared.insert_unless_there(sessions)
+_ADD = Prepared(lambda db: insert(db, sessions).on_conflict_do_nothing().returning(sessions))
 _HELD_IN = Prepared(
     select(sessions.c.id).where(
         sessions.c.tenant == bindparam("tenant"),
@@ -60,8 +61,7 @@ def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> R
         "labels": container.labels,
         "updated_at": time.time(),
     }
-    _ADD.run(db, **row)
-    return get(db, who.tenant, session_id)
+    return _ADD.first(db, **row) or get(db, who.tenant, session_id)
 
 
 def hold_started(db: Connection, session_id: str) -> None:

@@ -88,6 +88,13 @@ class Store:
         result: T = write.result.unwrap()
         return result
 
+    async def write_behind(
+        self, query: Callable[Concatenate[Connection, P], object], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Only queue a write, to share the commit of the next. Nobody hears if it fails."""
+        self._check_open()
+        await self._queue.send(_Write(lambda db: query(db, *args, **kwargs)))
+
     @asynccontextmanager
     async def leadership(self, name: str) -> AsyncIterator[Leadership]:
         """Stand for election for as long as the block lasts. On SQLite everyone wins."""

@@ -36,7 +36,7 @@ def commit(db: Connection, lease: Lease, session_id: str, offered: Sequence[NewE
     if session is None:
         raise denied()
     # Keys come first: a repeat from before a bind would look like a new entry at the new base.
-    new = _without_repeats(db, session_id, offered)
+    new = _without_repeats(db, session, offered)
     # A session can move before its old runner hears the last acknowledgement. Only that runner
     # knows the keys, and a refusal would have it set aside entries that are safely stored.
     if session.runner_id != lease.runner_id and (new or not offered):
@@ -64,14 +64,12 @@ def fence(db: Connection, session: Row, why: str) -> None:
     _append(db, session, [NewEntry(1, codec.dumps(entry), "-", False) for entry in closing])
 
 
-def _without_repeats(
-    db: Connection, session_id: str, offered: Sequence[NewEntry]
-) -> list[NewEntry]:
+def _without_repeats(db: Connection, session: Row, offered: Sequence[NewEntry]) -> list[NewEntry]:
     new = {entry.idempotency_key: entry for entry in offered}
-    keys = list(new)
+    keys = list(new) if session.last_seq else []
     for at in range(0, len(keys), len(_KEY_SLOTS)):
         some = dict(zip_longest(_KEY_SLOTS, keys[at : at + len(_KEY_SLOTS)]))
-        for row in _KNOWN_KEYS.all(db, session=session_id, **some):
+        for row in _KNOWN_KEYS.all(db, session=session.id, **some):
             del new[row.key]
     return list(new.values())
 

@@ -168,8 +168,11 @@ class Station:
         """This too returns only once the sessions are stopped. The container may have to stay."""
 
         async def remove() -> None:
-            command = commands.Remove(self.name, force=True)
-            await self._server.containers.remove_from(await self.runner_id(), self._who, command)
+            runner_id = await self.runner_id()
+            await self._server.router.call(runner_id, commands.Remove(self.name, force=True))
+            # The step's last write follows. And a stale row would be harmless.
+            tenant = self._who.tenant
+            await self._store.write_behind(placement.drop_container, tenant, self.name, runner_id)
 
         try:
             with suppress(Gone):
