@@ -17,6 +17,10 @@ class Masker:
         self._forms: set[str] = set()
         self._pattern: re.Pattern[str] | None = None
 
+    @property
+    def has_secrets(self) -> bool:
+        return self._pattern is not None
+
     def learn(self, values: Iterable[str]) -> None:
         for value in values:
             # `echo $SECRET` trims a value and squeezes its white space, and a terminal adds CRs.

@@ -15,7 +15,7 @@ import cattrs
 from cattrs.gen import make_dict_structure_fn
 
 from .errors import Code, CompassError
-from .fields import Range, Text
+from .fields import Range
 from .limits import MAX_JSON_COLLECTIONS, MiB
 
 T = TypeVar("T")
@@ -33,19 +33,20 @@ _JSON_NAMES = {
 }
 
 
-def _expect(value: object, kind: type) -> None:
-    if type(value) is not kind:
-        raise ValueError(f"expected {_JSON_NAMES[kind]}, got {_JSON_NAMES.get(type(value))}")
+def _not_a(kind: type, value: object) -> ValueError:
+    return ValueError(f"expected {_JSON_NAMES[kind]}, got {_JSON_NAMES.get(type(value))}")
 
 
 def _scalar(value: Any, kind: type) -> Any:
-    _expect(value, kind)
+    if type(value) is not kind:
+        raise _not_a(kind, value)
     return value
 
 
 def _string(value: Any, _: object = None) -> Any:
-    if not (type(value) is str and value.isascii()):
-        _expect(value, str)
+    if type(value) is not str:
+        raise _not_a(str, value)
+    if not value.isascii():
         try:
             value.encode()
         except UnicodeEncodeError:
@@ -60,17 +61,21 @@ def _number(value: Any, _: object) -> float:
 
 
 def _constrained(kind: Any) -> Hook:
-    rule: Text | Range = get_args(kind)[1]
+    rule = get_args(kind)[1]
 
-    def hook(value: Any, _: object) -> Any:
-        if isinstance(rule, Text):
-            if not rule.allows(_string(value)):
-                raise ValueError(f"expected {rule.expected}")
-        elif not rule.low <= _scalar(value, int) <= rule.high:
+    def text(value: Any, _: object) -> Any:
+        if not rule.allows(_string(value)):
+            raise ValueError(f"expected {rule.expected}")
+        return value
+
+    def integer(value: Any, _: object) -> Any:
+        if type(value) is not int:
+            raise _not_a(int, value)
+        if not rule.low <= value <= rule.high:
             raise ValueError(f"expected an integer from {rule.low} to {rule.high}")
         return value
 
-    return hook
+    return integer if isinstance(rule, Range) else text
 
 
 def _choice(value: Any, kind: type[enum.StrEnum]) -> Any:
@@ -104,7 +109,7 @@ def _array(kind: Any) -> Hook:
     item_hook = _converter.get_structure_hook(item)
 
     def hook(value: Any, _: object) -> Any:
-        _expect(value, list)
+        _scalar(value, list)
         # Stopping at the first bad item keeps the cost of refusing a huge array small.
         items = []
         try:
@@ -122,7 +127,7 @@ def _mapping(kind: Any) -> Hook:
     key_hook, item_hook = _converter.get_structure_hook(key), _converter.get_structure_hook(item)
 
     def hook(value: Any, _: object) -> Any:
-        _expect(value, dict)
+        _scalar(value, dict)
         return {key_hook(name, key): item_hook(each, item) for name, each in value.items()}
 
     return hook
@@ -132,7 +137,8 @@ def _message(kind: type) -> Hook:
     build: Hook = make_dict_structure_fn(kind, _converter)
 
     def hook(value: Any, _: object) -> Any:
-        _expect(value, dict)
+        if type(value) is not dict:
+            raise _not_a(dict, value)
         return build(value, kind)
 
     return hook
@@ -190,7 +196,9 @@ def _no_constants(name: str) -> NoReturn:
 
 
 _decoder = json.JSONDecoder(parse_constant=_no_constants)
-dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+dumps = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")
+).encode
 
 
 def _brackets(text: str) -> int:
@@ -215,7 +223,7 @@ def _crowded(text: str) -> bool:
 
 def loads(text: str) -> Any:
     """Parse JSON. Every way in which that can fail is a `ValueError`."""
-    if _crowded(text):
+    if len(text) > MAX_JSON_COLLECTIONS and _crowded(text):
         raise ValueError(f"the JSON holds over {MAX_JSON_COLLECTIONS} arrays and objects")
     try:
         return _decoder.decode(text)

@@ -9,7 +9,7 @@ from . import codec
 from .calls import Call
 from .commands import SIGNALS, Command
 from .errors import Code, CompassError
-from .fields import R, Request, Signal, result_type
+from .fields import Done, R, Request, Signal, result_type
 from .limits import MAX_ID_LENGTH, MAX_MESSAGE_BYTES
 
 SUBPROTOCOL = "compass.v1"
@@ -144,8 +144,7 @@ def write_reply(id_key: str, request_id: str, kind: str, result: object) -> str:
 
 def _write(id_key: str, request_id: str, kind: str, body: object) -> str:
     # Most results are empty, and setting up the JSON encoder costs more than all the rest.
-    fields = codec.unstructure(body)
-    text = "{}" if fields == {} else codec.dumps(fields)
+    text = "{}" if type(body) is Done else codec.dumps(codec.unstructure(body))
     return _sendable(f'{{"{id_key}":{codec.dumps(request_id)},"{kind}":{text}}}')
 
 

@@ -136,12 +136,14 @@ class Host:
         )
 
     def cancel(self, command: commands.Cancel) -> Done:
-        if self.sessions.status(command.session_id) is None:
+        session = self.sessions.get(command.session_id)
+        if session is None and self.sessions.status(command.session_id) is None:  # Nor starting.
             raise _no_session(command.session_id)
-        self._cancelled_turns.update(dict.fromkeys(self._waiting_turns.get(command.session_id, ())))
-        while len(self._cancelled_turns) > 2 * MAX_UNANSWERED:
-            self._cancelled_turns.popitem(last=False)
-        if (session := self.sessions.get(command.session_id)) and session.lifetime:
+        for turn_id in self._waiting_turns.get(command.session_id, ()):
+            self._cancelled_turns[turn_id] = None
+            if len(self._cancelled_turns) > 2 * MAX_UNANSWERED:
+                self._cancelled_turns.popitem(last=False)
+        if session is not None and session.lifetime is not None:
             session.lifetime.cancel_turns()
         return Done()
 

@@ -8,23 +8,27 @@ import trio
 from attrs import define
 
 from .. import tracing
-from ..protocol import codec
+from ..protocol import codec, commands
 from ..protocol.errors import Code, CompassError
 from ..protocol.frames import Asked
 from ..protocol.limits import MAX_UNANSWERED
 
+_ONLY_A_NAME = (commands.Cancel, commands.Stop, commands.Reload, commands.Remove)
+
 
 @define
 class _Execution:
-    fingerprint: bytes
+    fingerprint: object
     # `None` while it runs, and for ever if it was cancelled.
     outcome: object = None
     # Made by the first task that joins. Most executions are never joined.
     over: trio.Event | None = None
 
 
-def _fingerprint(asked: Asked) -> bytes:
-    """A digest, so that no prompt is kept alive. A retry may list its keys in another order."""
+def _fingerprint(asked: Asked) -> object:
+    """Equal for equal commands, and small: no prompt or secret is kept alive for it."""
+    if isinstance(asked.body, _ONLY_A_NAME):
+        return asked.body
     text = asked.body.kind + codec.canonical(asked.body)
     return hashlib.blake2b(text.encode(), digest_size=16).digest()
 

@@ -9,11 +9,11 @@ from attrs import Factory, define
 
 from ..agents.history import History
 from ..agents.interface import Agent, Conversation, Outcome, Turn
+from ..agents.masking import Masker
 from ..engines.interface import Container
 from ..protocol.commands import Prompt, State
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.limits import MAX_QUEUED_TURNS, MiB
-from .masking import Masker
 from .recorder import TapeRecorder
 from .spool import Receipt, Tape
 

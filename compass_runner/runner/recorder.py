@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from ..agents.interface import Recorder, TextSink
+from ..agents.masking import Masker
 from ..protocol.limits import KiB
-from .masking import Masker
 from .spool import Tape
 
 _MAX_TEXT = 16 * KiB  # Characters in one entry.
 # Fields that we or the server made up. A short secret must not garble them.
-_OURS = ("turn_id", "stream")
+_OURS = {"turn_id", "stream"}
 
 
 class TapeRecorder(Recorder):
@@ -33,9 +33,10 @@ class TapeRecorder(Recorder):
         return self._masker.mask(text)
 
     def _masked(self, type: str, fields: dict[str, object]) -> dict[str, object]:
-        entry: dict[str, object] = {"type": type}
-        for name, value in fields.items():
-            entry[name] = value if name in _OURS else self._masker.mask_all(value)
+        entry = {"type": type, **fields}
+        if self._masker.has_secrets:
+            for name in fields.keys() - _OURS:
+                entry[name] = self._masker.mask_all(entry[name])
         return entry
 
 

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import trio
 from attrs import Factory, define, field
 
+from ..agents.masking import Masker
 from ..engines.interface import Container
 from ..protocol.commands import SessionStatus, State
 from .lifetime import Lifetime
-from .masking import Masker
 
 
 @define(eq=False)

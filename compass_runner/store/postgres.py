@@ -90,6 +90,7 @@ class Postgres:
                 url,
                 creator=self.connect,
                 pool_size=connections,
+                paramstyle="format",  # By position, as `Prepared` passes them.
                 pool_pre_ping=True,  # A connection from before a restart must cost no request.
                 hide_parameters=True,  # They may be secrets.
                 use_native_hstore=False,

@@ -8,6 +8,8 @@ import json
 from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import chain
+from operator import itemgetter
 from typing import Any, Protocol
 
 from sqlalchemy import Boolean, Connection, Insert, Select, Table
@@ -16,6 +18,8 @@ from sqlalchemy.sql.dml import UpdateBase
 
 from .database import insert
 from .schema import Json
+
+_ROWS = 32
 
 Statement = Select[*tuple[Any, ...]] | UpdateBase
 
@@ -41,7 +45,12 @@ class _Compiled:
         if isinstance(statement, Insert):
             for column in compiled.insert_prefetch:
                 self._fixed[column.name] = column.default.arg  # type: ignore[union-attr]
-        self._dumped = [name for name, bind in compiled.binds.items() if _is(Json, bind)]
+        names = compiled.positiontup or []
+        self._dumped = {name for name in names if _is(Json, compiled.binds[name])}
+        # With fewer than two names, `itemgetter` gives no tuple.
+        self._in_order: Callable[[Any], Sequence[Any]] = (
+            itemgetter(*names) if names[1:] else lambda given: [given[name] for name in names]
+        )
         columns = statement.exported_columns
         self._row: Any = namedtuple("Row", map(str, columns.keys()), rename=True)  # type: ignore[misc]
         self._loaded = [
@@ -50,12 +59,13 @@ class _Compiled:
             if _is(Json, column) or _is(Boolean, column)
         ]
 
-    def parameters(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        values = {**self._fixed, **given}
-        for name in self._dumped:
-            if values[name] is not None:
-                values[name] = json.dumps(values[name])
-        return values
+    def parameters(self, given: Mapping[str, Any]) -> Sequence[Any]:
+        if self._fixed or self._dumped:
+            given = {**self._fixed, **given}
+            for name in self._dumped:
+                if given[name] is not None:
+                    given[name] = json.dumps(given[name])
+        return self._in_order(given)
 
     def row(self, fetched: Sequence[Any]) -> Any:
         values = list(fetched)
@@ -107,6 +117,21 @@ class Prepared:
             compiled = self._compile(db, rows[0])
             with closing(db.connection.cursor()) as cursor:
                 cursor.executemany(compiled.sql, list(map(compiled.parameters, rows)))
+
+    def insert_all(self, db: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+        """`run_each` for a plain INSERT, but with many rows to a statement.
+
+        `sqlite3` lets go of the GIL for each statement, and must then queue for it again.
+        """
+        whole = len(rows) - len(rows) % _ROWS
+        if whole:
+            compiled = self._compile(db, rows[0])
+            _, _, one_row = compiled.sql.partition(" VALUES ")
+            values = list(map(compiled.parameters, rows[:whole]))
+            groups = (list(chain(*values[at : at + _ROWS])) for at in range(0, whole, _ROWS))
+            with closing(db.connection.cursor()) as cursor:
+                cursor.executemany(compiled.sql + f", {one_row}" * (_ROWS - 1), list(groups))
+        self.run_each(db, rows[whole:])
 
     def _compile(self, db: Connection, given: Mapping[str, Any]) -> _Compiled:
         key = (db.dialect.name, *given)

@@ -42,7 +42,6 @@ class Sqlite:
         self.engine = sqlalchemy.create_engine(
             url,
             pool_size=connections,
-            paramstyle="named",  # As psycopg's are, which `Prepared` relies on.
             hide_parameters=True,  # They may be secrets.
             connect_args={"timeout": _BUSY_TIMEOUT, "check_same_thread": False},
         )

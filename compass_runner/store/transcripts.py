@@ -50,7 +50,7 @@ def commit(db: Connection, lease: Lease, session_id: str, offered: Sequence[NewE
         if session.base + entry.entry_seq != seq:
             raise _invalid(entry, f"the next is {seq - session.base}")
     keys = [{"session_id": session_id, "key": entry.idempotency_key} for entry in new]
-    _ADD_KEY.run_each(db, keys)
+    _ADD_KEY.insert_all(db, keys)
     _append(db, session, new)
 
 
@@ -81,11 +81,12 @@ def _append(db: Connection, session: Row, new: Sequence[NewEntry]) -> None:
         if not change["held"]:
             raise _invalid(entry, "nothing may follow lifetime_end")
         fields = _parse(entry)
-        if fields["type"] in ("prompt", "turn_end"):
+        kind = fields["type"]
+        if kind in ("prompt", "turn_end"):
             turns.note_entry(db, session_id, seq, fields)
-        elif fields["type"] == "lifetime_end":
+        elif kind == "lifetime_end":
             change |= {"held": False, "errored": fields.get("reason") == "error"}
-        if fields["type"] in ("turn_end", "lifetime_end"):
+        if kind in ("turn_end", "lifetime_end"):
             announce(db, f"end:{session_id}")
         if entry.checkpoint:
             change["checkpoint_seq"] = seq
@@ -98,7 +99,7 @@ def _append(db: Connection, session: Row, new: Sequence[NewEntry]) -> None:
                 "entry_json": entry.entry_json,
             }
         )
-    _ADD_ENTRY.run_each(db, rows)
+    _ADD_ENTRY.insert_all(db, rows)
     tail_size = session.tail_size + sum(row["size"] for row in rows)
     change["archived_seq"], change["tail_size"] = archive.compact(
         db, session_id, session.archived_seq, tail_size, change["checkpoint_seq"]
