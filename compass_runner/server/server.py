@@ -1,6 +1,5 @@
 """A whole server, apart from its sockets: it serves whichever transports it is given."""
 
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -22,6 +21,7 @@ from ..store.store import Store
 from ..store.tokens import Identity
 from .answering import answer_requests
 from .containers import Containers
+from .duties import repeat
 from .fleet import Fleet
 from .flights import Flights
 from .lookout import Lookout
@@ -34,8 +34,6 @@ from .runner_door import RunnerDoor
 from .sessions import Sessions
 from .signals import Signals
 from .tenancy import Tenancy
-
-log = logging.getLogger(__name__)
 
 _ENROLL_TIMEOUT = 30
 
@@ -146,22 +144,6 @@ class Server:
         await self.containers.provision(who, new.container_name, needs, request_id)
         return commands.Provisioned(new.container_name)
 
-    async def _repeat(self, duty: Callable[[], Awaitable[None]], *topics: str) -> None:
-        failing = False
-        with self.store.changes.watch(*topics) as watch:
-            while True:
-                began = trio.current_time()
-                try:
-                    await duty()
-                    failing = False
-                except CompassError as error:
-                    if not failing:
-                        log.error("%s", error.message)
-                    failing = True
-                # However many runners enroll at once, a duty takes at most half the time.
-                await trio.sleep(min(trio.current_time() - began, 1))
-                await watch.wait(1)
-
     async def _evict_revoked(self) -> None:
         in_use = {peer.identity.token_id for peer in self._peers if peer.identity.token_id}
         if not in_use:
@@ -184,9 +166,10 @@ async def open_server(
     async with open_service_nursery() as nursery:
         server = Server(store, nursery, lost_after, private)
         await server._lookout.look()
-        nursery.start_soon(server._repeat, server._lookout.look, "runners")
-        nursery.start_soon(server._repeat, server._signals.send_due, "supplies")
-        nursery.start_soon(server._repeat, server._evict_revoked, "tokens")
+        upkeep = partial(repeat, store, rest=True)  # A whole fleet may enroll at once.
+        nursery.start_soon(upkeep, server._lookout.look, "runners")
+        nursery.start_soon(upkeep, server._signals.send_due, "supplies")
+        nursery.start_soon(upkeep, server._evict_revoked, "tokens")
         nursery.start_soon(server._relay.run)
         yield server
     with trio.move_on_after(2), suppress(CompassError):  # The others would notice, but later.

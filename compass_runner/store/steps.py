@@ -57,23 +57,39 @@ def all_of(db: Connection, plan_id: str) -> Sequence[Row]:
 def recognize(new: Sequence[Step], old: Sequence[Row]) -> dict[str, Row]:
     """Which old row each step of an edited plan is, by its id.
 
-    It is the same step if it has the id that the plan gave it, or else the same text, or else a
-    title that only it has. A made id proves nothing, since a new step may have taken it.
+    It is the same step if it has the id that the plan gave it; or else the same text, first with
+    the same neighbour; or else a title that only it has. A made id proves nothing, since a new
+    step may have taken it.
     """
     found: dict[str, Row] = {}
-    left = {row.position: (definition(row), row) for row in old}
-    for trait in ("id", "text", "title"):
-        alike: dict[str, list[int]] = {}
-        for position, (step, _) in left.items():
-            if trait != "id" or step.named:
-                alike.setdefault(getattr(step, trait), []).append(position)
-        waiting = [step for step in new if step.id not in found and (trait != "id" or step.named)]
-        rivals = Counter(getattr(step, trait) for step in waiting)
-        for step in waiting:
-            positions = alike.get(value := getattr(step, trait))
-            if positions and (trait != "title" or len(positions) == rivals[value] == 1):
-                found[step.id] = left.pop(positions.pop(0))[1]
+    left = dict(enumerate(_traits([definition(row) for row in old])))
+    waiting = dict(zip((step.id for step in new), _traits(new), strict=True))
+    for trait in ("id", "text after", "text before", "text", "title"):
+        alike: dict[object, list[int]] = {}
+        for at, traits in left.items():
+            alike.setdefault(traits[trait], []).append(at)
+        alike.pop(None, None)
+        rivals = Counter(traits[trait] for traits in waiting.values())
+        for name, traits in list(waiting.items()):
+            places = alike.get(value := traits[trait])
+            if places and (trait == "text" or len(places) == rivals[value] == 1):
+                found[name] = old[at := places.pop(0)]
+                del left[at], waiting[name]
     return found
+
+
+def _traits(plan: Sequence[Step]) -> list[dict[str, object]]:
+    texts = [None, *(step.text for step in plan), None]
+    return [
+        {
+            "id": step.id if step.named else None,
+            "text after": (texts[at], step.text),
+            "text before": (step.text, texts[at + 2]),
+            "text": step.text,
+            "title": step.title,
+        }
+        for at, step in enumerate(plan)
+    ]
 
 
 def lay_out(

@@ -16,7 +16,7 @@
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import NoReturn, Protocol
+from typing import Protocol
 
 import trio
 from attrs import Factory, define
@@ -25,13 +25,13 @@ from .._nursery import open_service_nursery
 from ..link.calls import new_id
 from ..protocol.errors import CompassError, as_refusal
 from ..protocol.plans import StepResult
-from ..store import claims, plans
+from ..server.duties import repeat
+from ..store import claims, endings, plans
 from ..store.claims import Claim, Ending, Verdict
 from ..store.store import Store
 
 log = logging.getLogger(__name__)
 
-TICK = 1
 STALE_AFTER = 10
 _LAST_WRITE = 5
 _HALTS = {
@@ -144,7 +144,7 @@ class Supervisor:
             await record(claim.verdict)
         verdict = await work.put_away(verdict, record)
         with trio.move_on_after(_LAST_WRITE, shield=True):
-            await self._store.write(claims.finish, claim.token, self._id, verdict)
+            await self._store.write(endings.finish, claim.token, self._id, verdict)
 
     async def _perform(self, worker: _Worker, work: Work) -> Verdict:
         if worker.halt is None:
@@ -202,19 +202,6 @@ class Supervisor:
                 ):
                     self._launch(claim)
 
-    async def _repeat(self, duty: Callable[[], Awaitable[object]], *topics: str) -> NoReturn:
-        failing = False
-        with self._store.changes.watch(*topics) as watch:
-            while True:
-                try:
-                    await duty()
-                    failing = False
-                except Exception as error:
-                    if not failing:
-                        log.error("%s", as_refusal(error, "the supervisor").message)
-                    failing = True
-                await watch.wait(TICK)
-
     async def drain(self, seconds: float) -> None:
         """Claim no more, and give workers this long to end. Returns after their last writes.
 
@@ -254,6 +241,6 @@ async def open_supervisor(
     """
     async with open_service_nursery() as nursery:
         supervisor = Supervisor(store, begin, nursery, max_parallel, scope, place, leads)
-        nursery.start_soon(supervisor._repeat, supervisor.dispatch, plans.WORK, "runners")
-        nursery.start_soon(supervisor._repeat, supervisor._tick, plans.CONTINUED)
+        nursery.start_soon(repeat, store, supervisor.dispatch, plans.WORK, "runners")
+        nursery.start_soon(repeat, store, supervisor._tick, plans.CONTINUED)
         yield supervisor

@@ -104,3 +104,15 @@ async def test_a_cycle_through_a_ticked_step_holds_nothing_up(world, autojump_cl
     async with world.supervisor():
         await world.submit("- [x] a\n  after: b\n- [ ] b\n  after: a\n")
         assert world.live == ["b"]
+
+
+async def test_of_two_steps_with_one_text_the_one_that_was_deleted_is_told_by_its_neighbours(
+    world, autojump_clock
+):
+    async with world.supervisor():
+        await world.submit("1. a\n1. test\n1. b\n1. test\n")
+        for step in ("a", "test", "b"):
+            await world.end(step)
+        await world.end(*world.live, Ending.FAILED)
+        await world.submit("1. a\n1. b\n1. test\n", continued=True)
+        assert world.live == ["test"]

@@ -5,10 +5,11 @@ import trio
 
 from compass_runner.protocol import plans as asks
 from compass_runner.protocol.errors import Code, CompassError
-from compass_runner.store import claims
+from compass_runner.server.duties import TICK
+from compass_runner.store import claims, endings
 from compass_runner.store.claims import Ending
 from compass_runner.store.tokens import Identity
-from compass_runner.supervisor.supervisor import STALE_AFTER, TICK
+from compass_runner.supervisor.supervisor import STALE_AFTER
 
 from .support import FakeWork, Stalling, bullets, settled, verdict
 
@@ -220,7 +221,7 @@ async def test_claim_once_a_late_finish_changes_nothing(world, autojump_clock):
     assert await world.store.write(claims.take_over, claim.token, 0, "new")
     assert not await world.store.write(claims.take_over, claim.token, 0, "third")
     before = await world.rows()
-    await world.store.write(claims.finish, claim.token, "old", verdict())
+    await world.store.write(endings.finish, claim.token, "old", verdict())
     assert await world.rows() == before
 
 
@@ -298,3 +299,12 @@ async def test_a_repeated_submission_makes_one_plan_and_another_text_is_refused(
     assert await submit("true") == await submit("true")
     with pytest.raises(CompassError, match="INVALID_ARGUMENT"):
         await submit("false")
+
+
+async def test_a_retry_that_is_interrupted_still_hears_how_the_step_failed(world, autojump_clock):
+    async with world.supervisor():
+        await world.submit(bullets("a", retries=1))
+        await world.end("a", Ending.FAILED, message="its check failed", output="3 tests failed")
+        await world.end("a", Ending.INTERRUPTED, message="the runner died")
+        failure = world.claims[-1].failure
+        assert (failure.message, failure.output) == ("its check failed", "3 tests failed")

@@ -1,0 +1,37 @@
+"""Work that is done over and over, for as long as a server runs."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import trio
+
+from ..protocol.errors import as_refusal
+from ..store.store import Store
+
+log = logging.getLogger(__name__)
+
+TICK = 1
+
+
+async def repeat(
+    store: Store, duty: Callable[[], Awaitable[object]], *topics: str, rest: bool = False
+) -> NoReturn:
+    """Do `duty` whenever one of the topics is announced, and at least once a tick.
+
+    A spell of failures is logged once. With `rest`, the duty takes at most half the time.
+    """
+    failing = False
+    with store.changes.watch(*topics) as watch:
+        while True:
+            began = trio.current_time()
+            try:
+                await duty()
+                failing = False
+            except Exception as error:
+                if not failing:
+                    log.error("%s", as_refusal(error, "the server's upkeep").message)
+                failing = True
+            if rest:
+                await trio.sleep(min(trio.current_time() - began, TICK))
+            await watch.wait(TICK)
