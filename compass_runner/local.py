@@ -69,10 +69,9 @@ async def open_local(
         )
         nursery = await enter(open_service_nursery())
         token = hosted.doors.invite(Identity(runner_id=runner_id))
-        with hosted.server.store.changes.watch("runners") as watch, trio.fail_after(60):
-            nursery.start_soon(runner.connect, partial(dial, hosted.url, RUNNER_DOOR, token))
-            while not hosted.server.router.linked(runner_id):
-                await watch.wait()
+        nursery.start_soon(runner.connect, partial(dial, hosted.url, RUNNER_DOOR, token))
+        with trio.fail_after(60):
+            await runner.has_enrolled.wait()
         client = await enter(open_client(hosted.url, hosted.doors.invite(Identity())))
         yield Local(client, hosted, runner, runner_id)
         await runner.drain(0)

@@ -48,7 +48,7 @@ class History:
                 self._say("turn ended", reason)
             case {"type": "agent_state", "id": str(name), "cwd": str(cwd)}:
                 self.agent_session, self.cwd = name, cwd
-            case {"type": "usage", "total_cost": float(cost)}:
+            case {"type": "usage", "total_cost": float(cost) | int(cost)}:
                 self.cost = cost
             case {"type": "agent_session", "how": "new" | "history"}:
                 self.agent_session, self.cost = None, 0.0

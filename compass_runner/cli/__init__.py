@@ -3,11 +3,12 @@
 import difflib
 import gc
 import importlib
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import click
+
+from . import this_process
 
 # Section, then command: its module and its line in `--help`.
 _COMMANDS = {
@@ -73,7 +74,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        module = importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}")
+        with this_process.importing():
+            module = importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         if cmd_name in _SERVICES and _LOG_FORMAT not in command.params:
             command.params.append(_LOG_FORMAT)
@@ -119,18 +121,10 @@ def program(verbose: int) -> None:
     """
 
 
-def _fill_closed_streams() -> None:
-    """After `>&-`, the next file or socket opened would get that number, and our output with it."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(fd)
-
-
 def main(args: Sequence[str] | None = None) -> None:
-    _fill_closed_streams()
-    # At the default of 700, the collector walks our libraries' objects over and over as they load.
-    gc.set_threshold(10_000)
+    this_process.fill_closed_streams()
+    this_process.collect_less_often()
     try:
         program.main(args, prog_name="compass-runner")
     finally:
-        gc.freeze()  # And once more on the way out, when nothing needs it.
+        gc.freeze()  # Or the collector would walk everything once more, on the way out.

@@ -21,8 +21,9 @@ from ..runner.folder import claim_folder
 from ..runner.options import RunnerOptions
 from ..runner.runner import Runner, open_runner
 from . import options, trace_file, values
-from .equipment import Equipment, flags, raise_open_files_limit
+from .equipment import Equipment, flags
 from .signals import Signals, run_service
+from .this_process import raise_open_files_limit
 
 log = logging.getLogger(__name__)
 

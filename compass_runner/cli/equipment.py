@@ -2,10 +2,8 @@
 
 import functools
 import os
-import resource
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -136,10 +134,3 @@ def flags(command: Command) -> Command:
         command(equipment=equipment, **rest)
 
     return with_equipment
-
-
-def raise_open_files_limit() -> None:
-    """Each session holds several descriptors, and the usual soft limit is only 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # The kernel may allow less than the hard limit says.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

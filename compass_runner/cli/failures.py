@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import click
 
 from ..link.errors import LinkError, Replaced
-from ..protocol.errors import Code, CompassError
+from ..protocol.errors import Code, CompassError, first_of
 from .log import line_for
 from .output import STDERR, defused, write
 
@@ -50,11 +50,6 @@ def reported(settings: Mapping[str, object]) -> Iterator[None]:
                 write(STDERR, line_for(settings, "Error", _explain(cause)))
         bad_input = isinstance(cause, CompassError) and cause.code == Code.INVALID_ARGUMENT
         raise SystemExit(2 if bad_input else 1) from None
-
-
-def first_of(error: BaseException) -> BaseException:
-    """A group's first exception, however deep, or else the error itself."""
-    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _explain(error: BaseException) -> str:

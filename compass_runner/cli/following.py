@@ -6,8 +6,8 @@ import trio
 
 from .._nursery import open_service_nursery
 from ..client import Client
+from ..protocol.errors import first_of
 from ..protocol.plans import PlanInfo
-from .failures import first_of
 from .signals import Signals
 from .views import View
 

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import attrs
 import click
+import trio
 from click.core import ParameterSource
 
 from ..client import Client
 from ..protocol.plans import PlanInfo, PlanOptions
 from ..runner.options import RunnerOptions
 from . import options, source, trace_file, values
-from .equipment import FLAGS, Equipment, flags, raise_open_files_limit
+from .equipment import FLAGS, Equipment, flags
 from .failures import Failed, Interrupted
 from .following import attend
 from .output import STDERR, STDOUT, Console, print_line, write
@@ -24,6 +25,7 @@ from .plan_file import Work, preview, read_work
 from .signals import Signals, run_command
 from .summary import Outcome
 from .target import Target
+from .this_process import importing, raise_open_files_limit
 from .views import Lines, Outputs, View
 
 # What only a runner of our own can be told.
@@ -187,7 +189,8 @@ def run(
 
     @asynccontextmanager
     async def open_our_own() -> AsyncIterator[Client]:
-        from .own_runner import open_own_runner
+        with importing():
+            from .own_runner import open_own_runner
 
         async with (
             trace_file.recording(trace),
@@ -213,9 +216,10 @@ def run(
         if as_json:
             await console.write(STDOUT, outcome.as_json())
         elif path is None:
-            await console.write(STDERR, outcome.in_brief())
+            await console.write(STDERR, await trio.to_thread.run_sync(outcome.in_brief))
         else:
-            await console.write(STDOUT, outcome.in_full() + _how_to_continue(outcome, path))
+            report = await trio.to_thread.run_sync(outcome.in_full)
+            await console.write(STDOUT, report + _how_to_continue(outcome, path))
         if outcome.info.state == "done":
             return
         if signals.first is not None:

@@ -6,9 +6,9 @@ import click
 import trio
 
 from . import options, values
-from .equipment import raise_open_files_limit
 from .output import STDOUT, Console
 from .signals import Signals, run_service
+from .this_process import importing, raise_open_files_limit
 
 
 @click.command()
@@ -71,7 +71,8 @@ def serve(
     if tls_key and not tls_cert:
         raise click.UsageError("--tls-key needs --tls-cert")
 
-    from ..hosting import ServerOptions, host_server
+    with importing():
+        from ..hosting import ServerOptions, host_server
 
     host, port = listen
 

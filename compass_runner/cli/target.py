@@ -12,6 +12,7 @@ from ..client import Client, open_client
 from ..link import discovery
 from .failures import Failed, Refused
 from .signals import Signals, run_command
+from .this_process import importing
 
 T = TypeVar("T")
 
@@ -42,8 +43,9 @@ class Target:
             async with self.open() as client:
                 yield client
             return
-        from ..hosting import ServerOptions, host_server
-        from ..store.tokens import Identity
+        with importing():
+            from ..hosting import ServerOptions, host_server
+            from ..store.tokens import Identity
 
         options = ServerOptions(
             state_dir=self.state_dir, db=self.db, lasting=False, advertised=False

@@ -34,11 +34,6 @@ _BODY_SECONDS = 1
 _BODY_BYTES = 300
 
 
-def check_url(url: str) -> None:
-    """Raise `INVALID_ARGUMENT` if `dial` could never use this URL."""
-    parse_url(url)
-
-
 @asynccontextmanager
 async def dial(
     url: str,

@@ -20,6 +20,7 @@ from trio_websocket import WebSocketConnection, wrap_server_stream
 from wsproto.events import AcceptConnection
 from wsproto.utilities import LocalProtocolError, RemoteProtocolError
 
+from ..protocol.errors import first_of
 from ..protocol.frames import SUBPROTOCOL
 from ..protocol.limits import MAX_MESSAGE_BYTES
 from .errors import LinkError
@@ -121,7 +122,7 @@ class _Server:
             try:
                 await self._converse(stream)
             except* LinkError as ended:
-                log.warning("a link ended: %s", _first(ended))
+                log.warning("a link ended: %s", first_of(ended))
         except* Exception:
             log.exception("a connection's handler failed")
         finally:
@@ -228,7 +229,3 @@ def _refuse_upgrade(head: bytes) -> HttpResponse | None:
 
 def _text(status: int, line: str) -> HttpResponse:
     return HttpResponse(status, f"{line}\n".encode())
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -48,14 +48,17 @@ class CompassError(Exception):
         return f"{self.code}: {self.message}"
 
 
+def first_of(error: BaseException) -> BaseException:
+    """A group's first exception, however deep, or else the error itself."""
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def as_refusal(error: BaseException, doing: str) -> CompassError:
     """Any exception as an error fit to send. One that points to a bug is logged in full.
 
     The result is always a new object, with no traceback to keep frames alive.
     """
-    cause = error
-    while isinstance(cause, BaseExceptionGroup):
-        cause = cause.exceptions[0]
+    cause = first_of(error)
     if isinstance(cause, CompassError):
         return CompassError(cause.code, cause.message)
     if isinstance(cause, OSError) and cause.errno in _EXHAUSTED:

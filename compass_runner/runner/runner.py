@@ -87,6 +87,7 @@ class Runner:
             self._provisioner, self._launcher, self._supplies, workspaces, spool, lifetimes
         )
         self._linked = False
+        self.has_enrolled = trio.Event()
 
     async def connect(self, dial: Dial, *, once: bool = False) -> None:
         """Serve a server, redialling until cancelled; or, with `once`, until the link ends.
@@ -158,6 +159,7 @@ class Runner:
             for tape in self._spool.tapes.get(session_id, ()):
                 tape.lose("the server has given it up as lost")
         self._uplink.enrolled(features)
+        self.has_enrolled.set()
         log.info("enrolled as %s", self._options.runner_id)
 
     async def drain(self, seconds: float) -> None:

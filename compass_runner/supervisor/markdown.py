@@ -6,11 +6,12 @@ rendering would change a command's `*`, `_`, backslashes and tabs.
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from attrs import Factory, define, frozen
-from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, html_block
-from markdown_it.token import Token
+
+if TYPE_CHECKING:
+    from markdown_it.token import Token
 
 _MAX_NESTING = 64
 _MARKER = re.compile(r"\s*(?:[-*+]|\d+[.)])(?:[ \t]+|$)")
@@ -106,20 +107,12 @@ def fence_end(lines: Sequence[str], start: int, first_line: int) -> int | None:
 
 
 def outline(text: str) -> Outline:
+    from .blocks import find_blocks  # Slow to import, and prompts need none of it.
+
     lines = text.split("\n")
     skipped = _front_matter(lines)
-    tokens = _MARKDOWN.parse("\n" * skipped + "\n".join(lines[skipped:]))
+    tokens = find_blocks("\n" * skipped + "\n".join(lines[skipped:]), _MAX_NESTING)
     return _Reader(lines, tokens).read()
-
-
-def _comment(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """Only comments are HTML: a tag such as <details> would hide the list under it."""
-    begins = state.bMarks[start] + state.tShift[start]
-    return state.src.startswith("<!--", begins) and html_block(state, start, end, silent)
-
-
-_MARKDOWN = MarkdownIt("commonmark", {"maxNesting": _MAX_NESTING}).disable(["inline", "reference"])
-_MARKDOWN.block.ruler.at("html_block", _comment, {"alt": ["paragraph", "blockquote"]})
 
 
 def _front_matter(lines: Sequence[str]) -> int:
@@ -136,7 +129,7 @@ def _front_matter(lines: Sequence[str]) -> int:
 
 
 class _Reader:
-    def __init__(self, lines: list[str], tokens: Sequence[Token]) -> None:
+    def __init__(self, lines: list[str], tokens: Sequence["Token"]) -> None:
         self._lines = lines
         self._quoted: set[int] = set()
         self._checklist = False
@@ -154,7 +147,7 @@ class _Reader:
         context = re.sub(r"\n{3,}", "\n\n", "\n".join(rest + self._lines[start:]))
         return Outline(self._items, order, context.strip(), self._neighbours)
 
-    def _tree(self, tokens: Sequence[Token]) -> list[_Block]:
+    def _tree(self, tokens: Sequence["Token"]) -> list[_Block]:
         """Blocks, with each list replaced by its items."""
         stack = [_Block("root", 0, 0)]
         for token in tokens:

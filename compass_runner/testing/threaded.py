@@ -14,7 +14,8 @@ import trio
 from .._nursery import open_service_nursery
 from ..agents.shell import ShellAgent
 from ..engines.process import ProcessEngine
-from ..link.dial import check_url, dial
+from ..link.address import parse_url
+from ..link.dial import dial
 from ..link.errors import DialFailed, LinkError, Replaced, TokenRefused
 from ..link.redial import Dial
 from ..protocol.errors import Code, CompassError
@@ -92,7 +93,7 @@ class RunnerThread:
         """Serve one link. A failure to enroll is final here, where `connect` would dial again."""
 
         async def watch() -> None:
-            await runner._uplink.agreed("batch")  # Either answer comes only once enrolled.
+            await runner.has_enrolled.wait()
             patience.deadline = float("inf")
             self._enrolled = True
             self._settled.set()
@@ -124,7 +125,7 @@ def connect_runner(
     From then on it redials a link that breaks. Leaving kills its processes and deletes its folder,
     and needs no answer from the server. The options are `runner_id` and those of `open_rig`.
     """
-    check_url(url)
+    parse_url(url)
     settings = RunnerOptions(**{"runner_id": runner_id_in(token) or "test", **options})
     runner = RunnerThread(partial(dial, url, RUNNER_DOOR, token), settings, timeout)
     thread = threading.Thread(target=runner._run, name="compass-runner", daemon=True)

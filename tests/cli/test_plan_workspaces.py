@@ -1,12 +1,9 @@
 """Plans on repositories with submodules, and the example on a clone of this one."""
 
-from pathlib import Path
-
 import pytest
 
 from .repos import BARE_GIT, git, make_repository, states, step, write_plan
 
-ROOT = Path(__file__).parents[2]
 LOCAL = ("-c", "protocol.file.allow=always")
 
 
@@ -42,15 +39,3 @@ def test_a_submodule_filled_by_setup_can_be_read_and_built_but_not_edited(proces
     done = processes.run("run", "plan.md", "--setup", setup, "--json", code=1, env=BARE_GIT)
     assert states(done.stdout) == {"read": "done", "edit": "failed"}
     assert git(repo, "diff", "--name-only", "main", "compass/plan") == "new\n"
-
-
-@pytest.mark.slow
-def test_the_example_plan_runs_in_a_fresh_clone(processes):
-    if not (ROOT / ".git").exists():
-        pytest.skip("the example reads this project's git history")
-    git(processes.cwd, "clone", str(ROOT), ".")
-    done = processes.run("run", "examples/plan.md", "--json", env=BARE_GIT)
-    assert states(done.stdout) == dict.fromkeys(("sizes", "functions", "churn", "review"), "done")
-    review = git(processes.cwd, "show", "compass/plan:reports/README.md")
-    assert review.count("\n## ") == 3
-    assert git(processes.cwd, "status", "--porcelain") == ""

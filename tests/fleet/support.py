@@ -72,6 +72,9 @@ class StoreView:
     async def write(self, *args):
         return await self._query("write", *args)
 
+    async def write_behind(self, *args):
+        await self._query("write_behind", *args)
+
 
 class Node:
     """A server with its supervisor and a client. With a scope, it is a `run`'s."""

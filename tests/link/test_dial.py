@@ -8,7 +8,8 @@ import trustme
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compass_runner.link.dial import check_url, dial
+from compass_runner.link.address import parse_url
+from compass_runner.link.dial import dial
 from compass_runner.link.errors import DialFailed, TokenRefused
 from compass_runner.link.listen import HttpRequest, HttpResponse, Upgrade
 from compass_runner.protocol.errors import CompassError
@@ -51,7 +52,7 @@ async def answering(far, answer):
 )
 def test_a_bad_url_is_refused_with_the_fix(url):
     with pytest.raises(CompassError, match=r"INVALID_ARGUMENT.*write it like"):
-        check_url(url)
+        parse_url(url)
 
 
 @pytest.mark.parametrize("token", ["", "a b", "a\r\nX: y", "é", "a\n"])
