@@ -9,6 +9,8 @@ import time
 import traceback
 from pathlib import Path
 
+from compass_runner.cli.this_process import collect_less_often
+
 from .harness import Figure
 
 # Each is a module here with `measure(scale) -> list[Figure]`.
@@ -41,6 +43,7 @@ def main():
     if options.scale < 1:
         parser.error("--scale must be 1 or more")
 
+    collect_less_often()  # As the program does: some rows run it in this process.
     print(f"Scale {options.scale}, on {hardware()}.\n")
     show("work", "figure", "peer", "ratio", "target", "result")
     show(*["---"] * 6)

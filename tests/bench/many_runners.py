@@ -19,7 +19,7 @@ from pathlib import Path
 import trio
 
 from compass_runner._nursery import open_service_nursery
-from compass_runner.cli.equipment import raise_open_files_limit
+from compass_runner.cli.this_process import raise_open_files_limit
 from compass_runner.client import open_client
 from compass_runner.link.dial import dial
 from compass_runner.link.link import Link

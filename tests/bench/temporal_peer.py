@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 import subprocess
-import tempfile
 import time
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,7 +13,7 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 QUEUE = "steps"
-PATIENCE = 120
+PATIENCE = 600
 
 
 @activity.defn
@@ -39,22 +38,22 @@ class Plan:
 
 
 @contextmanager
-def dev_server(program):
+def dev_server(program, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        argv = [program, "server", "start-dev", "--headless", "--log-level", "error"]
-        argv += ["--ip", "127.0.0.1", "--port", str(port), "--db-filename", f"{folder}/db"]
-        # It would otherwise ask its makers for the newest version.
-        argv += ["--dynamic-config-value", "frontend.enableServerVersionCheck=false"]
-        env = {"PATH": os.defpath, "HOME": folder, "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
-        with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                if not server.stdout.readline():  # It prints nothing until it is ready.
-                    raise RuntimeError("Temporal's dev server did not start")
-                yield f"127.0.0.1:{port}"
-            finally:
-                server.kill()
+    argv = [program, "server", "start-dev", "--headless", "--log-level", "error"]
+    argv += ["--ip", "127.0.0.1", "--port", str(port), "--db-filename", f"{folder}/db"]
+    # It would otherwise ask its makers for the newest version.
+    argv += ["--dynamic-config-value", "frontend.enableServerVersionCheck=false"]
+    argv += ["--dynamic-config-value", "limit.numPendingActivities.error=100000"]
+    env = {"PATH": os.defpath, "HOME": str(folder), "TEMPORAL_VERSION_CHECK_DISABLED": "1"}
+    with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            if not server.stdout.readline():  # It prints nothing until it is ready.
+                raise RuntimeError("Temporal's dev server did not start")
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.kill()
 
 
 async def _rates(address, plans, parallel):
@@ -76,7 +75,7 @@ async def _rates(address, plans, parallel):
     return rates
 
 
-def rates(program, plans, parallel):
+def rates(program, folder, plans, parallel):
     """Steps a second for each of `plans`, which are pairs: how many steps, and if in a chain."""
-    with dev_server(program) as address:
+    with dev_server(program, folder) as address:
         return asyncio.run(asyncio.wait_for(_rates(address, plans, parallel), PATIENCE))
