@@ -31,6 +31,10 @@ class Meter:
         """Only whole messages count, so one that is larger than the backlog can still arrive."""
         return self._backlog > _MAX_BACKLOG
 
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
     def take(self) -> None:
         """The oldest message has been handed on."""
         self._backlog -= self._waiting.popleft()

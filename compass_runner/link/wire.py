@@ -21,6 +21,7 @@ BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 _SLICE = 64 * KiB
 _SLICE_SECONDS = 20
+_GATHER = 32
 _MAX_QUEUED_PONGS = 1024
 _CLOSE, _PONG = 0x88, 0x8A
 
@@ -87,6 +88,11 @@ class Wire(trio.abc.Stream):
         """In one write. Through trio-websocket, each would take a turn at its lock."""
         self._queued += [self._framer.send(TextMessage(each)) for each in messages]
         await self.flush()
+        # trio-websocket hands on one message a tick. While it has more, let their replies gather.
+        for _ in range(_GATHER):
+            if not self._meter.waiting:
+                break
+            await trio.lowlevel.checkpoint()
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         # No checkpoint: the caller has just had one, and a second costs as much as the framing.
