@@ -241,7 +241,9 @@ class Client:
                 yield event
             if not (page.more or (follow and page.running)):
                 return
-            if not page.more:  # A page for each event would slow a long plan of quick steps.
+            # A page for each event would slow a long plan of quick steps. So pause for a
+            # millisecond for each event so far, which a short plan does not notice.
+            if not page.more:
                 await trio.sleep(min(after / 1000, 0.1))
 
     async def cancel_plan(self, plan: str) -> None:

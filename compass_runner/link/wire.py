@@ -86,6 +86,7 @@ class Wire(trio.abc.Stream):
 
     async def send_messages(self, messages: Iterable[str]) -> None:
         """In one write. Through trio-websocket, each would take a turn at its lock."""
+        await trio.lowlevel.checkpoint_if_cancelled()
         self._queued += [self._framer.send(TextMessage(each)) for each in messages]
         await self.flush()
         # trio-websocket hands on one message a tick. While it has more, let their replies gather.

@@ -19,19 +19,19 @@ async def repeat(
 ) -> NoReturn:
     """Do `duty` whenever one of the topics is announced, and at least once a tick.
 
-    A spell of failures is logged once. With `rest`, the duty takes at most half the time.
+    A spell of like failures is logged once. With `rest`, the duty takes at most half the time.
     """
-    failing = False
+    failing: type[Exception] | None = None
     with store.changes.watch(*topics) as watch:
         while True:
             began = trio.current_time()
             try:
                 await duty()
-                failing = False
+                failing = None
             except Exception as error:
-                if not failing:
-                    log.error("%s", as_refusal(error, "the server's upkeep").message)
-                failing = True
+                if type(error) is not failing:
+                    log.error("%s", as_refusal(error, duty.__qualname__).message)
+                failing = type(error)
             if rest:
                 await trio.sleep(min(trio.current_time() - began, TICK))
             await watch.wait(TICK)

@@ -46,8 +46,10 @@ class Sessions:
             if error.code != Code.UNAVAILABLE:  # Then it may have started, and enroll will tell.
                 await self._store.write(sessions.drop_unstarted, session_id)
             raise
-        # An enroll meanwhile may have let go of it. Of those at other servers we hear late.
-        if not (session.held and self._router.linked_since(session.runner_id, enrolls)):
+        # An enroll lets go of the sessions that its runner has not heard of. We can rule one out
+        # only if the runner has had the same link to this server since before the row was written.
+        surely_held = session.held and self._router.linked_since(session.runner_id, enrolls)
+        if not surely_held:
             with suppress(CompassError):  # It has started, whatever the store says.
                 await self._store.write(sessions.hold_started, session_id)
         return started

@@ -66,7 +66,8 @@ def finish(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
     # An edit may have put new steps before it. Then it passes on the order, as a join does.
     free = state == "done" and step.blockers != 0
     stored = None if ticked else codec.unstructure(result)
-    if last and failures and ending != Ending.FAILED and state in ("waiting", "ready"):
+    cut_short = ending != Ending.FAILED and state in ("waiting", "ready")
+    if cut_short and failures and last:
         # The next attempt is to hear how the step failed, and not how this one was cut short.
         stored = codec.unstructure(attrs.evolve(last, usage=result.usage))
     steps.CHANGE.run(db, plan=plan_id, at=position, result=stored, free=free, **counts)

@@ -49,7 +49,7 @@ class _Compiled:
         self._dumped = {name for name in names if _is(Json, compiled.binds[name])}
         # With fewer than two names, `itemgetter` gives no tuple.
         self._in_order: Callable[[Any], Sequence[Any]] = (
-            itemgetter(*names) if names[1:] else lambda given: [given[name] for name in names]
+            itemgetter(*names) if len(names) > 1 else lambda given: [given[name] for name in names]
         )
         columns = statement.exported_columns
         self._row: Any = namedtuple("Row", map(str, columns.keys()), rename=True)  # type: ignore[misc]
@@ -126,7 +126,7 @@ class Prepared:
         whole = len(rows) - len(rows) % _ROWS
         if whole:
             compiled = self._compile(db, rows[0])
-            _, _, one_row = compiled.sql.partition(" VALUES ")
+            _, _, one_row = compiled.sql.partition(" VALUES ")  # Such as "(?, ?)".
             values = list(map(compiled.parameters, rows[:whole]))
             groups = (list(chain(*values[at : at + _ROWS])) for at in range(0, whole, _ROWS))
             with closing(db.connection.cursor()) as cursor:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -57,18 +57,20 @@ def all_of(db: Connection, plan_id: str) -> Sequence[Row]:
 def recognize(new: Sequence[Step], old: Sequence[Row]) -> dict[str, Row]:
     """Which old row each step of an edited plan is, by its id.
 
-    It is the same step if it has the id that the plan gave it; or else the same text, first with
-    the same neighbour; or else a title that only it has. A made id proves nothing, since a new
-    step may have taken it.
+    It is the same step if it has the id that the plan gave it, or else the same text, or else a
+    title that only it has. A made id proves nothing, since a new step may have taken it. Old steps
+    of one text are told apart by a neighbour if they can be, and otherwise by their order.
     """
+    were = [definition(row) for row in old]
+    twins = {text for text, count in Counter(step.text for step in were).items() if count > 1}
+    left = dict(enumerate(_traits(were, twins)))
+    waiting = dict(zip((step.id for step in new), _traits(new, twins), strict=True))
     found: dict[str, Row] = {}
-    left = dict(enumerate(_traits([definition(row) for row in old])))
-    waiting = dict(zip((step.id for step in new), _traits(new), strict=True))
-    for trait in ("id", "text after", "text before", "text", "title"):
+    for trait in ("id", "previous", "next", "text", "title"):
         alike: dict[object, list[int]] = {}
         for at, traits in left.items():
-            alike.setdefault(traits[trait], []).append(at)
-        alike.pop(None, None)
+            if traits[trait] is not None:
+                alike.setdefault(traits[trait], []).append(at)
         rivals = Counter(traits[trait] for traits in waiting.values())
         for name, traits in list(waiting.items()):
             places = alike.get(value := traits[trait])
@@ -78,18 +80,18 @@ def recognize(new: Sequence[Step], old: Sequence[Row]) -> dict[str, Row]:
     return found
 
 
-def _traits(plan: Sequence[Step]) -> list[dict[str, object]]:
-    texts = [None, *(step.text for step in plan), None]
-    return [
-        {
+def _traits(plan: Sequence[Step], twins: Container[str]) -> Iterator[dict[str, object]]:
+    def pair(step: Step, neighbour: Step | None) -> tuple[str, str] | None:
+        return (step.text, neighbour.text) if neighbour and step.text in twins else None
+
+    for previous, step, following in zip([None, *plan], plan, [*plan[1:], None], strict=False):
+        yield {
             "id": step.id if step.named else None,
-            "text after": (texts[at], step.text),
-            "text before": (step.text, texts[at + 2]),
+            "previous": pair(step, previous),
+            "next": pair(step, following),
             "text": step.text,
             "title": step.title,
         }
-        for at, step in enumerate(plan)
-    ]
 
 
 def lay_out(

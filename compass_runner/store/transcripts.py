@@ -66,7 +66,7 @@ def fence(db: Connection, session: Row, why: str) -> None:
 
 def _without_repeats(db: Connection, session: Row, offered: Sequence[NewEntry]) -> list[NewEntry]:
     new = {entry.idempotency_key: entry for entry in offered}
-    keys = list(new) if session.last_seq else []
+    keys = list(new) if session.last_seq else []  # With no entry stored, no key is.
     for at in range(0, len(keys), len(_KEY_SLOTS)):
         some = dict(zip_longest(_KEY_SLOTS, keys[at : at + len(_KEY_SLOTS)]))
         for row in _KNOWN_KEYS.all(db, session=session.id, **some):

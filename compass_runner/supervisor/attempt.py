@@ -82,7 +82,7 @@ class Attempt:
         if not (begun and (await station.look(*self._turn)).accepted):
             await station.provision(await self._workspace())
             text = briefing.prompt(self._claim)
-            await station.begin_turn(str(self._step.agent), text, self._claim.token, begun)
+            await station.begin_turn(str(self._step.agent), text, self._claim.token, again=begun)
         stall = math.inf if self._step.agent == "shell" else self._claim.options.stall_timeout
         found = self._evidence = await station.follow("step.working", session_id, turn, stall)
         if not found.end.ok:

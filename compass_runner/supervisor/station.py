@@ -74,7 +74,9 @@ class Station:
                 raise Gone("its container is gone") from None
             raise
 
-    async def begin_turn(self, agent: str, text: str, request_id: str, again: bool = False) -> str:
+    async def begin_turn(
+        self, agent: str, text: str, request_id: str, *, again: bool = False
+    ) -> str:
         """Start a session and prompt it, both under ids that make a repeat do nothing.
 
         Returns the session's id. The turn's is `turn_id(request_id)`.
@@ -120,7 +122,7 @@ class Station:
     async def follow(
         self, kind: str, session_id: str, turn: str, stall: float = math.inf
     ) -> Evidence:
-        """Tell of a turn with an event of this kind, and wait for its end, up to the timeout."""
+        """Note an accepted turn, with an event of this kind, and wait for its end or timeout."""
         timeout = self._claim.step.timeout or math.inf
         entries, heard_at = 0, trio.current_time()
         with (
@@ -128,7 +130,7 @@ class Station:
             # Not woken by output, which the backstop's next look is soon enough to see.
             self._store.changes.watch(f"end:{session_id}") as watch,
         ):
-            progress = await self._store.write(_announce, self._claim, kind, session_id, turn)
+            progress = await self._store.write(_note_turn, self._claim, kind, session_id, turn)
             while progress.evidence is None:
                 if not progress.held:
                     raise Gone("its session ended, and its turn never did")
@@ -166,23 +168,23 @@ class Station:
 
     async def remove(self) -> None:
         """This too returns only once the sessions are stopped. The container may have to stay."""
-
-        async def remove() -> None:
-            runner_id = await self.runner_id()
-            await self._server.router.call(runner_id, commands.Remove(self.name, force=True))
-            # The step's last write follows. And a stale row would be harmless.
-            tenant = self._who.tenant
-            await self._store.write_behind(placement.drop_container, tenant, self.name, runner_id)
-
         try:
             with suppress(Gone):
-                await insist(remove)
+                await insist(self._try_to_remove)
         except CompassError as error:
             log.warning("container %s is not removed: %s", self.name, error.message)
             await self.quiet()
 
+    async def _try_to_remove(self) -> None:
+        runner_id = await self.runner_id()
+        await self._server.router.call(runner_id, commands.Remove(self.name, force=True))
+        # The step's last write follows at once, and a stale row would be harmless.
+        tenant = self._who.tenant
+        await self._store.write_behind(placement.drop_container, tenant, self.name, runner_id)
 
-def _announce(db: Connection, claim: Claim, kind: str, session_id: str, turn: str) -> Progress:
+
+def _note_turn(db: Connection, claim: Claim, kind: str, session_id: str, turn: str) -> Progress:
+    """All that follows a prompt's acceptance, in one trip to the store."""
     told = events.event(kind, claim.step.id, session_id=session_id, turn_id=turn)
     events.add(db, claim.plan_id, told)
     turns.note_accepted(db, claim.who.tenant, session_id, turn)

@@ -116,3 +116,14 @@ async def test_of_two_steps_with_one_text_the_one_that_was_deleted_is_told_by_it
         await world.end(*world.live, Ending.FAILED)
         await world.submit("1. a\n1. b\n1. test\n", continued=True)
         assert world.live == ["test"]
+
+
+async def test_a_copy_of_a_finished_step_that_is_added_at_the_end_is_the_new_one(
+    world, autojump_clock
+):
+    async with world.supervisor():
+        await world.submit("1. a\n1. test\n")
+        await world.end("a")
+        await world.end("test")
+        await world.submit("1. a\n   retries: 1\n1. test\n1. b\n1. test\n", continued=True)
+        assert world.live == ["b"]
