@@ -114,7 +114,8 @@ class Uploader:
                 self._in_flight -= sent
             took = trio.current_time() - began
             if took < _QUICK:  # A small commit is quick on any link.
-                self._commit_size = min(max(self._commit_size, 2 * sent), _MAX_COMMIT)
+                # Over twice, or a second entry as large as the first would never quite fit.
+                self._commit_size = min(max(self._commit_size, 5 * sent // 2), _MAX_COMMIT)
             else:
                 # From the size it was sent under: commits that were late together count once.
                 fitting = int(allowed * _QUICK / took)

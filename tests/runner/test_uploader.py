@@ -180,3 +180,13 @@ async def test_commits_that_are_late_together_shrink_the_next_only_once(rig):
     gate.open()
     await trio.sleep(1)
     assert all(10 < count < 15 for count in commits(rig)[late : late + 4])
+
+
+async def test_commits_grow_on_a_quick_link_even_if_every_entry_is_of_the_largest_size(rig):
+    async def script(turn):
+        await turn.say("x" * 40 * 16 * 1024)
+
+    rig.agent("loud", script)
+    await rig.session("a", "a", agent="loud")
+    await turn(rig, "a", "go")
+    assert max(commits(rig)) == 7
