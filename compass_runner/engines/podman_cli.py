@@ -13,6 +13,7 @@ from ..protocol.errors import Code, CompassError
 # Long, since the first use of an image under a new user mapping may copy all of it.
 TIMEOUT = 600
 USER = 1000
+_BUSY_PAUSES = (0.1, 0.5)
 _HARDENING = (
     f"--user={USER}:{USER} --cap-drop=all --security-opt=no-new-privileges "
     "--read-only --tmpfs=/tmp:rw,exec,nosuid,nodev,mode=1777 --pid=private "
@@ -122,4 +123,14 @@ async def require_image(image: str) -> None:
 
 
 async def remove(*containers: str) -> None:
-    await podman("remove a container", "rm", "--force", "--ignore", "--time=0", "--", *containers)
+    """On a loaded machine Podman can find a mount of the container busy. To ask again is safe."""
+    arguments = ("rm", "--force", "--ignore", "--time=0", "--", *containers)
+    for pause in _BUSY_PAUSES:
+        try:
+            await podman("remove a container", *arguments)
+            return
+        except CompassError as error:
+            if "resource busy" not in error.message:
+                raise
+        await trio.sleep(pause)
+    await podman("remove a container", *arguments)
