@@ -66,6 +66,7 @@ def validated(frames):
     return kinds
 
 
+@pytest.mark.slow
 async def test_a_whole_turn_and_a_cancel(tmp_path):
     async with talking(tmp_path, sdk_agent(tmp_path / "frames")) as talk:
         end = await talk.turn("write")

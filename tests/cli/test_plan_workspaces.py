@@ -19,6 +19,7 @@ def repo(processes, tmp_path):
     return repo
 
 
+@pytest.mark.slow
 def test_work_in_a_submodule_fails_the_step_and_is_kept(processes, repo, tmp_path):
     write_plan(repo, step("edit", "echo mine > vendor/lib/precious"), step("other", "touch new"))
     done = processes.run("run", "plan.md", code=1, env=BARE_GIT)

@@ -54,6 +54,7 @@ def test_run_writes_nested_events_without_prompts_or_secrets(processes, here, pa
     assert "prompt" not in shown
 
 
+@pytest.mark.slow
 def test_a_killed_runner_leaves_a_trace_with_its_unfinished_command(processes, here, path):
     gate = processes.folder / "gate"
     processes.serve()

@@ -30,6 +30,7 @@ def test_the_page_names_every_gate():
     assert [each for each in OPERATIONS if f"`{each}`" not in page] == []
 
 
+@pytest.mark.slow
 def test_the_examples_pass(tmp_path):
     for name, code in documented().items():
         (tmp_path / name).write_text(code)
