@@ -37,7 +37,7 @@ def _not_a(kind: type, value: object) -> ValueError:
     return ValueError(f"expected {_JSON_NAMES[kind]}, got {_JSON_NAMES.get(type(value))}")
 
 
-def _scalar(value: Any, kind: type) -> Any:
+def _exactly(value: Any, kind: type) -> Any:
     if type(value) is not kind:
         raise _not_a(kind, value)
     return value
@@ -109,7 +109,7 @@ def _array(kind: Any) -> Hook:
     item_hook = _converter.get_structure_hook(item)
 
     def hook(value: Any, _: object) -> Any:
-        _scalar(value, list)
+        _exactly(value, list)
         # Stopping at the first bad item keeps the cost of refusing a huge array small.
         items = []
         try:
@@ -127,7 +127,7 @@ def _mapping(kind: Any) -> Hook:
     key_hook, item_hook = _converter.get_structure_hook(key), _converter.get_structure_hook(item)
 
     def hook(value: Any, _: object) -> Any:
-        _scalar(value, dict)
+        _exactly(value, dict)
         return {key_hook(name, key): item_hook(each, item) for name, each in value.items()}
 
     return hook
@@ -149,8 +149,8 @@ def _generic(*origins: object) -> Callable[[object], bool]:
 
 
 _converter.register_structure_hook(str, _string)
-_converter.register_structure_hook(int, _scalar)
-_converter.register_structure_hook(bool, _scalar)
+_converter.register_structure_hook(int, _exactly)
+_converter.register_structure_hook(bool, _exactly)
 _converter.register_structure_hook(float, _number)
 _converter.register_structure_hook(enum.StrEnum, _choice)
 _converter.register_structure_hook_factory(attrs.has, _message)
@@ -207,7 +207,7 @@ def _brackets(text: str) -> int:
 
 def _crowded(text: str) -> bool:
     """Whether too many brackets stand outside strings. Going by slices finds a flood early."""
-    if _brackets(text) <= MAX_JSON_COLLECTIONS:
+    if len(text) <= MAX_JSON_COLLECTIONS or _brackets(text) <= MAX_JSON_COLLECTIONS:
         return False
     # Once the escapes are gone, every quote begins or ends a string.
     plain = text.replace("\\\\", "").replace('\\"', "")
@@ -223,7 +223,7 @@ def _crowded(text: str) -> bool:
 
 def loads(text: str) -> Any:
     """Parse JSON. Every way in which that can fail is a `ValueError`."""
-    if len(text) > MAX_JSON_COLLECTIONS and _crowded(text):
+    if _crowded(text):
         raise ValueError(f"the JSON holds over {MAX_JSON_COLLECTIONS} arrays and objects")
     try:
         return _decoder.decode(text)

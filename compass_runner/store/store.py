@@ -80,9 +80,7 @@ class Store:
 
         The query may be rolled back and run again, so it must touch nothing but the database.
         """
-        self._check_open()
-        write = _Write(lambda db: query(db, *args, **kwargs))
-        await self._queue.send(write)
+        write = await self._enqueue(lambda db: query(db, *args, **kwargs))
         await write.done.wait()
         assert write.result is not None
         result: T = write.result.unwrap()
@@ -92,8 +90,12 @@ class Store:
         self, query: Callable[Concatenate[Connection, P], object], *args: P.args, **kwargs: P.kwargs
     ) -> None:
         """Only queue a write, to share the commit of the next. Nobody hears if it fails."""
+        await self._enqueue(lambda db: query(db, *args, **kwargs))
+
+    async def _enqueue(self, query: Callable[[Connection], object]) -> _Write:
         self._check_open()
-        await self._queue.send(_Write(lambda db: query(db, *args, **kwargs)))
+        await self._queue.send(write := _Write(query))
+        return write
 
     @asynccontextmanager
     async def leadership(self, name: str) -> AsyncIterator[Leadership]:
