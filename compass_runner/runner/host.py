@@ -13,6 +13,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 import trio
 
 from ..engines.interface import Container
+from ..git.workspaces import Workspaces
 from ..protocol import commands
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
@@ -25,7 +26,6 @@ from .segments import Header
 from .sessions import Session, Sessions, Transition
 from .spool import Spool
 from .supplies import Supplies
-from .workspaces import Workspaces
 
 _SYNC_TIMEOUT = 30
 _ROTATION_PAUSES = (1, 4, 15, 60)

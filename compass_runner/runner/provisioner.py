@@ -10,13 +10,13 @@ from .. import tracing
 from ..agents.script import run_script
 from ..engines.interface import Container, Engine
 from ..engines.source import find_source
+from ..git.workspaces import Workspaces
 from ..protocol.commands import Provision
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.limits import MAX_WAITING_PROVISIONS
 from ..protocol.workspaces import Workspace
 from .options import RunnerOptions
 from .reporting import Waits
-from .workspaces import Workspaces
 
 log = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from attrs import frozen
 from .._nursery import open_service_nursery
 from ..agents.interface import Agent
 from ..engines.interface import Engine
+from ..git.workspaces import Workspaces
 from ..link.calls import new_id
 from ..link.errors import DialFailed, LinkError, PeerSilent, Replaced, TokenRefused
 from ..link.link import Link
@@ -35,7 +36,6 @@ from .spool import Spool
 from .supplies import Supplies
 from .uplink import CALL_TIMEOUT, Uplink
 from .uploader import Uploader
-from .workspaces import Workspaces
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,8 @@ import socket
 import pytest
 
 from compass_runner import CompassError
-from compass_runner.engines import git, mirror
+from compass_runner.git import command as git
+from compass_runner.git import mirror
 
 from .repos import BRANCH, files, repo, sh, site  # noqa: F401
 

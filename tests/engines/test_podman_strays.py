@@ -10,11 +10,11 @@ import pytest
 import trio
 
 from compass_runner.engines.podman import PodmanEngine, PodmanOptions
+from compass_runner.git.workspaces import Workspaces
 from compass_runner.protocol.commands import Provision
 from compass_runner.protocol.workspaces import Workspace
 from compass_runner.runner.options import RunnerOptions
 from compass_runner.runner.provisioner import Provisioner
-from compass_runner.runner.workspaces import Workspaces
 from tests.cli.repos import BARE_GIT, git, make_repository, states, step, write_plan
 from tests.cli.support import say, start_one
 from tests.podman import containers_of, podman

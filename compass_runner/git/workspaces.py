@@ -15,9 +15,7 @@ from attrs import Factory, asdict, define
 
 from ..engines.deletion import delete
 from ..engines.interface import Container
-from ..engines.mirror import Habits, Mirror, locate
 from ..engines.source import copy_in, plain_paths
-from ..engines.worktree import Conflict, Worktree
 from ..protocol.errors import Code, CompassError
 from ..protocol.workspaces import (
     Keep,
@@ -31,6 +29,8 @@ from ..protocol.workspaces import (
     Reserved,
     Workspace,
 )
+from .mirror import Habits, Mirror, locate
+from .worktree import Conflict, Worktree
 
 VERSION = 1
 _KEY = "Compass-Key"

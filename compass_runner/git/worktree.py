@@ -18,9 +18,9 @@ from pathlib import Path
 import trio
 from attrs import evolve, frozen
 
+from ..engines.deletion import delete
 from ..protocol.errors import Code, CompassError
-from .deletion import delete
-from .git import Git, join
+from .command import Git, join
 from .mirror import FETCH, Habits, Mirror, object_format
 
 _SUBMODULE = "160000"

@@ -11,7 +11,7 @@ import trio
 from attrs import evolve, frozen
 
 from ..protocol.errors import Code, CompassError
-from .git import QUIET, Git, hide_credentials
+from .command import QUIET, Git, hide_credentials
 
 FETCH = ("fetch", "-q", "--update-shallow", "--no-write-fetch-head", "--no-recurse-submodules")
 _PUSH = ("push", "--porcelain", "--no-follow-tags", "--no-signed", "--recurse-submodules=no")

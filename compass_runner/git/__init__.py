@@ -1,0 +1,1 @@
+"""Everything that runs git: mirrors, the workspaces of containers, and landing work."""
