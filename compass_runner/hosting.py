@@ -17,6 +17,9 @@ from ._nursery import open_service_nursery
 from .link import discovery, tls
 from .link.address import Address
 from .link.listen import serve_http
+from .plans.api import Desk
+from .plans.attempt import Attempts
+from .plans.supervisor import open_supervisor
 from .protocol.errors import Code, CompassError
 from .protocol.tokens import new_token
 from .server.doors import Doors
@@ -24,9 +27,6 @@ from .server.server import Server, open_server
 from .store import plans, scheduling, tokens
 from .store.store import Store, open_store
 from .store.tokens import Identity
-from .supervisor.attempt import Attempts
-from .supervisor.desk import Desk
-from .supervisor.supervisor import open_supervisor
 
 log = logging.getLogger(__name__)
 

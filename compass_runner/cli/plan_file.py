@@ -7,9 +7,9 @@ from pathlib import Path
 
 from attrs import frozen
 
+from ..plans import parser
 from ..protocol.limits import MiB
 from ..protocol.steps import Plan, Step
-from ..supervisor import parser
 from .failures import Refused
 
 # With its escapes, a plan must fit in one message.

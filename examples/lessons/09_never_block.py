@@ -12,13 +12,13 @@ import trio
 from stage import play
 
 from compass_runner import tracing
+from compass_runner.plans.api import Desk
+from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol.plans import PlanOptions, StepResult, SubmitPlan
 from compass_runner.server.server import open_server
 from compass_runner.store.claims import Claim, Ending, Verdict
 from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
-from compass_runner.supervisor.desk import Desk
-from compass_runner.supervisor.supervisor import open_supervisor
 
 SUBMITTED_AT = {"build": 0, "lint": 1, "docs": 2}
 SECONDS = {"build": 10, "lint": 2, "docs": 3}

@@ -13,6 +13,9 @@ from compass_runner._nursery import open_service_nursery
 from compass_runner.client import client_over
 from compass_runner.link.errors import LinkError
 from compass_runner.link.memory import memory_pair
+from compass_runner.plans.api import Desk
+from compass_runner.plans.attempt import Attempts
+from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.plans import PlanOptions
 from compass_runner.runner.options import RunnerOptions
@@ -21,9 +24,6 @@ from compass_runner.store import scheduling
 from compass_runner.store.database import Database
 from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
-from compass_runner.supervisor.attempt import Attempts
-from compass_runner.supervisor.desk import Desk
-from compass_runner.supervisor.supervisor import open_supervisor
 from compass_runner.testing.bench import Bench
 from compass_runner.testing.gates import Gate
 

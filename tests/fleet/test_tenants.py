@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from compass_runner.link.calls import new_id
+from compass_runner.plans.api import Desk
 from compass_runner.protocol import api, bundle, frames
 from compass_runner.protocol.figures import BUCKETS
 from compass_runner.store.tokens import Identity, add_tenant
-from compass_runner.supervisor.desk import Desk
 
 from ..server.support import wire_entry, world  # noqa: F401
 from ..store.support import database, empty_database, store  # noqa: F401

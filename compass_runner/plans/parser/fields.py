@@ -5,7 +5,7 @@ import unicodedata
 
 from attrs import frozen
 
-from ..protocol.steps import Step
+from ...protocol.steps import Step
 from .labels import BULLET, Label, read_field, read_label
 from .markdown import Item, Mistake, dedent, fence_end, indent, margin_of
 from .scripts import read_command

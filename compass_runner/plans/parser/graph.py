@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
-from ..protocol.steps import Plan, Step
+from ...protocol.steps import Plan, Step
 from .fields import Draft, is_wordlike, one_line
 from .markdown import Group, Item, Mistake, Outline
 

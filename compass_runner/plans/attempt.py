@@ -22,7 +22,7 @@ from ..store import plans
 from ..store.claims import Claim, Ending, Verdict
 from . import briefing
 from .evidence import Evidence
-from .station import PAUSE, Blocked, Gone, Overdue, Station, insist, turn_id
+from .step_container import PAUSE, Blocked, Gone, Overdue, Station, insist, turn_id
 
 _LAST_ENTRIES = 5
 _CAUSES = {"runner": Ending.INTERRUPTED, "auth": Ending.BLOCKED, "quota": Ending.BLOCKED}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from compass_runner.plans.parser import assign_agents, decode, from_prompts, parse, waits_for
 from compass_runner.protocol.errors import Code, CompassError
-from compass_runner.supervisor.parser import assign_agents, decode, from_prompts, parse, waits_for
 
 ROOT = Path(__file__).parents[2]
 

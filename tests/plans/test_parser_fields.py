@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from compass_runner.plans.parser import decode, parse, waits_for
 from compass_runner.protocol.errors import CompassError
-from compass_runner.supervisor.parser import decode, parse, waits_for
 
 
 def step(body):

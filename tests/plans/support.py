@@ -7,14 +7,14 @@ from attrs import Factory, define
 from sqlalchemy import select
 
 from compass_runner.link.calls import new_id
+from compass_runner.plans.api import Desk
+from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol import plans as asks
 from compass_runner.server.server import open_server
 from compass_runner.store import schema
 from compass_runner.store.claims import Claim, Ending, Verdict
 from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
-from compass_runner.supervisor.desk import Desk
-from compass_runner.supervisor.supervisor import open_supervisor
 
 from ..store.support import inline
 

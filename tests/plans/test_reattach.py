@@ -12,15 +12,16 @@ from compass_runner.client import open_client
 from compass_runner.engines.process import ProcessEngine
 from compass_runner.hosting import ServerOptions, host_server
 from compass_runner.link.dial import dial
+from compass_runner.plans import attempt
+from compass_runner.plans import step_container as station
+from compass_runner.plans.attempt import Attempts
+from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.frames import RUNNER_DOOR
 from compass_runner.runner.options import RunnerOptions
 from compass_runner.runner.runner import open_runner
 from compass_runner.store import scheduling
 from compass_runner.store.tokens import Identity
-from compass_runner.supervisor import attempt, station
-from compass_runner.supervisor.attempt import Attempts
-from compass_runner.supervisor.supervisor import open_supervisor
 
 from ..engines import repos
 from ..engines.repos import BRANCH, sh

@@ -3,13 +3,13 @@
 import pytest
 import trio
 
+from compass_runner.plans.supervisor import STALE_AFTER
 from compass_runner.protocol import plans as asks
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.server.duties import TICK
 from compass_runner.store import claims, endings
 from compass_runner.store.claims import Ending
 from compass_runner.store.tokens import Identity
-from compass_runner.supervisor.supervisor import STALE_AFTER
 
 from .support import FakeWork, Stalling, bullets, settled, verdict
 

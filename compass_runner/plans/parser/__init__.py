@@ -9,8 +9,8 @@ from collections.abc import Collection, Sequence
 
 from attrs import evolve
 
-from ..protocol.errors import Code, CompassError
-from ..protocol.steps import Plan, Step
+from ...protocol.errors import Code, CompassError
+from ...protocol.steps import Plan, Step
 from .fields import one_line, read_step
 from .graph import link, waits_for
 from .labels import refuse_stray
