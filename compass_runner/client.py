@@ -23,7 +23,7 @@ from .link.transport import Transport
 from .protocol import api, bundle, commands, fleet, plans
 from .protocol.errors import Code, CompassError
 from .protocol.fields import R, Request
-from .protocol.frames import CLIENT_DOOR
+from .protocol.frames import CLIENT_PATH
 from .protocol.limits import MAX_ID_LENGTH
 
 # Seconds for which requests wait for a server that has gone to come back.
@@ -329,5 +329,5 @@ async def open_client(
         allow_insecure=allow_insecure,
     )
     await trio.to_thread.run_sync(server.find)  # Bad settings are not a server that is away.
-    async with client_over(partial(server.dial, CLIENT_DOOR)) as client:
+    async with client_over(partial(server.dial, CLIENT_PATH)) as client:
         yield client

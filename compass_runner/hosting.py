@@ -17,12 +17,12 @@ from ._nursery import open_service_nursery
 from .link import discovery, tls
 from .link.address import Address
 from .link.listen import serve_http
-from .plans.api import Desk
+from .plans.api import PlanApi
 from .plans.attempt import Attempts
 from .plans.supervisor import open_supervisor
 from .protocol.errors import Code, CompassError
 from .protocol.tokens import new_token
-from .server.doors import Doors
+from .server.endpoints import Endpoints
 from .server.server import Server, open_server
 from .store import plans, scheduling, tokens
 from .store.store import Store, open_store
@@ -66,7 +66,7 @@ class ServerOptions:
 class Hosted:
     url: str
     server: Server
-    doors: Doors
+    endpoints: Endpoints
 
 
 @asynccontextmanager
@@ -85,11 +85,13 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
         server = await enter(
             open_server(store, lost_after=options.lost_after, private=not options.lasting)
         )
-        server.desk = Desk(server, options.scope).handle
-        doors = Doors(server)
+        server.desk = PlanApi(server, options.scope).handle
+        endpoints = Endpoints(server)
         nursery = await enter(open_service_nursery())
         listeners, url = await _listen(options.host, options.port, certificate)
-        nursery.start_soon(partial(serve_http, listeners, doors.route, keepalive=options.keepalive))
+        nursery.start_soon(
+            partial(serve_http, listeners, endpoints.route, keepalive=options.keepalive)
+        )
         if options.advertised:
             await enter(
                 _advertising(options, url, certificate.fingerprint if certificate else None)
@@ -98,7 +100,7 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
             await store.write(plans.interrupt_all, options.scope)
         if options.scope or options.lasting:
             await enter(_supervising(server, options))
-        yield Hosted(url, server, doors)
+        yield Hosted(url, server, endpoints)
 
 
 @asynccontextmanager
@@ -126,7 +128,7 @@ async def _advertising(
     with _writing_in(options.state_dir):
         advert = await trio.to_thread.run_sync(
             partial(
-                discovery.Advert,
+                discovery.AddressFile,
                 options.state_dir,
                 url,
                 lasting=options.lasting,

@@ -18,7 +18,7 @@ from .engines.process import ProcessEngine
 from .hosting import Hosted, ServerOptions, host_server
 from .link.dial import dial
 from .protocol.errors import Code, CompassError
-from .protocol.frames import RUNNER_DOOR
+from .protocol.frames import RUNNER_PATH
 from .runner.folder import claim_folder
 from .runner.options import RunnerOptions
 from .runner.runner import Runner, open_runner
@@ -68,11 +68,11 @@ async def open_local(
             )
         )
         nursery = await enter(open_service_nursery())
-        token = hosted.doors.invite(Identity(runner_id=runner_id))
-        nursery.start_soon(runner.connect, partial(dial, hosted.url, RUNNER_DOOR, token))
+        token = hosted.endpoints.invite(Identity(runner_id=runner_id))
+        nursery.start_soon(runner.connect, partial(dial, hosted.url, RUNNER_PATH, token))
         with trio.fail_after(60):
             await runner.has_enrolled.wait()
-        client = await enter(open_client(hosted.url, hosted.doors.invite(Identity())))
+        client = await enter(open_client(hosted.url, hosted.endpoints.invite(Identity())))
         yield Local(client, hosted, runner, runner_id)
         await runner.drain(0)
 

@@ -8,7 +8,7 @@ from attrs import Factory, frozen
 
 from ..engines.interface import Container
 from ..protocol.errors import Code, CompassError
-from .interface import Conversation, Outcome, Surroundings, Turn
+from .interface import AgentContext, Conversation, Outcome, Turn
 from .script import run_script
 from .turns import ProcessTurns, open_process_turns
 
@@ -20,9 +20,9 @@ class CommandAgent:
     install_hint: str = ""
 
     @asynccontextmanager
-    async def launch(self, surroundings: Surroundings) -> AsyncIterator[Conversation]:
-        await require_program(surroundings, self.command[0], self.env, self.install_hint)
-        async with open_process_turns(_WithEnv(surroundings, self.env)) as turns:
+    async def launch(self, context: AgentContext) -> AsyncIterator[Conversation]:
+        await require_program(context, self.command[0], self.env, self.install_hint)
+        async with open_process_turns(_WithEnv(context, self.env)) as turns:
             yield _Command(self.command, turns)
 
 
@@ -36,9 +36,9 @@ class _Command:
 
 
 class _WithEnv:
-    """Surroundings whose own variables lie on top of the agent's."""
+    """AgentContext whose own variables lie on top of the agent's."""
 
-    def __init__(self, outer: Surroundings, env: Mapping[str, str]) -> None:
+    def __init__(self, outer: AgentContext, env: Mapping[str, str]) -> None:
         self.container = outer.container
         self.recorder = outer.recorder
         self.grace = outer.grace
@@ -68,10 +68,10 @@ async def is_installed(container: Container, program: str, env: Mapping[str, str
 
 
 async def require_program(
-    surroundings: Surroundings, program: str, env: Mapping[str, str], hint: str
+    context: AgentContext, program: str, env: Mapping[str, str], hint: str
 ) -> None:
-    container = surroundings.container
-    if await is_installed(container, program, {**env, **surroundings.env}):
+    container = context.container
+    if await is_installed(container, program, {**env, **context.env}):
         return
     fix = hint or "install it"
     # Only a container made from an image sees its workspace at another path than we do.

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from ..protocol.errors import Code, CompassError
 from .command import CommandAgent, require_program
 from .definitions import Definition
-from .interface import Agent, Conversation, Surroundings
+from .interface import Agent, AgentContext, Conversation
 from .script import run_script
 
 
@@ -28,21 +28,21 @@ class DefinedAgent:
         self._allow_commands = allow_commands
 
     @asynccontextmanager
-    async def launch(self, surroundings: Surroundings) -> AsyncIterator[Conversation]:
-        variables = (*self._env.items(), *surroundings.env.items())
+    async def launch(self, context: AgentContext) -> AsyncIterator[Conversation]:
+        variables = (*self._env.items(), *context.env.items())
         ours = {*self._env, *self._definition.pass_env}
-        surroundings.recorder.hide(v for name, v in variables if name in ours and _is_secret(name))
-        await self._furnish(surroundings)
-        async with (await self._choose(surroundings)).launch(surroundings) as conversation:
+        context.recorder.hide(v for name, v in variables if name in ours and _is_secret(name))
+        await self._furnish(context)
+        async with (await self._choose(context)).launch(context) as conversation:
             yield conversation
 
-    async def _choose(self, surroundings: Surroundings) -> Agent:
+    async def _choose(self, context: AgentContext) -> Agent:
         given = self._definition
         if not given.speaks_acp:
             return CommandAgent(given.command, self._env, given.install_hint)
         from .acp import AcpAgent  # Most runs never need it.
 
-        await require_program(surroundings, given.command[0], self._env, given.install_hint)
+        await require_program(context, given.command[0], self._env, given.install_hint)
         return AcpAgent(
             given.command,
             env=self._env,
@@ -51,7 +51,7 @@ class DefinedAgent:
             install_hint=given.install_hint,
         )
 
-    async def _furnish(self, surroundings: Surroundings) -> None:
+    async def _furnish(self, context: AgentContext) -> None:
         """Write its files into HOME. One that is there, from set-up or an earlier run, stays."""
         if not self._definition.home:
             return
@@ -62,7 +62,7 @@ class DefinedAgent:
                 f"mkdir -p {folder}",
                 f"[ -e {file} ] || printf %s {shlex.quote(text)} >{file}",
             ]
-        code, said = await run_script(surroundings.container, "\n".join(lines), {}, 0)
+        code, said = await run_script(context.container, "\n".join(lines), {}, 0)
         if code:
             raise CompassError(
                 Code.FAILED_PRECONDITION,

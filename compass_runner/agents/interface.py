@@ -61,7 +61,7 @@ class Recorder(Protocol):
         """For text that is to be shortened, since half a secret would not be recognized."""
 
 
-class Surroundings(Protocol):
+class AgentContext(Protocol):
     """Where an agent lives for one lifetime."""
 
     @property
@@ -98,7 +98,7 @@ class Conversation(Protocol):
 
 
 class Agent(Protocol):
-    def launch(self, surroundings: Surroundings) -> AbstractAsyncContextManager[Conversation]:
+    def launch(self, context: AgentContext) -> AbstractAsyncContextManager[Conversation]:
         """Start the agent, for one lifetime. An exception from its tasks ends that lifetime.
 
         When a session stops, the runner cancels the turn, ends the container's processes, and

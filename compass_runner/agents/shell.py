@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from attrs import frozen
 
 from ..engines.interface import Container
-from .interface import Conversation, Outcome, Surroundings, Turn
+from .interface import AgentContext, Conversation, Outcome, Turn
 from .turns import ProcessTurns, open_process_turns
 
 _SCRIPT = "prompt.sh"
@@ -14,9 +14,9 @@ _SCRIPT = "prompt.sh"
 
 class ShellAgent:
     @asynccontextmanager
-    async def launch(self, surroundings: Surroundings) -> AsyncIterator[Conversation]:
-        async with open_process_turns(surroundings) as turns:
-            yield _Shell(surroundings.container, turns)
+    async def launch(self, context: AgentContext) -> AsyncIterator[Conversation]:
+        async with open_process_turns(context) as turns:
+            yield _Shell(context.container, turns)
 
 
 @frozen

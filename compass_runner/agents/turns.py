@@ -7,15 +7,15 @@ from contextlib import asynccontextmanager
 import trio
 
 from ..engines.interface import Process
-from .interface import Outcome, Surroundings, Turn
+from .interface import AgentContext, Outcome, Turn
 from .pipes import Pump, attend, last_words
 
 
 class ProcessTurns:
     """Runs the turns of one lifetime, and listens to what they leave running."""
 
-    def __init__(self, surroundings: Surroundings, nursery: trio.Nursery) -> None:
-        self._surroundings = surroundings
+    def __init__(self, context: AgentContext, nursery: trio.Nursery) -> None:
+        self._context = context
         self._nursery = nursery
 
     async def run(self, turn: Turn, argv: Sequence[str], stdin: bytes = b"") -> Outcome:
@@ -23,15 +23,15 @@ class ProcessTurns:
 
         A child that outlives it keeps its pipes, and what comes later is recorded as `background`.
         """
-        surroundings, recorder = self._surroundings, self._surroundings.recorder
-        process = await surroundings.container.spawn(argv, surroundings.env)
+        context, recorder = self._context, self._context.recorder
+        process = await context.container.spawn(argv, context.env)
         pumps = {
             name: Pump(output, recorder.text("output", turn_id=turn.id, stream=name), recorder.room)
             for name, output in (("stdout", process.stdout), ("stderr", process.stderr))
         }
         both = list(pumps.values())
         try:
-            code = await attend(process, both, surroundings.grace, stdin)
+            code = await attend(process, both, context.grace, stdin)
         except BaseException:
             _close(process, both)
             raise
@@ -47,10 +47,10 @@ class ProcessTurns:
 
 
 @asynccontextmanager
-async def open_process_turns(surroundings: Surroundings) -> AsyncIterator[ProcessTurns]:
+async def open_process_turns(context: AgentContext) -> AsyncIterator[ProcessTurns]:
     """Leaving records what background processes last wrote. It does not end them."""
     async with trio.open_nursery() as nursery:
-        yield ProcessTurns(surroundings, nursery)
+        yield ProcessTurns(context, nursery)
         nursery.cancel_scope.cancel()
 
 

@@ -15,7 +15,7 @@ from ..link import discovery
 from ..link.destination import Destination
 from ..link.errors import LinkError
 from ..protocol.errors import CompassError
-from ..protocol.frames import RUNNER_DOOR
+from ..protocol.frames import RUNNER_PATH
 from ..protocol.tokens import runner_id_in
 from ..runner.folder import claim_folder
 from ..runner.options import RunnerOptions
@@ -111,7 +111,7 @@ def connect(
         ca_file=ca_file,
         allow_insecure=allow_insecure,
     )
-    dial_server = partial(server.dial, RUNNER_DOOR, keepalive=keepalive)
+    dial_server = partial(server.dial, RUNNER_PATH, keepalive=keepalive)
     token = server.find().token
     settings = RunnerOptions(
         runner_id=runner_id or runner_id_in(token) or "local",

@@ -52,7 +52,7 @@ class Target:
         )
         async with (
             host_server(options) as hosted,
-            open_client(hosted.url, self.token or hosted.doors.invite(Identity())) as client,
+            open_client(hosted.url, self.token or hosted.endpoints.invite(Identity())) as client,
         ):
             yield client
 

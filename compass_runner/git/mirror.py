@@ -26,7 +26,7 @@ _HEADS = "refs/heads/"
 
 
 @frozen
-class Habits:
+class GitUserConfig:
     """What we take over from the user's git config."""
 
     name: str
@@ -130,7 +130,7 @@ class Mirror:
                 return commit
         return None
 
-    async def commit(self, tree: str, parent: str, message: str, by: Habits) -> str:
+    async def commit(self, tree: str, parent: str, message: str, by: GitUserConfig) -> str:
         env = dict(self.git.env)
         for role in ("AUTHOR", "COMMITTER"):
             env |= {f"GIT_{role}_NAME": by.name, f"GIT_{role}_EMAIL": by.email}
@@ -140,7 +140,7 @@ class Mirror:
     async def differences(self, one: str, other: str) -> set[str]:
         return set((await self.git.run("diff-tree", "-r", "-z", "--name-only", one, other)).fields)
 
-    async def habits(self) -> Habits:
+    async def habits(self) -> GitUserConfig:
         git = Git(Path(self._location), as_user=True) if self._local else self._as_user
         wanted = r"^(user\.(name|email)|core\.excludesfile)$"
         found = await git.run("config", "-z", "--get-regexp", wanted, check=False)
@@ -152,7 +152,7 @@ class Mirror:
             with suppress(OSError, RuntimeError):
                 path = git.cwd / await trio.Path(name).expanduser()
                 ignored += await trio.Path(path).read_text("utf-8", "replace") + "\n"
-        return Habits(
+        return GitUserConfig(
             os.environ.get("GIT_AUTHOR_NAME") or config.get("user.name") or "compass-runner",
             os.environ.get("GIT_AUTHOR_EMAIL") or config.get("user.email") or "compass@localhost",
             ignored,

@@ -29,7 +29,7 @@ from ..protocol.workspaces import (
     Reserved,
     Workspace,
 )
-from .mirror import Habits, Mirror, locate
+from .mirror import GitUserConfig, Mirror, locate
 from .worktree import Conflict, Worktree
 
 VERSION = 1
@@ -223,7 +223,7 @@ class Workspaces:
         trailer = _KEY if isinstance(command, Merge) else _KEPT
         message = f"{command.message.strip() or command.key}\n\n{trailer}: {command.key}\n"
         mirror = self._mirror(record.repository)
-        return await mirror.commit(tree, parent, message, Habits(**record.habits))
+        return await mirror.commit(tree, parent, message, GitUserConfig(**record.habits))
 
     def _mirror(self, location: str) -> Mirror:
         if location not in self._mirrors:
@@ -233,7 +233,7 @@ class Workspaces:
 
     def _worktree(self, container: Container, record: _Record) -> Worktree:
         mirror, place = self._mirror(record.repository), self._place(container.name)
-        habits = Habits(**record.habits)
+        habits = GitUserConfig(**record.habits)
         return Worktree(mirror, container.workspace, place, record.copied, habits)
 
     def _place(self, name: str) -> Path:

@@ -21,7 +21,7 @@ from attrs import evolve, frozen
 from ..engines.deletion import delete
 from ..protocol.errors import Code, CompassError
 from .command import Git, join
-from .mirror import FETCH, Habits, Mirror, object_format
+from .mirror import FETCH, GitUserConfig, Mirror, object_format
 
 _SUBMODULE = "160000"
 
@@ -35,7 +35,12 @@ class Worktree:
     """`folder` is ours alone. `copied` paths are neither read nor written."""
 
     def __init__(
-        self, mirror: Mirror, workspace: Path, folder: Path, copied: Iterable[str], habits: Habits
+        self,
+        mirror: Mirror,
+        workspace: Path,
+        folder: Path,
+        copied: Iterable[str],
+        habits: GitUserConfig,
     ) -> None:
         self._mirror = mirror
         self._workspace = workspace

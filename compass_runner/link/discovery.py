@@ -49,7 +49,7 @@ class LocalServer:
     fingerprint: str | None = None
 
 
-class Advert:
+class AddressFile:
     """A running server's address file. Those of `serve` sort before those of `run`."""
 
     def __init__(

@@ -32,7 +32,7 @@ from .wire import BROKEN, Wire, linger
 log = logging.getLogger(__name__)
 
 _STEP_SECONDS = 10
-_MAX_STRANGERS = 256
+_MAX_UNAUTHENTICATED = 256
 _MAX_ROUTING = 256
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
@@ -77,7 +77,7 @@ class _Server:
         self._route = route
         self._keepalive = keepalive
         # The waits on peers that have shown no token, oldest first, and where each comes from.
-        self._strangers: dict[trio.CancelScope, str] = {}
+        self._unauthenticated: dict[trio.CancelScope, str] = {}
         self._routing = trio.CapacityLimiter(_MAX_ROUTING)
 
     async def accept(self, listener: trio.abc.Listener[Any], nursery: trio.Nursery) -> None:
@@ -96,24 +96,24 @@ class _Server:
                     await trio.sleep(0.001 if self._evict() else 0.1)
 
     @contextmanager
-    def _waiting_on_stranger(self, stream: trio.abc.Stream) -> Iterator[None]:
+    def _waiting_unauthenticated(self, stream: trio.abc.Stream) -> Iterator[None]:
         """An old wait makes way for the newest. Refusing would let idle sockets bar all."""
-        if len(self._strangers) >= _MAX_STRANGERS:
+        if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
             self._evict()
         with trio.move_on_after(_STEP_SECONDS) as scope:
-            self._strangers[scope] = _source(stream)
+            self._unauthenticated[scope] = _source(stream)
             try:
                 yield
             finally:
-                self._strangers.pop(scope, None)
+                self._unauthenticated.pop(scope, None)
 
     def _evict(self) -> bool:
         """End the oldest wait of the source that has the most, so a flood displaces itself."""
-        if not self._strangers:
+        if not self._unauthenticated:
             return False
-        [(busiest, _)] = Counter(self._strangers.values()).most_common(1)
-        oldest = next(scope for scope, source in self._strangers.items() if source == busiest)
-        del self._strangers[oldest]
+        [(busiest, _)] = Counter(self._unauthenticated.values()).most_common(1)
+        oldest = next(scope for scope, source in self._unauthenticated.items() if source == busiest)
+        del self._unauthenticated[oldest]
         oldest.cancel()
         return True
 
@@ -136,7 +136,7 @@ class _Server:
         http = h11.Connection(h11.SERVER)
         request = None
         try:
-            with self._waiting_on_stranger(stream), suppress(*BROKEN):
+            with self._waiting_unauthenticated(stream), suppress(*BROKEN):
                 request, head, beyond = await read_head(stream, http)
         except h11.RemoteProtocolError as error:
             problem = "its head is too long" if error.error_status_hint == 431 else "it is not HTTP"
@@ -184,7 +184,7 @@ class _Server:
         head = h11.Connection(h11.SERVER).send(
             h11.Response(status_code=response.status, headers=headers, reason=reason)
         )
-        with self._waiting_on_stranger(stream), suppress(*BROKEN):
+        with self._waiting_unauthenticated(stream), suppress(*BROKEN):
             await stream.send_all(head + response.body if with_body else head)
             await linger(stream)
 

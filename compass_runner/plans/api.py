@@ -22,7 +22,7 @@ _LONG_POLL = 20
 _PROMPT_MARGIN = 32 * KiB
 
 
-class Desk:
+class PlanApi:
     def __init__(self, server: Server, scope: str = "") -> None:
         self._server = server
         self._store = server.store
@@ -56,9 +56,9 @@ class Desk:
         offered = await self._store.read(
             scheduling.agents_on_offer, who.tenant, self._scope or None
         )
-        plan = await self._store.hop(partial(_read, asked, offered))
+        plan = await self._store.run_blocking(partial(_read, asked, offered))
         if asked.continued:
-            return await self._store.write(plans.go_on, who, self._scope, asked, plan)
+            return await self._store.write(plans.continue_plan, who, self._scope, asked, plan)
         plan_id = f"p-{derived_id(who.tenant, request_id)[:10]}"
         return await self._store.write(plans.create, who, plan_id, self._scope, asked, plan)
 

@@ -22,7 +22,7 @@ from ..store import plans
 from ..store.claims import Claim, Ending, Verdict
 from . import briefing
 from .evidence import Evidence
-from .step_container import PAUSE, Blocked, Gone, Overdue, Station, insist, turn_id
+from .step_container import PAUSE, Blocked, Gone, Overdue, StepContainer, retry_transient, turn_id
 
 _LAST_ENTRIES = 5
 _CAUSES = {"runner": Ending.INTERRUPTED, "auth": Ending.BLOCKED, "quota": Ending.BLOCKED}
@@ -51,7 +51,7 @@ class Attempt:
         self._claim = claim
         self._step = claim.step
         self._branch_lock = branch_lock
-        self._station = Station(server, claim)
+        self._station = StepContainer(server, claim)
         self._in_git = claim.options.workspace.repository is not None
         self._turn = (claim.session_id, turn_id(claim.token))
         self._evidence: Evidence | None = None
@@ -157,7 +157,7 @@ class Attempt:
         if not found.end.ok:
             raise _Fails(f"its check failed ({found.complaint})", found.output)
 
-    async def put_away(
+    async def clean_up(
         self, verdict: Verdict, record: Callable[[Verdict], Awaitable[None]]
     ) -> Verdict:
         if self._claim.verdict is None:
@@ -187,7 +187,7 @@ class Attempt:
             message = briefing.commit_message(self._claim)
             keep = Keep(station.name, self._claim.key, message, briefing.kept_branch(self._claim))
             try:
-                kept = await insist(partial(station.call, keep))
+                kept = await retry_transient(partial(station.call, keep))
             except Gone:
                 return verdict
             except CompassError as error:

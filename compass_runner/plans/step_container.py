@@ -39,7 +39,7 @@ class Overdue(Exception):
     """A turn took too long, and is still running."""
 
 
-class Station:
+class StepContainer:
     def __init__(self, server: Server, claim: Claim) -> None:
         self._server = server
         self._store = server.store
@@ -170,7 +170,7 @@ class Station:
         """This too returns only once the sessions are stopped. The container may have to stay."""
         try:
             with suppress(Gone):
-                await insist(self._try_to_remove)
+                await retry_transient(self._try_to_remove)
         except CompassError as error:
             log.warning("container %s is not removed: %s", self.name, error.message)
             await self.quiet()
@@ -191,7 +191,7 @@ def _note_turn(db: Connection, claim: Claim, kind: str, session_id: str, turn: s
     return evidence.look(db, claim.who.tenant, session_id, turn)
 
 
-async def insist(ask: Callable[[], Awaitable[R]]) -> R:
+async def retry_transient(ask: Callable[[], Awaitable[R]]) -> R:
     """Enough tries to get past a runner's restart, and no more: it may be gone for good."""
     for _ in range(_TRIES - 1):
         try:

@@ -47,7 +47,7 @@ class Work(Protocol):
     async def perform(self) -> Verdict:
         """Provision, turn, usage, evidence, verification. Cancelling it may leave an agent."""
 
-    async def put_away(
+    async def clean_up(
         self, verdict: Verdict, record: Callable[[Verdict], Awaitable[None]]
     ) -> Verdict:
         """Return only once the agent is confirmed stopped, with the verdict completed.
@@ -119,7 +119,7 @@ class Supervisor:
     async def _work(self, worker: _Worker) -> None:
         try:
             with worker.whole:
-                await self._see_through(worker)
+                await self._run_attempt(worker)
         except Exception as error:  # Outside the scope, which takes `Cancelled` out of a group.
             # The agent may still run, so the claim stays, and the reaper comes back to it.
             await self._report(worker.claim, error)
@@ -129,7 +129,7 @@ class Supervisor:
         del self._workers[worker.claim.token]
         worker.done.set()
 
-    async def _see_through(self, worker: _Worker) -> None:
+    async def _run_attempt(self, worker: _Worker) -> None:
         claim = worker.claim
 
         async def record(verdict: Verdict | None) -> None:
@@ -142,7 +142,7 @@ class Supervisor:
         if verdict.ending != Ending.DONE:
             # The agent is about to be stopped, so make sure that it is not another's by now.
             await record(claim.verdict)
-        verdict = await work.put_away(verdict, record)
+        verdict = await work.clean_up(verdict, record)
         with trio.move_on_after(_LAST_WRITE, shield=True):
             await self._store.write(endings.finish, claim.token, self._id, verdict)
 
@@ -217,7 +217,7 @@ class Supervisor:
                 for worker in self._workers.values():
                     worker.whole.cancel()
             await self._all_done()
-            await self._store.write(claims.let_go, self._id)
+            await self._store.write(claims.release_claims, self._id)
 
     async def _all_done(self) -> None:
         for worker in list(self._workers.values()):

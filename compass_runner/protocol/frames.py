@@ -13,8 +13,8 @@ from .fields import Done, R, Request, Signal, result_type
 from .limits import MAX_ID_LENGTH, MAX_MESSAGE_BYTES
 
 SUBPROTOCOL = "compass.v1"
-RUNNER_DOOR = "/v1/runner"
-CLIENT_DOOR = "/v1/client"
+RUNNER_PATH = "/v1/runner"
+CLIENT_PATH = "/v1/client"
 
 
 def _by_kind(classes: Iterable[Any]) -> dict[str, Any]:

@@ -19,13 +19,13 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
 from ..protocol.limits import MAX_QUEUED_TURNS, MAX_UNANSWERED
 from ..protocol.workspaces import ReserveBranch, WorkspaceCommand
+from .inputs import SessionInputs
 from .launcher import Launcher
 from .locks import ContainerLocks
 from .provisioner import DESTROY_TIMEOUT, Provisioner
 from .segments import Header
 from .sessions import Session, Sessions, Transition
 from .spool import Spool
-from .supplies import Supplies
 
 _SYNC_TIMEOUT = 30
 _ROTATION_PAUSES = (1, 4, 15, 60)
@@ -36,7 +36,7 @@ class Host:
         self,
         provisioner: Provisioner,
         launcher: Launcher,
-        supplies: Supplies,
+        inputs: SessionInputs,
         workspaces: Workspaces,
         spool: Spool,
         nursery: trio.Nursery,
@@ -44,7 +44,7 @@ class Host:
         self._nursery = nursery
         self._provisioner = provisioner
         self._launcher = launcher
-        self._supplies = supplies
+        self._inputs = inputs
         self._workspaces = workspaces
         self._spool = spool
         # Prompts that wait for a lock, by session; and those of them that a `cancel` has covered.
@@ -63,7 +63,7 @@ class Host:
         for header in died:
             if container := self.containers.get(header.container_name):
                 self.sessions.add(Session(header.session_id, container, header.agent))
-                self._supplies.with_secrets.add(container.name)
+                self._inputs.with_secrets.add(container.name)
 
     async def provision(self, command: commands.Provision) -> commands.Provisioned:
         name = command.container_name
@@ -97,7 +97,7 @@ class Host:
                     with self._launcher.slot(session_id):
                         await self._launcher.launch(session, transition, resume=resume)
                 except BaseException:
-                    await self._supplies.take_secrets_back(container)
+                    await self._inputs.take_secrets_back(container)
                     raise
                 if (old := self.sessions.get(session_id)) and old.container is not container:
                     self._nursery.start_soon(self._tidy, old.container)
@@ -202,7 +202,7 @@ class Host:
                     if teardown.cancelled_caught:
                         raise CompassError(Code.INTERNAL, f"{name} is not yet deleted; try again")
                     del self.containers[name]
-                    self._supplies.with_secrets.discard(name)
+                    self._inputs.with_secrets.discard(name)
         return Done()
 
     async def use_git(self, command: WorkspaceCommand) -> object:
@@ -232,15 +232,15 @@ class Host:
     async def _rotate_once(self, signal: commands.SecretsVersion) -> None:
         async with self._hold_session(signal.session_id) as session:
             if session and session.lifetime and session.secrets_version != signal.version:
-                session.lifetime.env = await self._supplies.put_secrets(session)
+                session.lifetime.env = await self._inputs.put_secrets(session)
 
     def config_changed(self) -> None:
-        self._supplies.config_stale = True
+        self._inputs.config_stale = True
         self._wake_config_worker()
 
     def _refresh_if_behind(self, session: Session) -> None:
         # A pass that ran while it was launching will have passed it by.
-        if session.config_version != self._supplies.config_version:
+        if session.config_version != self._inputs.config_version:
             self._wake_config_worker()
 
     def _wake_config_worker(self) -> None:
@@ -273,13 +273,13 @@ class Host:
         name = container.name
         async with self.locks.hold(name):
             if self.containers.get(name) is container and not self.sessions.in_container(name):
-                await self._supplies.take_secrets_back(container)
+                await self._inputs.take_secrets_back(container)
 
     async def _stop_locked(self, session: Session) -> None:
         if session.lifetime is not None:
             await session.lifetime.stop("shutdown" if self.draining else "stopped")
         self.sessions.forget(session)
-        await self._supplies.take_secrets_back(session.container)
+        await self._inputs.take_secrets_back(session.container)
 
     def _check_open(self) -> None:
         if self.draining:

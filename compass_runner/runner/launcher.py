@@ -9,11 +9,11 @@ from ..agents.history import History
 from ..agents.interface import Agent
 from ..protocol.calls import BindLifetime
 from ..protocol.errors import Code, CompassError, as_refusal
+from .inputs import SessionInputs
 from .lifetime import Lifetime
 from .options import RunnerOptions
 from .sessions import Session, Transition
-from .spool import Spool, Tape
-from .supplies import Supplies
+from .spool import LifetimeLog, Spool
 from .uplink import Uplink
 
 DRAIN_TIMEOUT = 60
@@ -25,14 +25,14 @@ class Launcher:
         agents: Mapping[str, Agent],
         spool: Spool,
         uplink: Uplink,
-        supplies: Supplies,
+        inputs: SessionInputs,
         options: RunnerOptions,
         nursery: trio.Nursery,
     ) -> None:
         self._agents = agents
         self._spool = spool
         self._uplink = uplink
-        self._supplies = supplies
+        self._inputs = inputs
         self._options = options
         self._nursery = nursery
         self._launching: set[str] = set()
@@ -110,7 +110,7 @@ class Launcher:
         )
 
     async def _prepare(
-        self, session: Session, tape: Tape, resume: bool, transition: Transition
+        self, session: Session, tape: LifetimeLog, resume: bool, transition: Transition
     ) -> tuple[Lifetime, int]:
         tape.add({"type": "lifetime_start", "agent": session.agent, "resumed": resume})
         session.given["COMPASS_SESSION"] = session.id
@@ -118,9 +118,9 @@ class Launcher:
         try:
             with _in_time(transition):
                 if resume:
-                    await self._supplies.put_history(session, history)
-                config_version = await self._supplies.put_config(session)
-                env = await self._supplies.put_secrets(session)
+                    await self._inputs.put_history(session, history)
+                config_version = await self._inputs.put_config(session)
+                env = await self._inputs.put_secrets(session)
         except Exception as error:
             refusal = as_refusal(error, "preparing the container")
             if resume:

@@ -14,8 +14,8 @@ from ..engines.interface import Container
 from ..protocol.commands import Prompt, State
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.limits import MAX_QUEUED_TURNS, MiB
-from .recorder import TapeRecorder
-from .spool import Receipt, Tape
+from .recorder import LogRecorder
+from .spool import LifetimeLog, Receipt
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +32,20 @@ class _Queued:
 
 
 class Lifetime:
-    """Also the agent's `Surroundings`."""
+    """Also the agent's `AgentContext`."""
 
     def __init__(
         self,
         agent: Agent,
         container: Container,
-        tape: Tape,
+        tape: LifetimeLog,
         masker: Masker,
         env: Mapping[str, str],
         grace: float,
         history: History,
     ) -> None:
         self.container = container
-        self.recorder = TapeRecorder(tape, masker)
+        self.recorder = LogRecorder(tape, masker)
         self.env = env
         self.grace = grace
         self.history = history

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from ..agents.interface import Recorder, TextSink
 from ..agents.masking import Masker
 from ..protocol.limits import KiB
-from .spool import Tape
+from .spool import LifetimeLog
 
 _MAX_TEXT = 16 * KiB  # Characters in one entry.
 # Fields that we or the server made up. A short secret must not garble them.
 _OURS = {"turn_id", "stream"}
 
 
-class TapeRecorder(Recorder):
-    def __init__(self, tape: Tape, masker: Masker) -> None:
+class LogRecorder(Recorder):
+    def __init__(self, tape: LifetimeLog, masker: Masker) -> None:
         self._tape = tape
         self._masker = masker
 
@@ -41,7 +41,7 @@ class TapeRecorder(Recorder):
 
 
 class _Text(TextSink):
-    def __init__(self, tape: Tape, masker: Masker, fields: dict[str, object]) -> None:
+    def __init__(self, tape: LifetimeLog, masker: Masker, fields: dict[str, object]) -> None:
         self._tape = tape
         self._masker = masker
         self._fields = fields

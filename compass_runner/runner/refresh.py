@@ -7,8 +7,8 @@ import trio
 from ..protocol.commands import State
 from ..protocol.errors import as_refusal
 from .host import Host
+from .inputs import SessionInputs
 from .sessions import Session
-from .supplies import Supplies
 
 log = logging.getLogger(__name__)
 
@@ -19,17 +19,17 @@ _RETRY_AFTER = 5
 class ConfigWorker:
     """Lives as long as one link."""
 
-    def __init__(self, host: Host, supplies: Supplies) -> None:
+    def __init__(self, host: Host, inputs: SessionInputs) -> None:
         self._host = host
-        self._supplies = supplies
-        self._legs: set[Session] = set()
+        self._inputs = inputs
+        self._refreshing: set[Session] = set()
 
     async def run(self) -> None:
         self._host.config_changed()  # A signal may have been missed while the link was down.
         async with trio.open_nursery() as nursery:
             async for _ in self._host.config_signals:
                 try:
-                    await self._supplies.fetch_config()
+                    await self._inputs.fetch_config()
                 except Exception as error:
                     log.warning("%s", as_refusal(error, "the config refresh").message)
                     await trio.sleep(_RETRY_AFTER)
@@ -37,21 +37,21 @@ class ConfigWorker:
                     continue
                 # A pass does not wait for its legs: one long turn would hold up the next version.
                 for session in self._host.sessions:
-                    if self._behind(session) and session not in self._legs:
-                        self._legs.add(session)
-                        nursery.start_soon(self._leg, session)
+                    if self._behind(session) and session not in self._refreshing:
+                        self._refreshing.add(session)
+                        nursery.start_soon(self._refresh_session, session)
 
     def _behind(self, session: Session) -> bool:
         return (
             self._host.sessions.get(session.id) is session
             and (session.live or session.refresh_owed)
-            and session.config_version != self._supplies.config_version
+            and session.config_version != self._inputs.config_version
         )
 
-    async def _leg(self, session: Session) -> None:
+    async def _refresh_session(self, session: Session) -> None:
         tried = None  # One try for each version; a failed one waits for the next pass.
         try:
-            while self._behind(session) and tried != self._supplies.config_version:
+            while self._behind(session) and tried != self._inputs.config_version:
                 if session.lifetime is not None:
                     await session.lifetime.idle()  # Without the lock, so that `stop` gets through.
                 # A command that is about to stop or restart it goes first.
@@ -59,10 +59,10 @@ class ConfigWorker:
                 async with self._host.locks.hold(session.container.name):
                     busy = session.state == State.WORKING or self._host.sessions.expects(session.id)
                     if self._behind(session) and not busy:
-                        tried = self._supplies.config_version
+                        tried = self._inputs.config_version
                         await self._reload(session)
         finally:
-            self._legs.remove(session)
+            self._refreshing.remove(session)
 
     async def _reload(self, session: Session) -> None:
         """Launching puts the config in place, and advances the version only if it succeeds."""

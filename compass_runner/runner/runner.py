@@ -26,6 +26,7 @@ from ..protocol.figures import ReportMetrics
 from .disk import Disk
 from .dispatcher import Dispatcher
 from .host import Host
+from .inputs import SessionInputs
 from .launcher import Launcher
 from .ledger import Ledger
 from .options import RunnerOptions
@@ -33,7 +34,6 @@ from .provisioner import Provisioner
 from .refresh import ConfigWorker
 from .reporting import report
 from .spool import Spool
-from .supplies import Supplies
 from .uplink import CALL_TIMEOUT, Uplink
 from .uploader import Uploader
 
@@ -80,11 +80,11 @@ class Runner:
         self._boot_id = new_id()
         self._ledger = Ledger()
         self._uplink = Uplink()
-        self._supplies = Supplies(self._uplink, spool.disk)
+        self._inputs = SessionInputs(self._uplink, spool.disk)
         self._provisioner = Provisioner(engine, workspaces, options)
-        self._launcher = Launcher(agents, spool, self._uplink, self._supplies, options, lifetimes)
+        self._launcher = Launcher(agents, spool, self._uplink, self._inputs, options, lifetimes)
         self._host = Host(
-            self._provisioner, self._launcher, self._supplies, workspaces, spool, lifetimes
+            self._provisioner, self._launcher, self._inputs, workspaces, spool, lifetimes
         )
         self._linked = False
         self.has_enrolled = trio.Event()
@@ -119,7 +119,7 @@ class Runner:
             return
         async with trio.open_nursery() as nursery:
             nursery.start_soon(Uploader(self._spool, link, self._options.linger).run)
-            nursery.start_soon(ConfigWorker(self._host, self._supplies).run)
+            nursery.start_soon(ConfigWorker(self._host, self._inputs).run)
             if await self._uplink.agreed("metrics"):
                 nursery.start_soon(report, link, self._figures)
 

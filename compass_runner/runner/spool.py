@@ -39,7 +39,7 @@ class _Unwritten(NamedTuple):
     receipt: Receipt | None = None
 
 
-class Tape:
+class LifetimeLog:
     """One lifetime's entries, from the agent to the server's acknowledgement.
 
     Adding an entry never waits or fails, so there is always room for the entries that end a turn
@@ -260,9 +260,9 @@ class Spool:
         self.limit = limit
         self.nursery = nursery
         # By session, oldest first. Only the oldest may be uploaded.
-        self.tapes: dict[str, list[Tape]] = {}
-        self.trouble: dict[Tape, CompassError] = {}
-        self.on_sendable: Callable[[Tape], None] | None = None
+        self.tapes: dict[str, list[LifetimeLog]] = {}
+        self.trouble: dict[LifetimeLog, CompassError] = {}
+        self.on_sendable: Callable[[LifetimeLog], None] | None = None
 
     async def recover(self) -> list[Header]:
         """Take over an earlier runner's files. Returns the lifetimes that died with it."""
@@ -270,27 +270,27 @@ class Spool:
         for found in await self.disk.run(partial(segments.recover, self.disk, self._folder)):
             self._ordinal = found.segments.ordinal
             if found.usable:
-                Tape(self, found.segments)._pick_up(found)
+                LifetimeLog(self, found.segments)._pick_up(found)
             if not found.ended:
                 died.append(found.segments.header)
         return died
 
-    def new_tape(self, session_id: str, container_name: str, agent: str) -> Tape:
+    def new_tape(self, session_id: str, container_name: str, agent: str) -> LifetimeLog:
         self._ordinal += 1
         header = Header(segments.VERSION, session_id, container_name, agent, secrets.token_hex(8))
-        return Tape(self, Segments(self.disk, self._folder, self._ordinal, header))
+        return LifetimeLog(self, Segments(self.disk, self._folder, self._ordinal, header))
 
     def check_writable(self) -> None:
         """Refuse new work while the disk does."""
         for refusal in self.trouble.values():
             raise CompassError(refusal.code, refusal.message)
 
-    def offer(self, tape: Tape) -> None:
+    def offer(self, tape: LifetimeLog) -> None:
         """Tell the uploader, if there is one, that this tape may have something to send."""
         if self.on_sendable is not None and self.tapes[tape.header.session_id][0] is tape:
             self.on_sendable(tape)
 
-    def forget(self, tape: Tape) -> None:
+    def forget(self, tape: LifetimeLog) -> None:
         line = self.tapes[tape.header.session_id]
         line.remove(tape)
         if line:

@@ -12,7 +12,7 @@ from ..protocol.calls import CommitTranscript, NewEntry
 from ..protocol.errors import Code, CompassError
 from ..protocol.limits import KiB
 from .segments import Record, Role
-from .spool import Spool, Tape
+from .spool import LifetimeLog, Spool
 from .uplink import CALL_TIMEOUT
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Uploader:
         self._spool = spool
         self._link = link
         self._linger = linger
-        self._busy: set[Tape] = set()
+        self._busy: set[LifetimeLog] = set()
         # What is in the socket's buffer is ahead of the next result, whatever the writer prefers.
         # So few commits are in flight, and they shrink when the link is slow.
         self._window = trio.CapacityLimiter(16)
@@ -40,7 +40,7 @@ class Uploader:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
 
-            def upload_soon(tape: Tape) -> None:
+            def upload_soon(tape: LifetimeLog) -> None:
                 if tape not in self._busy:
                     self._busy.add(tape)
                     nursery.start_soon(self._upload, tape)
@@ -53,7 +53,7 @@ class Uploader:
             finally:
                 self._spool.on_sendable = None
 
-    async def _upload(self, tape: Tape) -> None:
+    async def _upload(self, tape: LifetimeLog) -> None:
         # A short turn's start, prompt and end then cost the server one commit instead of three.
         with trio.move_on_after(self._linger):
             await tape.pressing()
@@ -80,7 +80,7 @@ class Uploader:
                 pause = min(pause * 2, 5)
         self._busy.remove(tape)
 
-    async def _store(self, tape: Tape, records: list[Record]) -> None:
+    async def _store(self, tape: LifetimeLog, records: list[Record]) -> None:
         nonce = tape.header.nonce
         entries = [
             NewEntry(seq, record.json, f"{nonce}-{seq}", record.checkpoint)
@@ -96,7 +96,7 @@ class Uploader:
                 if refusal := await self._commit(tape, [marker]):
                     raise refusal
 
-    async def _commit(self, tape: Tape, entries: list[NewEntry]) -> CompassError | None:
+    async def _commit(self, tape: LifetimeLog, entries: list[NewEntry]) -> CompassError | None:
         """Returns an `INVALID_ARGUMENT`, and raises any other error."""
         commit = CommitTranscript(tape.header.session_id, tuple(entries))
         began, allowed = trio.current_time(), self._commit_size

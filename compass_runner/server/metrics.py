@@ -71,7 +71,7 @@ class Metrics:
         snapshot = _Snapshot(
             dict(tally.commands), dict(tally.reconnects), reports, runners, step_states
         )
-        page: bytes = await self._store.hop(snapshot.render)
+        page: bytes = await self._store.run_blocking(snapshot.render)
         return page
 
 

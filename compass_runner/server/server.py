@@ -24,13 +24,13 @@ from .containers import Containers
 from .duties import repeat
 from .fleet import Fleet
 from .flights import Flights
-from .lookout import Lookout
+from .liveness import LivenessMonitor
 from .metrics import Metrics
 from .peer import Peer
 from .reading import Reading
 from .relay import Relay
 from .router import Router
-from .runner_door import RunnerDoor
+from .runner_handler import RunnerHandler
 from .sessions import Sessions
 from .signals import Signals
 from .tenancy import Tenancy
@@ -51,7 +51,7 @@ class Server:
         self.store = store
         self.router = Router(partial(store.changes.wake, [relays.topic(self._id)]))
         self._relay = Relay(store, self.router, self._id)
-        self._lookout = Lookout(
+        self._liveness = LivenessMonitor(
             store, self.router, self._id, lost_after, lambda: self._relay.in_use, private
         )
         self._fleet = Fleet(store, self.router)
@@ -66,7 +66,7 @@ class Server:
 
     async def serve_runner(self, identity: Identity, transport: Transport) -> None:
         async with self._admit(identity, Link(transport, frames.SERVER)) as peer:
-            door = RunnerDoor(
+            door = RunnerHandler(
                 peer, self.store, self.router, self._signals, self.metrics, self._id, self._private
             )
 
@@ -165,9 +165,9 @@ async def open_server(
     await store.write(tokens.add_tenant, tokens.DEFAULT)
     async with open_service_nursery() as nursery:
         server = Server(store, nursery, lost_after, private)
-        await server._lookout.look()
+        await server._liveness.look()
         upkeep = partial(repeat, store, rest=True)  # A whole fleet may enroll at once.
-        nursery.start_soon(upkeep, server._lookout.look, "runners")
+        nursery.start_soon(upkeep, server._liveness.look, "runners")
         nursery.start_soon(upkeep, server._signals.send_due, "supplies")
         nursery.start_soon(upkeep, server._evict_revoked, "tokens")
         nursery.start_soon(server._relay.run)

@@ -29,7 +29,9 @@ class Tenancy:
                     pass
                 return api.Pruned(total)
             case api.PushConfig():
-                await self._store.hop(lambda: bundle.unpack(request.archive))  # Only to check it.
+                await self._store.run_blocking(
+                    lambda: bundle.unpack(request.archive)
+                )  # Only to check it.
                 version = await self._store.write(supplies.push_config, tenant, request.archive)
                 result = api.Versioned(version)
             case api.SetSecret(name, value):

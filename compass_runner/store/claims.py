@@ -243,7 +243,7 @@ def count_down(db: Connection, scope: str, reckoned: Mapping[Run, float]) -> dic
     return left
 
 
-def let_go(db: Connection, owner: str) -> None:
+def release_claims(db: Connection, owner: str) -> None:
     plans.lock(db)
     db.execute(update(claims).where(claims.c.owner == owner).values(owner=None))
 

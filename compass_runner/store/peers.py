@@ -27,9 +27,11 @@ _TRY_LOCK = "SELECT pg_try_advisory_lock(hashtextextended(%s, 0))"
 class Peers:
     """Both jobs report as started after their first try, and then run until cancelled."""
 
-    def __init__(self, backend: Postgres, hop: Callable[[Callable[[], Any]], Awaitable[Any]]):
+    def __init__(
+        self, backend: Postgres, run_blocking: Callable[[Callable[[], Any]], Awaitable[Any]]
+    ):
         self._backend = backend
-        self._hop = hop
+        self._hop = run_blocking
 
     async def listen(self, changes: Changes, *, task_status: trio.TaskStatus[None]) -> None:
         async def hear(connection: Driver, tried: Callable[[], None]) -> None:

@@ -126,7 +126,9 @@ def create(
     return info(db, who.tenant, plan_id)
 
 
-def go_on(db: Connection, who: Identity, scope: str, asked: SubmitPlan, plan: Plan) -> PlanInfo:
+def continue_plan(
+    db: Connection, who: Identity, scope: str, asked: SubmitPlan, plan: Plan
+) -> PlanInfo:
     """Continue the newest plan of this origin, which may have been edited."""
     lock(db)
     if (old := newest(db, who.tenant, asked.origin)) is None:

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 # How blocking work is done. A virtual clock takes a wait on a thread for idleness, so tests on
-# one pass a hop that needs none.
-Hop = Callable[[Callable[[], Any]], Awaitable[Any]]
+# one pass a run_blocking that needs none.
+RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 _GROUP = 64
 _TRIES = 5
@@ -39,27 +39,27 @@ class _Write:
     result: "outcome.Outcome[Any] | None" = None
 
 
-def _peers(database: Database, hop: Hop) -> "Peers | None":
+def _peers(database: Database, run_blocking: RunBlocking) -> "Peers | None":
     if database.backend.engine.name != "postgresql":
         return None
     from .peers import Peers  # These need psycopg, which is an extra.
     from .postgres import Postgres
 
     assert isinstance(database.backend, Postgres)
-    return Peers(database.backend, hop)
+    return Peers(database.backend, run_blocking)
 
 
 class Store:
     """Made by `open_store`. When the database cannot be reached, queries raise `UNAVAILABLE`."""
 
-    def __init__(self, database: Database, hop: Hop) -> None:
+    def __init__(self, database: Database, run_blocking: RunBlocking) -> None:
         self._database = database
-        self.hop = hop
+        self.run_blocking = run_blocking
         self._readers = trio.Semaphore(READERS)
         self._queue, self._queued = trio.open_memory_channel[_Write](1024)
         self._open = True
         self.changes = Changes()
-        self._peers = _peers(database, hop)
+        self._peers = _peers(database, run_blocking)
 
     async def read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -67,7 +67,7 @@ class Store:
         """Each statement sees what was committed before it."""
         async with self._readers:
             self._check_open()
-            result: T = await self.hop(
+            result: T = await self.run_blocking(
                 partial(self._database.read, lambda db: query(db, *args, **kwargs))
             )
             return result
@@ -117,7 +117,7 @@ class Store:
             group = [first]
             for _ in range(min(_GROUP, self._queued.statistics().current_buffer_used)):
                 group.append(self._queued.receive_nowait())
-            self.changes.wake(await self.hop(partial(self._commit, group)))
+            self.changes.wake(await self.run_blocking(partial(self._commit, group)))
             for write in group:
                 write.done.set()
 
@@ -142,11 +142,15 @@ class Store:
 
 
 @asynccontextmanager
-async def open_store(url: str | Path, hop: Hop | None = None) -> AsyncIterator[Store]:
+async def open_store(
+    url: str | Path, run_blocking: RunBlocking | None = None
+) -> AsyncIterator[Store]:
     """Open a database, making or migrating it if need be. A path means a SQLite file."""
-    hop = hop or partial(trio.to_thread.run_sync, limiter=trio.CapacityLimiter(4 * READERS))
-    database = await hop(partial(Database, url))
-    store = Store(database, hop)
+    run_blocking = run_blocking or partial(
+        trio.to_thread.run_sync, limiter=trio.CapacityLimiter(4 * READERS)
+    )
+    database = await run_blocking(partial(Database, url))
+    store = Store(database, run_blocking)
     try:
         async with open_service_nursery() as nursery:
             nursery.start_soon(store._commit_groups)
@@ -156,4 +160,4 @@ async def open_store(url: str | Path, hop: Hop | None = None) -> AsyncIterator[S
     finally:
         store._open = False
         with trio.move_on_after(5, shield=True):
-            await hop(database.close)
+            await run_blocking(database.close)

@@ -3,18 +3,18 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 
-from ..agents.interface import Conversation, Outcome, Surroundings, Turn
+from ..agents.interface import AgentContext, Conversation, Outcome, Turn
 from .gates import Gates
 
 
 class ScriptedTurn:
     """What a script is given."""
 
-    def __init__(self, turn: Turn, surroundings: Surroundings) -> None:
+    def __init__(self, turn: Turn, context: AgentContext) -> None:
         self._id = turn.id
-        self._recorder = surroundings.recorder
+        self._recorder = context.recorder
         self.text: str = turn.text
-        self.env: Mapping[str, str] = surroundings.env
+        self.env: Mapping[str, str] = context.env
 
     async def say(self, text: str, *, stream: str = "stdout") -> None:
         """Add output to the transcript. Like a real agent, this waits while the spool is full."""
@@ -34,13 +34,13 @@ class ScriptedAgent:
         self._gates = gates
 
     @asynccontextmanager
-    async def launch(self, surroundings: Surroundings) -> AsyncIterator[Conversation]:
-        script, around, name = self._script, self._gates.around, surroundings.container.name
+    async def launch(self, context: AgentContext) -> AsyncIterator[Conversation]:
+        script, around, name = self._script, self._gates.around, context.container.name
 
         class Scripted:
             async def take_turn(self, turn: Turn) -> Outcome:
                 async with around("turn", name):
-                    return Outcome(exit_code=await script(ScriptedTurn(turn, surroundings)))
+                    return Outcome(exit_code=await script(ScriptedTurn(turn, context)))
 
         async with around("launch", name):
             conversation = Scripted()

@@ -19,7 +19,7 @@ from ..link.dial import dial
 from ..link.errors import DialFailed, LinkError, Replaced, TokenRefused
 from ..link.redial import Dial
 from ..protocol.errors import Code, CompassError
-from ..protocol.frames import RUNNER_DOOR
+from ..protocol.frames import RUNNER_PATH
 from ..protocol.tokens import runner_id_in
 from ..runner.options import RunnerOptions
 from ..runner.runner import Runner, open_runner
@@ -127,7 +127,7 @@ def connect_runner(
     """
     parse_url(url)
     settings = RunnerOptions(**{"runner_id": runner_id_in(token) or "test", **options})
-    runner = RunnerThread(partial(dial, url, RUNNER_DOOR, token), settings, timeout)
+    runner = RunnerThread(partial(dial, url, RUNNER_PATH, token), settings, timeout)
     thread = threading.Thread(target=runner._run, name="compass-runner", daemon=True)
     thread.start()
     try:

@@ -12,7 +12,7 @@ import trio
 from stage import play
 
 from compass_runner import tracing
-from compass_runner.plans.api import Desk
+from compass_runner.plans.api import PlanApi
 from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol.plans import PlanOptions, StepResult, SubmitPlan
 from compass_runner.server.server import open_server
@@ -67,7 +67,7 @@ async def real() -> dict[str, float]:
             done[self.step] = trio.current_time()
             return Verdict(Ending.DONE, StepResult(ok=True))
 
-        async def put_away(self, verdict: Verdict, record: object) -> Verdict:
+        async def clean_up(self, verdict: Verdict, record: object) -> Verdict:
             return verdict
 
     with tempfile.TemporaryDirectory() as folder:
@@ -84,7 +84,7 @@ async def real() -> dict[str, float]:
                     markdown=f"- {step}",
                     options=PlanOptions(agent="coder"),
                 )
-                await Desk(server).handle(Identity(), plan, request_id=step)
+                await PlanApi(server).handle(Identity(), plan, request_id=step)
             await trio.sleep(1)  # A drain launches nothing, so let the last step begin first.
             await supervisor.drain(60)
     return done

@@ -14,7 +14,7 @@ from compass_runner.agents.history import MAX_CHARACTERS, History
 from compass_runner.agents.interface import Turn
 from compass_runner.agents.masking import Masker
 from compass_runner.engines.process import ProcessEngine
-from compass_runner.runner.recorder import TapeRecorder
+from compass_runner.runner.recorder import LogRecorder
 from tests.agents.acp_support import script_agent
 from tests.waiting import eventually
 
@@ -77,7 +77,7 @@ def test_an_endless_line_takes_bounded_memory():
     assert heard == ["noise", "next"]
 
 
-class Tape:
+class LifetimeLog:
     """Full from the first message on."""
 
     def __init__(self):
@@ -95,8 +95,8 @@ class Tape:
 
 
 async def test_a_full_spool_pauses_reading_but_a_cancel_is_still_heard(tmp_path):
-    container, tape = await ProcessEngine(tmp_path).create("box"), Tape()
-    recorder = TapeRecorder(tape, Masker())
+    container, tape = await ProcessEngine(tmp_path).create("box"), LifetimeLog()
+    recorder = LogRecorder(tape, Masker())
     recorder.hide(["hush"])
     around = SimpleNamespace(container=container, recorder=recorder, history=History())
     around.env, around.grace, around.stopping = {}, 20, False

@@ -71,8 +71,8 @@ async def test_home_files_are_written_unless_they_are_there(container):
 
 async def test_a_probe_does_not_show_the_key_that_a_refusal_quotes(tmp_path):
     @asynccontextmanager
-    async def launch(surroundings):
-        surroundings.recorder.hide(["hunter2", "2fast"])
+    async def launch(context):
+        context.recorder.hide(["hunter2", "2fast"])
         raise CompassError(Code.FAILED_PRECONDITION, "bad keys hunter2 and hunter2fast")
         yield
 
@@ -82,7 +82,7 @@ async def test_a_probe_does_not_show_the_key_that_a_refusal_quotes(tmp_path):
 
 async def test_a_cancelled_probe_leaves_no_container(tmp_path):
     @asynccontextmanager
-    async def launch(surroundings):
+    async def launch(context):
         assert list(tmp_path.glob("probe-*"))
         scope.cancel()
         yield await trio.sleep_forever()

@@ -50,7 +50,7 @@ class SimulatedRunner:
         self._written = {}
 
     async def run(self, url):
-        await redial(partial(dial, url, frames.RUNNER_DOOR, self.token), self._serve)
+        await redial(partial(dial, url, frames.RUNNER_PATH, self.token), self._serve)
 
     async def _serve(self, transport):
         link = Link(transport, frames.RUNNER)

@@ -21,7 +21,7 @@ from compass_runner.engines.process import ProcessEngine
 from compass_runner.link.dial import dial
 from compass_runner.local import open_local
 from compass_runner.protocol import codec
-from compass_runner.protocol.frames import RUNNER_DOOR
+from compass_runner.protocol.frames import RUNNER_PATH
 from compass_runner.runner.options import RunnerOptions
 from compass_runner.runner.runner import open_runner
 
@@ -47,8 +47,8 @@ class Talker:
         self._recorder = recorder
 
     @asynccontextmanager
-    async def launch(self, surroundings):
-        yield Talker(surroundings.recorder)
+    async def launch(self, context):
+        yield Talker(context.recorder)
 
     async def take_turn(self, turn):
         for number in range(int(turn.text)):
@@ -99,7 +99,7 @@ def apart(folder, each):
             open_service_nursery() as nursery,
             open_client(state_dir=processes.state_dir) as client,
         ):
-            nursery.start_soon(runner.connect, partial(dial, url, RUNNER_DOOR, token))
+            nursery.start_soon(runner.connect, partial(dial, url, RUNNER_PATH, token))
             return await our_rate(client, each)
 
     with open_processes(folder) as processes:

@@ -15,7 +15,7 @@ OK = always(HttpResponse(200, b"ok"))
 
 
 async def test_idle_sockets_displace_their_own_address_first(pki, monkeypatch):
-    monkeypatch.setattr(listen, "_MAX_STRANGERS", 3)
+    monkeypatch.setattr(listen, "_MAX_UNAUTHENTICATED", 3)
     async with serving(OK, tls.load_certificate(pki.cert, pki.key).context) as port:
         slow = await trio.open_tcp_stream("127.0.0.1", port, local_address="127.0.0.2")
         idle = [await trio.open_tcp_stream("127.0.0.1", port) for _ in range(6)]

@@ -13,7 +13,7 @@ from compass_runner._nursery import open_service_nursery
 from compass_runner.client import client_over
 from compass_runner.link.errors import LinkError
 from compass_runner.link.memory import memory_pair
-from compass_runner.plans.api import Desk
+from compass_runner.plans.api import PlanApi
 from compass_runner.plans.attempt import Attempts
 from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol.errors import Code, CompassError
@@ -54,7 +54,7 @@ class StoreView:
 
     def __init__(self, store):
         self._store = store
-        self.changes, self.hop = store.changes, store.hop
+        self.changes, self.run_blocking = store.changes, store.run_blocking
         self.failing = ()
         self.hung_until = 0
 
@@ -93,7 +93,7 @@ class Node:
                 self.server = server = await enter(
                     open_server(self.store, lost_after=LOST_AFTER, private=bool(self._scope))
                 )
-                server.desk = Desk(server, self._scope).handle
+                server.desk = PlanApi(server, self._scope).handle
                 await enter(
                     open_supervisor(
                         self.store,
@@ -235,7 +235,10 @@ def _empty_database():
 async def open_fleet(folder, **options):
     """Two servers, of which the first leads."""
     (database := folder / "compass.db").write_bytes(_empty_database())
-    async with open_store(database, hop=inline) as store, open_service_nursery() as nursery:
+    async with (
+        open_store(database, run_blocking=inline) as store,
+        open_service_nursery() as nursery,
+    ):
         await store.read(lambda db: db.exec_driver_sql("PRAGMA synchronous = OFF").close())
         fleet = Fleet(store, nursery, folder)
         yield fleet, await fleet.server(leads=True, **options), await fleet.server(**options)

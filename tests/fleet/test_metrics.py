@@ -7,7 +7,7 @@ from compass_runner.link.listen import HttpRequest
 from compass_runner.protocol.figures import BUCKETS, Durations, ReportMetrics
 from compass_runner.runner.locks import ContainerLocks
 from compass_runner.runner.reporting import PERIOD, report
-from compass_runner.server.doors import Doors
+from compass_runner.server.endpoints import Endpoints
 from compass_runner.store.tokens import Identity
 
 from ..server.support import world  # noqa: F401
@@ -27,7 +27,7 @@ def samples(text):
 
 
 async def get(server, identity):
-    doors = Doors(server)
+    doors = Endpoints(server)
     return await doors.route(HttpRequest("GET", "/x/metrics", identity and doors.invite(identity)))
 
 

@@ -40,13 +40,13 @@ class Witness:
         self.runs = Counter()
 
     @asynccontextmanager
-    async def launch(self, surroundings):
-        session = surroundings.env["COMPASS_SESSION"]
+    async def launch(self, context):
+        session = context.env["COMPASS_SESSION"]
         if self.live[session]:
             self.doubled.add(session)
         self.live[session] += 1
         try:
-            async with ShellAgent().launch(surroundings) as shell:
+            async with ShellAgent().launch(context) as shell:
                 yield SimpleNamespace(take_turn=partial(self._take_turn, shell))
         finally:
             self.live[session] -= 1
@@ -174,7 +174,7 @@ async def open_cluster(empty_database):
     """Containers `a` and `b` are on `r1`, and `c` and `d` on `r2`."""
     with tempfile.TemporaryDirectory(prefix="compass-model-") as folder:
         async with (
-            open_store(Path(shutil.copy(empty_database, folder)), hop=inline) as store,
+            open_store(Path(shutil.copy(empty_database, folder)), run_blocking=inline) as store,
             open_server(store) as server,
             open_service_nursery() as nursery,
         ):

@@ -40,16 +40,16 @@ class Actor:
         self.prompts = []
 
     @asynccontextmanager
-    async def launch(self, surroundings):
-        self._surroundings = surroundings
+    async def launch(self, context):
+        self._context = context
         yield self
 
     async def take_turn(self, turn):
         def say(text):
-            self._surroundings.recorder.record("message", turn_id=turn.id, text=text)
+            self._context.recorder.record("message", turn_id=turn.id, text=text)
 
         self.prompts.append(turn.text)
-        return await self._act(say, self._surroundings.container.workspace) or Outcome()
+        return await self._act(say, self._context.container.workspace) or Outcome()
 
 
 class Stack:

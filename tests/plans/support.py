@@ -7,7 +7,7 @@ from attrs import Factory, define
 from sqlalchemy import select
 
 from compass_runner.link.calls import new_id
-from compass_runner.plans.api import Desk
+from compass_runner.plans.api import PlanApi
 from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol import plans as asks
 from compass_runner.server.server import open_server
@@ -37,7 +37,7 @@ def verdict(ending=Ending.DONE, **result):
 
 @define
 class Agent:
-    """Like a real one, it outlives its worker, and only `put_away` stops it."""
+    """Like a real one, it outlives its worker, and only `clean_up` stops it."""
 
     claim: Claim
     outcome: object = None
@@ -56,7 +56,7 @@ class FakeWork:
             raise self.agent.outcome
         return self.agent.outcome
 
-    async def put_away(self, verdict, record):
+    async def clean_up(self, verdict, record):
         await record(verdict)
         if self.agent.stoppable is not None:
             await self.agent.stoppable.wait()
@@ -67,7 +67,7 @@ class FakeWork:
 class World:
     def __init__(self, server):
         self.store = server.store
-        self.desk = Desk(server)
+        self.desk = PlanApi(server)
         self.agents = {}
         self.claims = []
 

@@ -69,7 +69,7 @@ async def test_a_refusal_by_the_provider_pauses_the_plan(tmp_path, cause):
 async def test_an_agent_that_cannot_start_pauses_the_plan(tmp_path):
     class LoggedOut:
         @asynccontextmanager
-        async def launch(self, surroundings):
+        async def launch(self, context):
             raise CompassError(Code.FAILED_PRECONDITION, "log in")
             yield
 

@@ -107,7 +107,7 @@ class Attempt:
             raise OSError("boom")
         return verdict(ending)
 
-    async def put_away(self, verdict, record):
+    async def clean_up(self, verdict, record):
         await record(verdict)
         await trio.sleep(0.2)
         if self.agent.live:

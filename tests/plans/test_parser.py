@@ -182,7 +182,7 @@ def test_agents_are_refused(text, default, words):
 
 
 def test_the_parser_loads_no_database():
-    code = "import sys, compass_runner.supervisor.parser; sys.exit('sqlalchemy' in sys.modules)"
+    code = "import sys, compass_runner.plans.parser; sys.exit('sqlalchemy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -17,7 +17,7 @@ from compass_runner.plans import step_container as station
 from compass_runner.plans.attempt import Attempts
 from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol.errors import Code, CompassError
-from compass_runner.protocol.frames import RUNNER_DOOR
+from compass_runner.protocol.frames import RUNNER_PATH
 from compass_runner.runner.options import RunnerOptions
 from compass_runner.runner.runner import open_runner
 from compass_runner.store import scheduling
@@ -41,8 +41,8 @@ class Parts(Stack):
     def __init__(self, client, hosted, folder):
         super().__init__(client, hosted.server, None)
         self._folder = folder
-        token = hosted.doors.invite(Identity(runner_id="local"))
-        self._dial = partial(dial, hosted.url, RUNNER_DOOR, token)
+        token = hosted.endpoints.invite(Identity(runner_id="local"))
+        self._dial = partial(dial, hosted.url, RUNNER_PATH, token)
 
     @asynccontextmanager
     async def supervising(self):
@@ -73,7 +73,7 @@ async def parts(tmp_path, monkeypatch):
     monkeypatch.setattr(station, "PAUSE", 0.01)
     async with (
         host_server(ServerOptions(state_dir=tmp_path / "state", lasting=False)) as hosted,
-        open_client(hosted.url, hosted.doors.invite(Identity())) as client,
+        open_client(hosted.url, hosted.endpoints.invite(Identity())) as client,
     ):
         yield Parts(client, hosted, tmp_path)
 
@@ -184,7 +184,7 @@ async def test_a_restart_while_a_step_is_put_away_leaves_no_container(parts, rep
 
 @pytest.mark.slow
 async def test_an_agent_is_not_silent_while_its_runner_is_away(parts, monkeypatch):
-    go, looks, look = trio.Event(), [], station.Station.look
+    go, looks, look = trio.Event(), [], station.StepContainer.look
 
     async def timed(*args):
         looks.append(trio.current_time())
@@ -195,7 +195,7 @@ async def test_an_agent_is_not_silent_while_its_runner_is_away(parts, monkeypatc
             say("Still here")
             await trio.sleep(0.05)
 
-    monkeypatch.setattr(station.Station, "look", timed)
+    monkeypatch.setattr(station.StepContainer, "look", timed)
     async with parts.booted(Actor(act)), parts.supervising():
         async with parts.linked():
             await parts.submit("- Think", agent="actor", stall_timeout=0.8)

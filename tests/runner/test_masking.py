@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compass_runner.agents.masking import MASK, Masker
-from compass_runner.runner.recorder import TapeRecorder
+from compass_runner.runner.recorder import LogRecorder
 
 from .looking import output, turn
 from .test_spool import files
@@ -32,7 +32,7 @@ class Entries(list):
 def recording(*secrets):
     masker, entries = Masker(), Entries()
     masker.learn(secrets)
-    return TapeRecorder(entries, masker), entries
+    return LogRecorder(entries, masker), entries
 
 
 def recorded(secrets, reads):

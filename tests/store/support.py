@@ -19,7 +19,7 @@ from ..postgres import new_database
 
 
 async def inline(work):
-    """A hop with no thread, which a virtual clock would take for idleness."""
+    """A run_blocking with no thread, which a virtual clock would take for idleness."""
     await trio.lowlevel.checkpoint()
     return work()
 
@@ -41,7 +41,7 @@ def database(request, empty_database, tmp_path):
 
 @pytest.fixture
 async def store(database):
-    async with open_store(database, hop=inline) as opened:
+    async with open_store(database, run_blocking=inline) as opened:
         yield opened
 
 

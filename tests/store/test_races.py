@@ -34,12 +34,12 @@ async def lease(one):
 
 async def race(one, first, two, second):
     """Run `second` while `first` is done but not committed. Gives the outcome of `second`."""
-    written, go_on, ended = threading.Event(), threading.Event(), []
+    written, continue_plan, ended = threading.Event(), threading.Event(), []
 
     def write_and_wait(db):
         first(db)
         written.set()
-        assert go_on.wait(30)
+        assert continue_plan.wait(30)
 
     async def follow():
         ended.append(await outcome.acapture(two.write, second))
@@ -54,7 +54,7 @@ async def race(one, first, two, second):
             nursery.start_soon(follow)
             await eventually(waits_or_has_ended)
         finally:
-            go_on.set()
+            continue_plan.set()
     return ended[0]
 
 

@@ -10,7 +10,7 @@ import trio
 from ..._nursery import open_service_nursery
 from ...engines.interface import Process
 from ...protocol.errors import Code, CompassError
-from ..interface import Conversation, Surroundings
+from ..interface import AgentContext, Conversation
 from .conversation import AcpConversation, Unrestorable, cause_of
 from .rpc import RpcError
 from .wire import Exited
@@ -42,12 +42,12 @@ class AcpAgent:
         self._install_hint = install_hint
 
     @asynccontextmanager
-    async def launch(self, surroundings: Surroundings) -> AsyncIterator[Conversation]:
+    async def launch(self, context: AgentContext) -> AsyncIterator[Conversation]:
         unusable = None
         while True:  # At most twice: the second process is not asked to restore anything.
-            env = {**self._env, **surroundings.env}
-            process = await surroundings.container.spawn(self._command, env)
-            talk = AcpConversation(surroundings, process, self._allow_commands, self._login_hint)
+            env = {**self._env, **context.env}
+            process = await context.container.spawn(self._command, env)
+            talk = AcpConversation(context, process, self._allow_commands, self._login_hint)
             try:
                 async with open_service_nursery() as nursery:
                     nursery.start_soon(talk.wire.run)
@@ -62,7 +62,7 @@ class AcpAgent:
                         return
             finally:
                 await _end(process)
-                talk.scribe.flush()
+                talk.updates.flush()
 
     async def _open(self, talk: AcpConversation, unusable: str | None) -> None:
         try:
@@ -72,7 +72,7 @@ class AcpAgent:
             problem = f"was not ready within {READY_SECONDS} s"
             raise self._refusal(problem, "check that this command speaks ACP") from None
         except RpcError as error:
-            said = talk.scribe.clip(str(error), 2000)
+            said = talk.updates.clip(str(error), 2000)
             hint = self._login_hint if cause_of(said, error.code) == "auth" else ""
             raise self._refusal(f"refused to start a session: {said}", hint) from None
         except Exited as error:

@@ -6,11 +6,11 @@ import trio
 
 from ...engines.interface import Process
 from ...protocol.errors import Code, CompassError
-from ..interface import Outcome, Surroundings, Turn
+from ..interface import AgentContext, Outcome, Turn
 from . import policy
 from .rpc import METHOD_NOT_FOUND, Call, Peer, RpcError
-from .scribe import Scribe
 from .shapes import Json, as_object, as_text
+from .updates import UpdateRecorder
 from .wire import Wire
 
 VERSION = 1
@@ -44,15 +44,15 @@ def cause_of(text: str, code: object = None) -> str | None:
 
 class AcpConversation:
     def __init__(
-        self, surroundings: Surroundings, process: Process, allow_commands: bool, login_hint: str
+        self, context: AgentContext, process: Process, allow_commands: bool, login_hint: str
     ) -> None:
-        self._surroundings = surroundings
+        self._context = context
         self._allow_commands = allow_commands
         self._login_hint = login_hint
-        self._cwd = str(surroundings.container.paths.workspace)
-        self.scribe = Scribe(surroundings.recorder)
-        self._peer = Peer(self.scribe.notification, self.scribe.noise)
-        self.wire = Wire(process, self._peer, surroundings.recorder)
+        self._cwd = str(context.container.paths.workspace)
+        self.updates = UpdateRecorder(context.recorder)
+        self._peer = Peer(self.updates.notification, self.updates.noise)
+        self.wire = Wire(process, self._peer, context.recorder)
         self._id = ""
         # The history, until a prompt that carried it has been answered.
         self._owed: list[Json] = []
@@ -63,7 +63,7 @@ class AcpConversation:
         offers = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": False}
         hello = await self._ask("initialize", protocolVersion=VERSION, clientCapabilities=offers)
         if hello.get("protocolVersion") != VERSION:
-            theirs = self.scribe.clip(hello.get("protocolVersion"), 50)
+            theirs = self.updates.clip(hello.get("protocolVersion"), 50)
             raise CompassError(
                 Code.FAILED_PRECONDITION,
                 f"the agent speaks version {theirs} of ACP; install one that speaks {VERSION}",
@@ -75,9 +75,9 @@ class AcpConversation:
         self._id = as_text(made.get("sessionId"))
         if not 0 < len(self._id) <= 1024:
             raise CompassError(Code.FAILED_PRECONDITION, "the agent gave no usable session id")
-        history = self._surroundings.history
+        history = self._context.history
         if not (text := history.text()):
-            self.scribe.record("agent_session", how="new")
+            self.updates.record("agent_session", how="new")
             return
         block: Json = {"type": "text", "text": f"<transcript>\n{text}\n</transcript>"}
         if as_object(able.get("promptCapabilities")).get("embeddedContext"):
@@ -86,11 +86,11 @@ class AcpConversation:
         preface = _PREFACE.format(cut=", without its oldest part" if history.shortened else "")
         self._owed = [{"type": "text", "text": preface}, block]
         size = {"characters": len(text), "shortened": history.shortened}
-        self.scribe.record("agent_session", how="history", reason=unusable, **size)
+        self.updates.record("agent_session", how="history", reason=unusable, **size)
 
     async def _restore(self, able: Json) -> str | None:
         """Go on from the agent's own state, or say why not."""
-        history = self._surroundings.history
+        history = self._context.history
         if history.agent_session is None:
             return "the agent has no state of its own for this conversation"
         if history.cwd != self._cwd:
@@ -101,24 +101,24 @@ class AcpConversation:
             how = "load"
         else:
             return "the agent cannot restore sessions"
-        self.scribe.replaying, self.scribe.total_cost = how == "load", history.cost
+        self.updates.replaying, self.updates.total_cost = how == "load", history.cost
         try:
             with trio.fail_after(RESTORE_SECONDS):
                 name = history.agent_session
                 await self._ask(f"session/{how}", sessionId=name, cwd=self._cwd, mcpServers=[])
                 heard = -1
-                while self.scribe.replaying and heard != self.scribe.replayed:
-                    heard = self.scribe.replayed
+                while self.updates.replaying and heard != self.updates.replayed:
+                    heard = self.updates.replayed
                     await trio.sleep(_QUIET_SECONDS)
         except RpcError as error:
-            self.scribe.replaying, self.scribe.total_cost = False, 0.0
-            return f"the agent refused session/{how}: {self.scribe.clip(str(error), 500)}"
+            self.updates.replaying, self.updates.total_cost = False, 0.0
+            return f"the agent refused session/{how}: {self.updates.clip(str(error), 500)}"
         except trio.TooSlowError:
             raise Unrestorable(f"session/{how} took over {RESTORE_SECONDS} s") from None
         except CompassError as error:
             raise Unrestorable(f"during session/{how}, {error.message}") from None
         self._id = name
-        self.scribe.record("agent_session", how=how)
+        self.updates.record("agent_session", how=how)
         return None
 
     async def _ask(self, method: str, **params: object) -> Json:
@@ -128,7 +128,7 @@ class AcpConversation:
         prompt = [*self._owed, {"type": "text", "text": turn.text}]
         call = self._peer.call("session/prompt", {"sessionId": self._id, "prompt": prompt})
         self._cancelled = False
-        self.scribe.begin(turn)
+        self.updates.begin(turn)
         if not self._owed:
             self._record_state()
         try:
@@ -144,17 +144,17 @@ class AcpConversation:
                 self._owed = []
                 self._record_state()
         finally:
-            self.scribe.end(call.result)
+            self.updates.end(call.result)
         if not (reason := as_text(result.get("stopReason"))):
             return Outcome("error", None, "the agent gave no stop reason", turn.extra)
-        return Outcome(self.scribe.clip(reason, 64), extra=turn.extra)
+        return Outcome(self.updates.clip(reason, 64), extra=turn.extra)
 
     def _record_state(self) -> None:
         # In every turn, since a checkpoint hides the entries before it.
-        self.scribe.record("agent_state", id=self._id, cwd=self._cwd)
+        self.updates.record("agent_state", id=self._id, cwd=self._cwd)
 
     def _refused(self, error: RpcError) -> Outcome:
-        message = self.scribe.clip(str(error), 2000)
+        message = self.updates.clip(str(error), 2000)
         cause = cause_of(message, error.code)
         if cause == "auth" and self._login_hint:
             message = f"{message.rstrip('.')}; {self._login_hint}"
@@ -165,7 +165,7 @@ class AcpConversation:
         if call.done.is_set():
             return
         self._peer.send(method="session/cancel", params={"sessionId": self._id})
-        grace = self._surroundings.grace
+        grace = self._context.grace
         self.wire.hurry(True)
         with trio.move_on_after(grace, shield=True):
             await call.done.wait()
@@ -177,7 +177,7 @@ class AcpConversation:
     async def watch(self) -> None:
         """Raise once the agent is of no more use, unless it was meant to go."""
         await self._peer.failed.wait()
-        if self._peer.failure is not None and not self._surroundings.stopping:
+        if self._peer.failure is not None and not self._context.stopping:
             raise self._peer.failure
 
     async def answer_requests(self) -> None:
@@ -191,21 +191,21 @@ class AcpConversation:
                 self._peer.send(id=request["id"], error=error)
 
     async def _decide(self, params: Json) -> Json:
-        tool = self.scribe.tool(as_object(params.get("toolCall")))
+        tool = self.updates.tool(as_object(params.get("toolCall")))
         if self._allow_commands:
             reason, kinds = None, ["allow_once", "allow_always"]
         else:
             # Never `allow_always`, after which it would not ask about the next path.
-            reason = await policy.objection(tool, self._surroundings.container)
+            reason = await policy.objection(tool, self._context.container)
             kinds = ["allow_once"]
         if self._cancelled:
-            self.scribe.decision(tool, "cancelled", None)
+            self.updates.decision(tool, "cancelled", None)
             return {"outcome": "cancelled"}
         option = None if reason else policy.choose(params.get("options"), kinds)
         if option is not None:
-            self.scribe.decision(tool, "allowed", None)
+            self.updates.decision(tool, "allowed", None)
         else:
-            self.scribe.decision(tool, "denied", reason or "it offered no way to allow it once")
+            self.updates.decision(tool, "denied", reason or "it offered no way to allow it once")
             option = policy.choose(params.get("options"), ["reject_once", "reject_always"])
         if option is None:
             return {"outcome": "cancelled"}

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _HISTORY, _CONFIG, _SECRETS = "history.jsonl", "config", "secrets"
 
 
-class Supplies:
+class SessionInputs:
     def __init__(self, uplink: Uplink, disk: Disk) -> None:
         self._uplink = uplink
         self._disk = disk

@@ -144,7 +144,7 @@ async def test_config_is_signalled_once_and_only_to_those_it_concerns(
     (tmp_path / "config").mkdir()
     (tmp_path / "config/a").write_text("a")
     with pytest.MonkeyPatch.context() as patch:  # The folder is read in a thread.
-        patch.setattr(trio.to_thread, "run_sync", world.store.hop)
+        patch.setattr(trio.to_thread, "run_sync", world.store.run_blocking)
         assert [await world.client.push_config(tmp_path / "config") for _ in "12"] == [1, 1]
     assert await runner.receive() == {"config_version": {"version": 1}}
     assert [await each.hears_nothing() for each in (runner, *others)] == [True] * 3

@@ -26,7 +26,7 @@ def _is_away(runner: Row) -> bool:
     return runner.server_id is None and not (runner.lost or runner.private)
 
 
-class Lookout:
+class LivenessMonitor:
     def __init__(
         self,
         store: Store,

@@ -19,7 +19,7 @@ _TOKENS = {
 }
 
 
-class Scribe:
+class UpdateRecorder:
     def __init__(self, recorder: Recorder) -> None:
         # While true, updates retell what is stored already; they are only counted.
         self.replaying = False

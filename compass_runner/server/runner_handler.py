@@ -19,7 +19,7 @@ from .signals import Signals
 FEATURES = ("batch", "secrets", "config", "workspaces", "metrics")
 
 
-class RunnerDoor:
+class RunnerHandler:
     def __init__(
         self,
         peer: Peer,

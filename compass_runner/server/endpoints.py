@@ -4,7 +4,7 @@ from functools import partial
 
 from ..link.listen import HttpRequest, HttpResponse, Upgrade
 from ..protocol.errors import CompassError
-from ..protocol.frames import CLIENT_DOOR, RUNNER_DOOR
+from ..protocol.frames import CLIENT_PATH, RUNNER_PATH
 from ..protocol.tokens import new_token
 from ..store import tokens
 from ..store.tokens import Identity
@@ -12,7 +12,7 @@ from .metrics import CONTENT_TYPE
 from .server import Server
 
 
-class Doors:
+class Endpoints:
     """A path is known by its end, so a proxy may keep its prefix or strip it."""
 
     def __init__(self, server: Server) -> None:
@@ -30,7 +30,7 @@ class Doors:
             return HttpResponse(405, b"only GET is served\n")
         if request.path.endswith("/healthz"):
             return HttpResponse(200, b"ok\n")
-        if not request.path.endswith((RUNNER_DOOR, CLIENT_DOOR, "/metrics")):
+        if not request.path.endswith((RUNNER_PATH, CLIENT_PATH, "/metrics")):
             return HttpResponse(404, b"not found\n")
         try:
             return await self._guarded(request)
@@ -38,7 +38,7 @@ class Doors:
             return HttpResponse(503, b"the server cannot reach its database\n")
 
     async def _guarded(self, request: HttpRequest) -> HttpResponse | Upgrade:
-        for_runner = request.path.endswith(RUNNER_DOOR)
+        for_runner = request.path.endswith(RUNNER_PATH)
         identity = await self._identify(request.token)
         if identity is None or for_runner != (identity.runner_id is not None):
             kind, flag = ("runner", "--runner ID") if for_runner else ("client", "--client")
