@@ -24,7 +24,7 @@ from ..protocol.commands import Stop
 from ..protocol.errors import Code, CompassError
 from ..protocol.figures import ReportMetrics
 from .disk import Disk
-from .dispatcher import Dispatcher
+from .handler import Dispatcher
 from .host import Host
 from .inputs import SessionInputs
 from .launcher import Launcher

@@ -35,7 +35,7 @@ def asyncio_echo():
 
 def serial_runner():
     """The product, but its receive loop finishes each command before it reads the next."""
-    from compass_runner.runner.dispatcher import Dispatcher
+    from compass_runner.runner.handler import Dispatcher
 
     async def run(self, companion):
         async with self._link.running() as nursery:
