@@ -1,0 +1,44 @@
+"""The reference design, for any connection and any kind of command.
+
+    A nursery-scoped receive loop starts one child task per command and cancels everything through
+    a cancel scope that carries a send-failure cause, with memory-channel result delivery,
+    per-container `trio.Lock` objects and a `CapacityLimiter` for provisions.
+
+Read the modules in this order:
+
+`dispatcher`
+    The nursery, the task per command, the cancel scope with its cause, and the result channel.
+`locks`
+    The `trio.Lock` per container, and the `trio.CapacityLimiter` for provisions.
+`ledger`
+    How a command that is sent twice runs once.
+
+A dispatcher lasts as long as one connection. The locks, the limit and the ledger belong to its
+handler and outlive it, because a peer reconnects and sends its unanswered commands again. A handler
+nests them in this order, where a provision is the slow command that builds a container::
+
+    async def handle(command):
+        async def provision():
+            async with locks.hold(command.container), limit.slot():
+                return await build(command.container)
+
+        return await ledger.once(command.id, command, provision)
+
+The runner, the server and the client all run this code. It needs only Trio and attrs, and makes no
+call that is particular to Linux.
+"""
+
+from .dispatcher import BacklogExceeded, CauseScope, Connection, Dispatcher
+from .ledger import IdReused, Ledger
+from .locks import ContainerLocks, ProvisionLimit
+
+__all__ = [
+    "BacklogExceeded",
+    "CauseScope",
+    "Connection",
+    "ContainerLocks",
+    "Dispatcher",
+    "IdReused",
+    "Ledger",
+    "ProvisionLimit",
+]

@@ -1,0 +1,97 @@
+"""The two things that a command may wait for: its container's lock, and a provision slot.
+
+The dispatcher runs all commands at once. These put back only the waiting that is needed.
+
+`one-transition`
+    Commands that change the same container run one after another. Trio's locks are fair, so they
+    run in the order in which they asked, which is the order of arrival if the handler asks before
+    its first checkpoint.
+`provision-cap`
+    Only so many containers are built at once, and other kinds of command never wait for a slot.
+
+Take the lock first and then the slot. The other way round, provisions of one container would fill
+every slot while they waited for each other.
+"""
+
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
+
+import trio
+from attrs import Factory, define
+
+from .. import tracing
+
+# Gives a context manager that is held for as long as a task has to wait, to measure that time.
+WaitTimer = Callable[[], AbstractContextManager[object]]
+
+
+@define
+class _SharedLock:
+    lock: trio.Lock = Factory(trio.Lock)
+    # The task that holds it, and those that wait for it.
+    users: int = 0
+
+
+class ContainerLocks:
+    """One `trio.Lock` for each container that some task is using."""
+
+    def __init__(self, *, time_wait: WaitTimer = nullcontext) -> None:
+        self._locks: dict[Hashable, _SharedLock] = {}
+        self._time_wait = time_wait
+
+    def __len__(self) -> int:
+        """Return how many locks are held or awaited."""
+        return len(self._locks)
+
+    @asynccontextmanager
+    async def hold(self, container: Hashable) -> AsyncIterator[None]:
+        """Hold the container's lock for the block. A task may not take it twice.
+
+        The caller joins the lock's queue before any other task can run, and leaves the queue if it
+        is cancelled.
+        """
+        shared = self._locks.setdefault(container, _SharedLock())
+        shared.users += 1
+        try:
+            with ExitStack() as waiting:
+                waiting.enter_context(tracing.waiting("lock"))
+                if shared.users > 1:
+                    waiting.enter_context(self._time_wait())
+                async with shared.lock:
+                    waiting.close()
+                    yield
+        finally:
+            # The last user deletes the lock. If removing the container did, a task that waited on
+            # the old lock and a task that made a new one would both get in.
+            shared.users -= 1
+            if not shared.users:
+                del self._locks[container]
+
+
+class ProvisionLimit:
+    """A `trio.CapacityLimiter` with one slot for each provision that may run at a time."""
+
+    def __init__(self, slots: int, *, time_wait: WaitTimer = nullcontext) -> None:
+        self._limiter = trio.CapacityLimiter(slots)
+        self._time_wait = time_wait
+
+    @property
+    def in_use(self) -> int:
+        """How many slots are held."""
+        return self._limiter.borrowed_tokens
+
+    @property
+    def full(self) -> bool:
+        """Whether the next provision would have to wait."""
+        return not self._limiter.available_tokens
+
+    @asynccontextmanager
+    async def slot(self) -> AsyncIterator[None]:
+        """Hold a slot for the block. A caller that is cancelled while it waits takes none."""
+        with ExitStack() as waiting:
+            if self.full:
+                waiting.enter_context(tracing.waiting("slot"))
+                waiting.enter_context(self._time_wait())
+            async with self._limiter:
+                waiting.close()
+                yield
