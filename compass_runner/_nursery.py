@@ -1,4 +1,4 @@
-"""A nursery for tasks that serve a block of code."""
+"""`services-last`: a nursery for tasks that serve a block of code, and outlive it."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -7,18 +7,39 @@ import trio
 
 
 @asynccontextmanager
-async def open_service_nursery() -> AsyncIterator[trio.Nursery]:
-    """Its tasks are cancelled when the block ends, and the block's own error comes out bare.
+async def open_service_nursery(*, shield: bool = True) -> AsyncIterator[trio.Nursery]:
+    """Give a nursery whose tasks are cancelled when the block has ended, and no sooner.
 
-    The caller of `async with open_something()` expects to catch what it raised inside, not an
-    exception group from a nursery it cannot see. A task's crash still makes a group.
+    A cancellation from outside reaches a plain nursery's body and its tasks at once. The body's
+    shielded clean-up, such as a last write, would then wait for a service that has already gone.
+    So these tasks are shielded, and the end of the block is the deadline of that shield. Pass
+    `shield=False` for a task that must learn of the cancellation while the block is still ending.
+
+    An exception from the block comes out bare, as the caller of `async with open_something()`
+    expects. A task's crash cancels the block and comes out in an exception group.
     """
+    scope = trio.CancelScope(shield=shield)
+    hand_over, handed_over = trio.open_memory_channel[trio.Nursery](1)
+
+    async def host() -> None:
+        with scope:
+            async with trio.open_nursery() as services:
+                hand_over.send_nowait(services)
+                await trio.sleep_forever()
+
     raised = None
-    async with trio.open_nursery() as nursery:
-        try:
-            yield nursery
-        except Exception as error:
-            raised = error
-        nursery.cancel_scope.cancel()
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(host)
+            try:
+                yield await handed_over.receive()
+            except Exception as error:
+                raised = error
+                raise
+            finally:
+                scope.cancel()
+    except BaseExceptionGroup as group:
+        if [each for each in group.exceptions if not isinstance(each, trio.Cancelled)] != [raised]:
+            raise
     if raised is not None:
         raise raised

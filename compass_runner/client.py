@@ -263,9 +263,7 @@ class Client:
             link = Link(transport, api.CLIENT)
             link.adopt(self._calls)
             try:
-                async with link.running():
-                    async for _ in link:
-                        pass
+                await link.serve(_expect_nothing)
             finally:
                 patience.relative_deadline = _PATIENCE
 
@@ -293,6 +291,10 @@ class Client:
     def _close(self, why: CompassError) -> None:
         self._closed = self._closed or why
         self._calls.fail_all(why)
+
+
+async def _expect_nothing(arrival: object) -> None:
+    raise AssertionError("the client's role has no requests or signals, so none is decoded")
 
 
 @asynccontextmanager

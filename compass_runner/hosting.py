@@ -83,9 +83,13 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
         with _writing_in(options.state_dir):
             await _make_first_tokens(store, options.state_dir)
         server = await enter(
-            open_server(store, lost_after=options.lost_after, private=not options.lasting)
+            open_server(
+                store,
+                lost_after=options.lost_after,
+                private=not options.lasting,
+                plans=PlanApi(store, options.scope).handle,
+            )
         )
-        server.desk = PlanApi(server, options.scope).handle
         endpoints = Endpoints(server)
         nursery = await enter(open_service_nursery())
         listeners, url = await _listen(options.host, options.port, certificate)
@@ -99,17 +103,17 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
         if options.scope:
             await store.write(plans.interrupt_all, options.scope)
         if options.scope or options.lasting:
-            await enter(_supervising(server, options))
+            await enter(_supervising(store, server, options))
         yield Hosted(url, server, endpoints)
 
 
 @asynccontextmanager
-async def _supervising(server: Server, options: ServerOptions) -> AsyncIterator[None]:
+async def _supervising(store: Store, server: Server, options: ServerOptions) -> AsyncIterator[None]:
     async with (
-        server.store.leadership(f"the plans of {options.scope or 'the fleet'}") as leadership,
+        store.leadership(f"the plans of {options.scope or 'the fleet'}") as leadership,
         open_supervisor(
-            server.store,
-            Attempts(server),
+            store,
+            Attempts(store, server.runners),
             max_parallel=options.max_parallel,
             scope=options.scope,
             place=scheduling.place,

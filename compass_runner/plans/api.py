@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import attrs
 import trio
 from sqlalchemy import Connection
 
@@ -11,9 +10,9 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
 from ..protocol.limits import MAX_PROMPT_BYTES, KiB
 from ..protocol.steps import Plan
-from ..server.server import Server
 from ..store import claims, events, plans, scheduling, steps
 from ..store.sessions import derived_id
+from ..store.store import Store
 from ..store.tokens import Identity
 from . import parser
 
@@ -23,20 +22,15 @@ _PROMPT_MARGIN = 32 * KiB
 
 
 class PlanApi:
-    def __init__(self, server: Server, scope: str = "") -> None:
-        self._server = server
-        self._store = server.store
+    def __init__(self, store: Store, scope: str = "") -> None:
+        self._store = store
         self._scope = scope
 
     async def handle(self, who: Identity, request: asks.PlanRequest, request_id: str) -> object:
         store, tenant = self._store, who.tenant
         match request:
             case asks.SubmitPlan():
-                submit = partial(self._submit, who, request, request_id)
-                body = hash(repr(attrs.asdict(request)))  # Its own repr hides the text.
-                return await self._server.flights.join(
-                    (tenant, request_id), body, submit, remember=True
-                )
+                return await self._submit(who, request, request_id)
             case asks.ListPlans():
                 return asks.PlanList(tuple(await store.read(plans.listed, tenant, request.plan_id)))
             case asks.ReadSteps():

@@ -17,9 +17,10 @@ from ..link.calls import new_id
 from ..protocol.errors import Code, CompassError
 from ..protocol.plans import StepResult
 from ..protocol.workspaces import Keep, Land, Merge, Merged, Merging, ReserveBranch, Workspace
-from ..server.server import Server
+from ..server.runner_api import RunnerApi
 from ..store import plans
 from ..store.claims import Claim, Ending, Verdict
+from ..store.store import Store
 from . import briefing
 from .evidence import Evidence
 from .step_container import PAUSE, Blocked, Gone, Overdue, StepContainer, retry_transient, turn_id
@@ -36,22 +37,26 @@ class _Fails(Exception):
 class Attempts:
     """Begins attempts. Those of one plan share a lock for its branch."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, store: Store, runners: RunnerApi) -> None:
+        self._store = store
+        self._runners = runners
         self._branch_locks = WeakValueDictionary[str, trio.Lock]()
 
     def __call__(self, claim: Claim) -> "Attempt":
         lock = self._branch_locks.setdefault(claim.plan_id, trio.Lock())
-        return Attempt(self._server, claim, lock)
+        return Attempt(self._store, self._runners, claim, lock)
 
 
 class Attempt:
-    def __init__(self, server: Server, claim: Claim, branch_lock: trio.Lock) -> None:
-        self._server = server
+    def __init__(
+        self, store: Store, runners: RunnerApi, claim: Claim, branch_lock: trio.Lock
+    ) -> None:
+        self._store = store
+        self._runners = runners
         self._claim = claim
         self._step = claim.step
         self._branch_lock = branch_lock
-        self._station = StepContainer(server, claim)
+        self._station = StepContainer(store, runners, claim)
         self._in_git = claim.options.workspace.repository is not None
         self._turn = (claim.session_id, turn_id(claim.token))
         self._evidence: Evidence | None = None
@@ -96,15 +101,15 @@ class Attempt:
         if not self._in_git:
             return workspace
         if branch is None:
-            # A flight, since a branch that was made and never stored would be made again.
+            # The server runs it, since a branch that was made and never stored would be made again.
             reserve = partial(self._reserve_branch, workspace, await self._station.runner_id())
-            branch = await self._server.flights.join(("branch", self._claim.plan_id), None, reserve)
+            branch = await self._runners.run_shared(("branch", self._claim.plan_id), reserve)
         return evolve(workspace, branch=branch)
 
     async def _reserve_branch(self, workspace: Workspace, runner_id: str) -> str:
-        store, claim = self._server.store, self._claim
+        store, claim = self._store, self._claim
         while (branch := await store.read(plans.branch_of, claim.plan_id)) is None:
-            reserved = await self._server.router.call(runner_id, ReserveBranch(workspace))
+            reserved = await self._runners.call(runner_id, ReserveBranch(workspace))
             await store.write(plans.set_branch, claim.plan_id, reserved.branch)
         return branch
 

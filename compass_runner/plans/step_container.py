@@ -4,19 +4,18 @@ import logging
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 
 import trio
 from sqlalchemy import Connection
 
-from ..link.calls import new_id
 from ..protocol import api, commands
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import R, Request
 from ..protocol.workspaces import Workspace
-from ..server.server import Server
+from ..server.runner_api import RunnerApi
 from ..store import events, placement, sessions, turns
 from ..store.claims import Claim
+from ..store.store import Store
 from . import evidence
 from .evidence import Evidence, Progress
 
@@ -40,13 +39,13 @@ class Overdue(Exception):
 
 
 class StepContainer:
-    def __init__(self, server: Server, claim: Claim) -> None:
-        self._server = server
-        self._store = server.store
+    def __init__(self, store: Store, runners: RunnerApi, claim: Claim) -> None:
+        self._store = store
+        self._runners = runners
         self._claim = claim
         self._who = claim.who
         self.name = claim.container
-        self._last_start: str | None = None
+        self._unanswered_start: str | None = None
 
     async def tell(self, kind: str, message: str) -> None:
         event = events.event(kind, self._claim.step.id, message)
@@ -59,7 +58,7 @@ class StepContainer:
 
     async def runner_id(self) -> str:
         """Where its claim placed the container."""
-        if (placed := self._claim.runner_id) and self._server.router.linked(placed):
+        if (placed := self._claim.runner_id) and self._runners.is_linked(placed):
             return placed  # If the container has gone after all, its runner will say so.
         row = await self._store.read(placement.find_container, self._who.tenant, self.name)
         if row is None:
@@ -68,7 +67,7 @@ class StepContainer:
 
     async def call(self, command: Request[R]) -> R:
         try:
-            return await self._server.router.call(await self.runner_id(), command)
+            return await self._runners.call(await self.runner_id(), command)
         except CompassError as error:
             if error.code == Code.NOT_FOUND:
                 raise Gone("its container is gone") from None
@@ -82,17 +81,16 @@ class StepContainer:
         Returns the session's id. The turn's is `turn_id(request_id)`.
         """
         new = api.NewSession(self.name, agent, self._claim.options.env)
-        start = partial(self._server.sessions.start, self._who, new, request_id)
-        self._last_start = request_id
+        self._unanswered_start = request_id
         try:
-            # A flight, since a `start` cancelled halfway would leave a row that nobody releases.
-            session_id = (await self._server.flights.join(request_id, new, start)).session_id
+            session_id = await self._runners.start_session(self._who, new, request_id)
         except CompassError as error:
             if error.code == Code.NOT_FOUND:
                 raise Gone("its container is gone") from None
             if error.code == Code.FAILED_PRECONDITION:
                 raise Blocked(f"the agent {agent} cannot start: {error.message}") from None
             raise
+        self._unanswered_start = None
         turn = turn_id(request_id)
         # A restarted runner's ledger would not know the repeat, but its entries may be in by now.
         if again and (await self.look(session_id, turn)).accepted:
@@ -100,7 +98,7 @@ class StepContainer:
         try:
             # Not a client's prompt, whose wake could provision the container with no workspace.
             prompt = commands.Prompt(session_id, text)
-            await self._server.router.call(await self.runner_id(), prompt, turn)
+            await self._runners.call(await self.runner_id(), prompt, turn)
         except CompassError as error:
             if error.code not in (Code.NOT_FOUND, Code.FAILED_PRECONDITION):
                 raise
@@ -135,7 +133,7 @@ class StepContainer:
                 if not progress.held:
                     raise Gone("its session ended, and its turn never did")
                 # With no link, what the agent says is waiting in its runner's spool.
-                away = not self._server.router.reachable(progress.runner_id)
+                away = not self._runners.is_reachable(progress.runner_id)
                 if away or progress.entries != entries:
                     entries, heard_at = progress.entries, trio.current_time()
                 elif trio.current_time() - heard_at >= stall:
@@ -147,10 +145,10 @@ class StepContainer:
 
     async def quiet(self) -> None:
         """Return once every session here is confirmed stopped, or fenced."""
-        starting = self._server.flights.under_way(self._last_start)
         await self._stop_held()
-        if starting is not None:  # The `stop` may have overtaken it.
-            await starting.wait()
+        if (starting := self._unanswered_start) is not None:  # The `stop` may have overtaken it.
+            await self._runners.wait_for_start(starting)
+            self._unanswered_start = None
             await self._stop_held()
 
     async def _stop_held(self) -> None:
@@ -159,7 +157,7 @@ class StepContainer:
                 for session_id in await self._store.read(
                     sessions.held_in, self._who.tenant, self.name
                 ):
-                    await self._server.sessions.stop(self._who, commands.Stop(session_id), new_id())
+                    await self._runners.stop_session(self._who, session_id)
                 return
             except CompassError as error:
                 if not error.code.transient:
@@ -177,7 +175,7 @@ class StepContainer:
 
     async def _try_to_remove(self) -> None:
         runner_id = await self.runner_id()
-        await self._server.router.call(runner_id, commands.Remove(self.name, force=True))
+        await self._runners.call(runner_id, commands.Remove(self.name, force=True))
         # The step's last write follows at once, and a stale row would be harmless.
         tenant = self._who.tenant
         await self._store.write_behind(placement.drop_container, tenant, self.name, runner_id)

@@ -41,6 +41,8 @@ class Asked:
 
     id: str
     body: Request[Any]
+    # When it was read, if a trace is being recorded.
+    arrived: float | None = field(default=None, eq=False)
 
 
 @frozen
@@ -73,14 +75,16 @@ def split(message: str | bytes) -> list[Any]:
     return parsed if isinstance(parsed, list) else [parsed]
 
 
-def read(frame: object, role: Role) -> Asked | Malformed | Answered | Signal:
+def read(
+    frame: object, role: Role, now: float | None = None
+) -> Asked | Malformed | Answered | Signal:
     """Make sense of one frame. Raises `ValueError` if it cannot even be answered."""
     if not isinstance(frame, dict):
         raise ValueError("a frame that is not an object")
     if role.answers in frame and not (role.asks in frame and frame[role.answers] is None):
         request_id = _usable(frame[role.answers])
         try:
-            return Asked(request_id, _body(frame, role.requests))
+            return Asked(request_id, _body(frame, role.requests), now)
         except CompassError as error:
             return Malformed(request_id, error)
     if role.asks in frame:

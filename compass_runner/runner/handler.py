@@ -1,41 +1,21 @@
-"""The receive loop: one child task for each command, and no waiting on any of them.
+"""The runner's handler for the dispatcher: it passes each command, once, to the host."""
 
-The rules kept on this page:
-
-`no-head-of-line`
-    The loop only spawns. There is no pool, since k slow commands would fill a pool of k.
-`arrival-order`
-    Commands enter the host in the order in which they arrived.
-`execute-once`
-    A repeated request id joins the running command, or gets its recorded result.
-`contained-failure`
-    An exception in a command becomes that command's result.
-`single-writer`
-    No task here touches the socket: `link.reply` queues a result for the one writer.
-`no-leaks`, `cause-first`
-    Every task is a child of the link's nursery. However the loop ends, the children are cancelled
-    and joined; and if a send failed, that cause is raised, even after an end of stream.
-"""
-
+import hashlib
 import logging
-from collections import deque
-from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Protocol
 
-import trio
-
 from .. import tracing
-from ..link.errors import Overloaded
-from ..link.link import Link
-from ..protocol import commands
+from ..core import IdReused, Ledger
+from ..protocol import codec, commands
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.fields import Done, Signal
 from ..protocol.frames import Asked
-from ..protocol.limits import MAX_UNANSWERED
 from ..protocol.workspaces import WorkspaceCommand
-from .ledger import Ledger
 
 log = logging.getLogger(__name__)
+
+_ONLY_A_NAME = (commands.Cancel, commands.Stop, commands.Reload, commands.Remove)
 
 
 class Host(Protocol):
@@ -62,61 +42,37 @@ class Host(Protocol):
     def config_changed(self) -> None: ...
 
 
-class Dispatcher:
-    """Serves one link. The host and the ledger are passed in because they outlive it."""
+class CommandHandler:
+    """Outlives every link, since a command is repeated on the link after the one that broke."""
 
-    def __init__(self, link: Link, host: Host, ledger: Ledger) -> None:
-        self._link = link
+    def __init__(self, host: Host, ledger: Ledger[object]) -> None:
         self._host = host
         self._ledger = ledger
-        self._arrived: deque[tuple[Asked | Signal, float | None]] = deque()
-        self._unfinished = 0
 
-    async def run(self, companion: Callable[[], Awaitable[None]]) -> None:
-        """Serve until the link ends, with `companion` (enroll, upload, refresh) alongside.
-
-        Returns after a clean close. Otherwise raises the `LinkError` that came first.
-        """
-        async with self._link.running() as nursery:
-            nursery.start_soon(companion)
-            async for arrivals in self._link:
-                for arrival in arrivals:
-                    self._dispatch(arrival, nursery)
-
-    def _dispatch(self, arrival: Asked | Signal, nursery: trio.Nursery) -> None:
-        # Not async, so it cannot wait: that is all there is to `no-head-of-line`.
+    async def handle(self, arrival: Asked | Signal) -> object:
+        """Return a command's result or error. No checkpoint comes before the call to the host."""
+        if isinstance(arrival, Asked):
+            with tracing.request(arrival.body, arrival.arrived):
+                return await self._answer(arrival)
         if isinstance(arrival, commands.ConfigVersion):
             self._host.config_changed()
-        elif self._unfinished >= 2 * MAX_UNANSWERED:
-            self._link.fail(Overloaded(f"the server has {self._unfinished} commands unanswered"))
-        else:
-            self._unfinished += 1
-            self._arrived.append((arrival, tracing.now()))
-            nursery.start_soon(self._serve_oldest)
-
-    async def _serve_oldest(self) -> None:
-        # The tempting way is to pass each task its own command. But Trio starts the tasks of one
-        # tick in any order, and a `stop` would overtake its `start`. So whichever task runs first
-        # takes the oldest command, and reaches the host with no checkpoint on the way.
-        arrival, arrived = self._arrived.popleft()
-        try:
-            # On a dying link the commands ahead may have been undone, and all will be sent again.
-            await trio.lowlevel.checkpoint_if_cancelled()
-            if isinstance(arrival, Asked):
-                with tracing.request(arrival.body, arrived):
-                    self._link.reply(arrival, await self._answer(arrival))
-            elif isinstance(arrival, commands.SecretsVersion):
-                await self._rotate_secrets(arrival)
-        finally:
-            self._unfinished -= 1
+        elif isinstance(arrival, commands.SecretsVersion):
+            await self._rotate_secrets(arrival)
+        return None
 
     async def _answer(self, asked: Asked) -> object:
         if isinstance(asked.body, commands.Status):  # A recorded status would be a stale one.
             return await self._execute(asked)
-        return await self._ledger.once(asked, self._execute)
+        execute = partial(self._execute, asked)
+        try:
+            return await self._ledger.once(asked.id, _fingerprint(asked), execute, record_if=_final)
+        except IdReused:
+            return CompassError(
+                Code.INVALID_ARGUMENT, "this request_id was used for another command"
+            )
 
     async def _execute(self, asked: Asked) -> object:
-        """The command's result or its error. Only `Cancelled` gets out."""
+        """Return the command's error as a result, so that the ledger records that too."""
         try:
             match command := asked.body:
                 case commands.Status():
@@ -148,3 +104,15 @@ class Dispatcher:
         except Exception as error:  # A signal has no result to carry it.
             refusal = as_refusal(error, signal.kind)
             log.warning("session %s keeps its old secrets: %s", signal.session_id, refusal)
+
+
+def _fingerprint(asked: Asked) -> object:
+    """Return a small value that is equal for equal commands, and keeps no prompt or secret."""
+    if isinstance(asked.body, _ONLY_A_NAME):
+        return asked.body
+    text = asked.body.kind + codec.canonical(asked.body)
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+
+
+def _final(outcome: object) -> bool:
+    return not (isinstance(outcome, CompassError) and outcome.code.transient)

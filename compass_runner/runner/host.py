@@ -12,6 +12,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 
 import trio
 
+from ..core import ContainerLocks
 from ..engines.interface import Container
 from ..git.workspaces import Workspaces
 from ..protocol import commands
@@ -21,8 +22,8 @@ from ..protocol.limits import MAX_QUEUED_TURNS, MAX_UNANSWERED
 from ..protocol.workspaces import ReserveBranch, WorkspaceCommand
 from .inputs import SessionInputs
 from .launcher import Launcher
-from .locks import ContainerLocks
 from .provisioner import DESTROY_TIMEOUT, Provisioner
+from .reporting import Waits
 from .segments import Header
 from .sessions import Session, Sessions, Transition
 from .spool import Spool
@@ -54,7 +55,8 @@ class Host:
         self._ring_config, self.config_signals = trio.open_memory_channel[None](1)
         self.containers: dict[str, Container] = {}
         self.sessions = Sessions()
-        self.locks = ContainerLocks()
+        self.lock_waits = Waits()
+        self.locks = ContainerLocks(time_wait=self.lock_waits.timing)
         self.draining = False
 
     def recover(self, containers: Iterable[Container], died: Iterable[Header]) -> None:

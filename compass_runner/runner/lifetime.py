@@ -151,7 +151,8 @@ class Lifetime:
             self._finish()
 
     async def kill(self) -> None:
-        """End the container's processes with no grace, even if cancelled."""
+        """End the lifetime and the container's processes with no grace, even if cancelled."""
+        self._scope.cancel()  # First, so that the turn ends as cancelled and not as a crash.
         with trio.move_on_after(_CLEAN_UP, shield=True):
             try:
                 await self.container.end_processes(0)

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 
 import trio
 
-from .. import tracing
 from ..agents.script import run_script
+from ..core import ProvisionLimit
 from ..engines.interface import Container, Engine
 from ..engines.source import find_source
 from ..git.workspaces import Workspaces
@@ -28,15 +28,15 @@ class Provisioner:
         self._workspaces = workspaces
         self._engine = engine
         self._options = options
-        self._slots = trio.CapacityLimiter(options.max_provisions)
+        self.waits = Waits()
+        self._limit = ProvisionLimit(options.max_provisions, time_wait=self.waits.timing)
         self._tickets: dict[str, set[trio.CancelScope]] = {}
         self._building: dict[str, trio.CancelScope] = {}
         self._admitted = 0
-        self.waits = Waits()
 
     @property
     def running(self) -> int:
-        return self._slots.borrowed_tokens
+        return self._limit.in_use
 
     @property
     def waiting(self) -> int:
@@ -75,20 +75,17 @@ class Provisioner:
         The caller holds the container's lock already. The other way round, provisions of one
         container would fill every slot while they waited for each other.
         """
-        try:
-            self._slots.acquire_nowait()
-        except trio.WouldBlock:
-            with ticket, tracing.waiting("slot"), self.waits.timing():
-                await self._slots.acquire()
+        name = command.container_name
+        async with AsyncExitStack() as held:
+            # A `remove` aborts only a provision that would have to wait.
+            with ticket if self._limit.full else nullcontext():
+                await held.enter_async_context(self._limit.slot())
             if ticket.cancelled_caught:
-                raise CompassError(Code.ABORTED, "removed while it waited for a slot") from None
-        try:
-            with trio.CancelScope() as self._building[command.container_name]:
+                raise CompassError(Code.ABORTED, "removed while it waited for a slot")
+            with trio.CancelScope() as self._building[name]:
+                held.callback(self._building.pop, name)
                 return await self._make(command)
-            raise CompassError(Code.ABORTED, "removed while it was being made")
-        finally:
-            del self._building[command.container_name]
-            self._slots.release()
+        raise CompassError(Code.ABORTED, "removed while it was being made")
 
     async def _make(self, command: Provision) -> Container:
         wanted = command.workspace or Workspace()

@@ -11,6 +11,7 @@ from attrs import frozen
 
 from .._nursery import open_service_nursery
 from ..agents.interface import Agent
+from ..core import Ledger
 from ..engines.interface import Engine
 from ..git.workspaces import Workspaces
 from ..link.calls import new_id
@@ -23,12 +24,12 @@ from ..protocol.calls import Enroll
 from ..protocol.commands import Stop
 from ..protocol.errors import Code, CompassError
 from ..protocol.figures import ReportMetrics
+from ..protocol.limits import MAX_UNANSWERED
 from .disk import Disk
-from .handler import Dispatcher
+from .handler import CommandHandler
 from .host import Host
 from .inputs import SessionInputs
 from .launcher import Launcher
-from .ledger import Ledger
 from .options import RunnerOptions
 from .provisioner import Provisioner
 from .refresh import ConfigWorker
@@ -78,7 +79,7 @@ class Runner:
         self._agents = agents
         self._spool = spool
         self._boot_id = new_id()
-        self._ledger = Ledger()
+        self._ledger = Ledger[object](2 * MAX_UNANSWERED)
         self._uplink = Uplink()
         self._inputs = SessionInputs(self._uplink, spool.disk)
         self._provisioner = Provisioner(engine, workspaces, options)
@@ -86,6 +87,7 @@ class Runner:
         self._host = Host(
             self._provisioner, self._launcher, self._inputs, workspaces, spool, lifetimes
         )
+        self._handler = CommandHandler(self._host, self._ledger)
         self._linked = False
         self.has_enrolled = trio.Event()
 
@@ -107,11 +109,11 @@ class Runner:
         self._uplink.connected(link)
         self._linked = True
         try:
-            await Dispatcher(link, self._host, self._ledger).run(partial(self._accompany, link))
+            await link.serve(self._handler.handle, partial(self._run_background, link))
         finally:
             self._linked = False
 
-    async def _accompany(self, link: Link) -> None:
+    async def _run_background(self, link: Link) -> None:
         try:
             await self._enroll(link)
         except LinkError as cause:
@@ -125,7 +127,7 @@ class Runner:
 
     def _figures(self) -> ReportMetrics:
         return ReportMetrics(
-            self._unsent(), self._host.locks.waits.so_far, self._provisioner.waits.so_far
+            self._unsent(), self._host.lock_waits.so_far, self._provisioner.waits.so_far
         )
 
     def _unsent(self) -> int:
@@ -242,8 +244,9 @@ async def open_runner(
             died = await spool.recover()
             runner._host.recover(await engine.recover(), died)
             await spool.disk.run(partial(workspaces.recover, runner._host.containers))
-            lifetimes.start_soon(runner._kill_when_cancelled)
-            yield runner
+            async with open_service_nursery(shield=False) as nursery:
+                nursery.start_soon(runner._kill_when_cancelled)
+                yield runner
     finally:
         if spool is not None:
             with trio.move_on_after(10, shield=True):

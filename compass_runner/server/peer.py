@@ -1,26 +1,28 @@
-"""Someone who has come in at a door."""
+"""A runner or a client that is connected."""
 
 import trio
-from attrs import define
 
 from ..link.errors import ConnectionLost
 from ..link.link import Link
 from ..store.tokens import Identity
 
 
-@define(eq=False)
 class Peer:
-    identity: Identity
-    link: Link
-    nursery: trio.Nursery
-    evicted: bool = False
+    def __init__(self, identity: Identity, link: Link) -> None:
+        self.identity = identity
+        self.link = link
+        self._evicted = trio.Event()
+        self._close_with = (1000, "")
 
     def evict(self, code: int, reason: str) -> None:
-        """Close its link. Its own nursery does the waiting, since the socket may be dead."""
-        if not self.evicted:
-            self.evicted = True
-            self.nursery.start_soon(self._close, code, reason)
+        """Ask for its link to be closed. This does nothing if the link has already ended."""
+        if not self._evicted.is_set():
+            self._close_with = code, reason
+            self._evicted.set()
 
-    async def _close(self, code: int, reason: str) -> None:
+    async def close_when_evicted(self) -> None:
+        """Run as one of the link's own tasks, so that no other waits on a socket that is dead."""
+        await self._evicted.wait()
+        code, reason = self._close_with
         await self.link.close(code, reason)
         self.link.fail(ConnectionLost(reason))

@@ -10,7 +10,6 @@ from ..protocol.frames import Asked
 from ..store import archive, placement, runners, supplies, transcripts
 from ..store.placement import Lease
 from ..store.store import Store
-from .answering import REPLIED
 from .metrics import Metrics
 from .peer import Peer
 from .router import Router
@@ -42,7 +41,8 @@ class RunnerHandler:
 
     async def handle(self, asked: Asked) -> object:
         if isinstance(asked.body, calls.Enroll):
-            return await self._enroll(asked, asked.body)
+            await self._enroll(asked, asked.body)
+            return None  # It has sent its own reply.
         if (lease := self.lease) is None:
             raise CompassError(Code.FAILED_PRECONDITION, "enroll first, and wait for the reply")
         try:
@@ -68,7 +68,7 @@ class RunnerHandler:
                 self._metrics.reported(lease, call)
         return Done()
 
-    async def _enroll(self, asked: Asked, hello: calls.Enroll) -> object:
+    async def _enroll(self, asked: Asked, hello: calls.Enroll) -> None:
         identity = self._peer.identity
         if hello.runner_id != identity.runner_id:
             raise CompassError(
@@ -95,7 +95,6 @@ class RunnerHandler:
         self._metrics.enrolled(self.lease, known)
         self._signals.catch_up(hello)
         self._store.changes.wake(["runners"])
-        return REPLIED
 
 
 def _history(db: Connection, lease: Lease, call: calls.FetchTranscript) -> calls.Page:

@@ -73,7 +73,7 @@ async def real() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         async with (
             open_store(Path(folder, "lesson.db"), without_a_thread) as store,
-            open_server(store) as server,
+            open_server(store),
             open_supervisor(store, Work, max_parallel=4) as supervisor,
         ):
             for step, moment in SUBMITTED_AT.items():
@@ -84,7 +84,7 @@ async def real() -> dict[str, float]:
                     markdown=f"- {step}",
                     options=PlanOptions(agent="coder"),
                 )
-                await PlanApi(server).handle(Identity(), plan, request_id=step)
+                await PlanApi(store).handle(Identity(), plan, request_id=step)
             await trio.sleep(1)  # A drain launches nothing, so let the last step begin first.
             await supervisor.drain(60)
     return done

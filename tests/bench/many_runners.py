@@ -54,11 +54,7 @@ class SimulatedRunner:
 
     async def _serve(self, transport):
         link = Link(transport, frames.RUNNER)
-        async with link.running() as nursery:
-            nursery.start_soon(self._enroll, link)
-            async for arrivals in link:
-                for asked in arrivals:
-                    nursery.start_soon(self._obey, link, asked)
+        await link.serve(partial(self._obey, link), partial(self._enroll, link))
 
     async def _enroll(self, link):
         has = tuple(self._containers), tuple(self._sessions.values()), tuple(self._sessions)

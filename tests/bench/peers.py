@@ -35,14 +35,19 @@ def asyncio_echo():
 
 def serial_runner():
     """The product, but its receive loop finishes each command before it reads the next."""
-    from compass_runner.runner.handler import Dispatcher
+    import trio
 
-    async def run(self, companion):
-        async with self._link.running() as nursery:
-            nursery.start_soon(companion)
-            async for arrivals in self._link:
-                for asked in arrivals:
-                    self._link.reply(asked, await self._answer(asked))
+    from compass_runner.core import Dispatcher
+
+    async def run(self, handle, *, on_error, background):
+        with self._scope:
+            async with trio.open_nursery() as nursery:
+                for task in self._write_results, *background:
+                    nursery.start_soon(task)
+                while (commands := await self._receive()) is not None:
+                    for _ in filter(self._admit, commands):
+                        await self._run_oldest(handle, on_error)
+                nursery.cancel_scope.cancel()
 
     Dispatcher.run = run
     runpy.run_module("compass_runner", run_name="__main__")

@@ -91,13 +91,17 @@ class Node:
             async with AsyncExitStack() as stack:
                 enter = stack.enter_async_context
                 self.server = server = await enter(
-                    open_server(self.store, lost_after=LOST_AFTER, private=bool(self._scope))
+                    open_server(
+                        self.store,
+                        lost_after=LOST_AFTER,
+                        private=bool(self._scope),
+                        plans=PlanApi(self.store, self._scope).handle,
+                    )
                 )
-                server.desk = PlanApi(server, self._scope).handle
                 await enter(
                     open_supervisor(
                         self.store,
-                        Attempts(server),
+                        Attempts(self.store, server.runners),
                         max_parallel=self._max_parallel,
                         scope=self._scope,
                         place=scheduling.place,

@@ -3,10 +3,10 @@ import trio
 from prometheus_client.parser import text_string_to_metric_families
 from trio.testing import wait_all_tasks_blocked
 
+from compass_runner.core import ContainerLocks
 from compass_runner.link.listen import HttpRequest
 from compass_runner.protocol.figures import BUCKETS, Durations, ReportMetrics
-from compass_runner.runner.locks import ContainerLocks
-from compass_runner.runner.reporting import PERIOD, report
+from compass_runner.runner.reporting import PERIOD, Waits, report
 from compass_runner.server.endpoints import Endpoints
 from compass_runner.store.tokens import Identity
 
@@ -90,7 +90,8 @@ async def test_a_runner_reports_only_changes(nursery, autojump_clock):
 
 
 async def test_only_a_lock_that_was_taken_counts_as_a_wait(autojump_clock):
-    locks = ContainerLocks()
+    waits = Waits()
+    locks = ContainerLocks(time_wait=waits.timing)
 
     async def hold():
         async with locks.hold("web"):
@@ -100,4 +101,4 @@ async def test_only_a_lock_that_was_taken_counts_as_a_wait(autojump_clock):
         nursery.start_soon(hold)
         await wait_all_tasks_blocked()
         nursery.start_soon(hold)
-    assert locks.waits.so_far == Durations((0, 0, 0, 0, 0, 1, 0, 0, 0, 0), 2_000_000)
+    assert waits.so_far == Durations((0, 0, 0, 0, 0, 1, 0, 0, 0, 0), 2_000_000)

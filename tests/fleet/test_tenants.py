@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from compass_runner.link.calls import new_id
-from compass_runner.plans.api import PlanApi
 from compass_runner.protocol import api, bundle, frames
 from compass_runner.protocol.figures import BUCKETS
 from compass_runner.store.tokens import Identity, add_tenant
@@ -81,7 +80,6 @@ async def obey(runner):
 @pytest.fixture
 async def owner(world):  # noqa: F811
     """The default tenant, with one of everything."""
-    world.server.desk = PlanApi(world.server).handle
     await world.store.write(add_tenant, "other")
     client, runner = world.client, await world.runner("their-runner", containers=["c", "their-box"])
     started = await world.begin(client.start, "their-box")

@@ -13,66 +13,70 @@ from compass_runner.link.link import Link
 from compass_runner.link.memory import memory_pair
 from compass_runner.link.outbox import Outbox
 from compass_runner.protocol import frames
-from compass_runner.protocol.commands import Provision, Provisioned
+from compass_runner.protocol.commands import Prompt, Provision, Provisioned
 from compass_runner.protocol.errors import CompassError
 from compass_runner.protocol.limits import MAX_UNANSWERED, MiB
-
-from .ends import background
 
 
 def provision(name):
     return {"request_id": name, "provision": {"container_name": name}}
 
 
-async def answer_all(link):
-    async for arrivals in link:
-        for asked in arrivals:
-            link.reply(asked, Provisioned(asked.body.container_name))
+async def answer(asked):
+    return Provisioned(asked.body.container_name)
 
 
 @asynccontextmanager
-async def linked(role):
-    near, far = memory_pair()
+async def linked(role, pair=None):
+    near, far = pair or memory_pair()
     link = Link(near, role)
-    async with link.running() as nursery:
-        nursery.start_soon(answer_all, link)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(link.serve, answer)
         yield link, far, nursery
+        nursery.cancel_scope.cancel()
 
 
-async def writes_of(outbox):
+async def writes_of(replies=(), requests=(), bulk=(), batch=False):
     class Recorder(list):
         async def send(self, messages):
             self.append(messages)
 
-    async with background(outbox.write_to, writes := Recorder()):
-        await outbox.flush()
+    outbox = Outbox(writes := Recorder(), (posted := []).append)
+    outbox.batch = batch
+    for frame in bulk:
+        outbox.put_request(frame, bulk=True)
+    for frame in requests:
+        outbox.put_request(frame)
+    posted += map(outbox.count_reply, replies)
+    while taken := posted[:]:
+        posted.clear()
+        await outbox.send(taken)
+    await outbox.flush()
     return writes
 
 
 async def test_replies_go_before_requests_and_one_bulk_frame_a_write():
-    outbox = Outbox()
-    outbox.bulk.put("bulk 1")
-    outbox.bulk.put("bulk 2")
-    outbox.requests.put("request")
-    outbox.replies.put("reply")
-    assert await writes_of(outbox) == [["reply", "request", "bulk 1"], ["bulk 2"]]
+    writes = await writes_of(["reply"], ["request"], ["bulk 1", "bulk 2"])
+    assert writes == [["reply", "request", "bulk 1"], ["bulk 2"]]
+
+
+async def test_a_reply_passes_a_backlog_of_requests():
+    async with linked(frames.RUNNER, memory_pair(buffer=0)) as (link, far, _):
+        link.adopt(calls := Calls(frames.RUNNER))
+        for _ in range(10):
+            calls.submit(Prompt("s", "x" * MiB))
+        await far.send([json.dumps(provision("a"))])
+        await wait_all_tasks_blocked()
+        assert provision("a") in [json.loads(await far.receive()) for _ in range(2)]
 
 
 @pytest.mark.parametrize(("agreed", "write"), [(False, ["1", "2"]), (True, ["[1,2]"])])
 async def test_batches_only_when_agreed(agreed, write):
-    outbox = Outbox()
-    outbox.batch = agreed
-    outbox.replies.put("1")
-    outbox.replies.put("2")
-    assert await writes_of(outbox) == [write]
+    assert await writes_of(["1", "2"], batch=agreed) == [write]
 
 
 async def test_a_large_frame_stays_out_of_a_batch():
-    outbox = Outbox()
-    outbox.batch = True
-    for frame in "1", "2", "3" * MiB:
-        outbox.replies.put(frame)
-    assert await writes_of(outbox) == [["[1,2]", "3" * MiB]]
+    assert await writes_of(["1", "2", "3" * MiB], batch=True) == [["[1,2]", "3" * MiB]]
 
 
 async def test_one_task_does_all_the_writing():
@@ -84,8 +88,7 @@ async def test_one_task_does_all_the_writing():
         await send(messages)
 
     near.send = spy
-    link = Link(near, frames.SERVER)
-    async with link.running() as nursery:
+    async with linked(frames.SERVER, (near, far)) as (link, _, nursery):
         for name in "abc":
             nursery.start_soon(link.call, Provision(name))
             await far.receive()
@@ -148,10 +151,11 @@ async def test_bad_frames_leave_the_rest_of_a_batch_alive():
 
 
 async def test_the_first_cause_wins():
+    link = Link(memory_pair()[0], frames.RUNNER)
+    link.fail(errors.PeerSilent())
+    link.fail(errors.ConnectionLost())
     with pytest.raises(errors.PeerSilent):
-        async with linked(frames.RUNNER) as (link, _, _):
-            link.fail(errors.PeerSilent())
-            link.fail(errors.ConnectionLost())
+        await link.serve(answer)
 
 
 async def test_a_broken_send_does_not_pass_for_a_clean_close():
@@ -160,15 +164,14 @@ async def test_a_broken_send_does_not_pass_for_a_clean_close():
     await far.send([json.dumps(provision("a"))])
     link = Link(near, frames.RUNNER)
     with pytest.raises(errors.SendFailed):
-        async with link.running():
-            await answer_all(link)
+        await link.serve(answer)
 
 
 async def test_a_black_hole_is_noticed(autojump_clock):
+    near, far = memory_pair()
+    far.black_hole()
     with pytest.raises(errors.PeerSilent):
-        async with linked(frames.RUNNER) as (_, far, _):
-            far.black_hole()
-            await trio.sleep_forever()
+        await Link(near, frames.RUNNER).serve(answer)
 
 
 async def test_closing_sends_what_is_queued():
@@ -192,7 +195,5 @@ async def test_a_peer_that_floods_and_never_reads_is_dropped_with_its_cause(auto
             sent += 100
 
     with pytest.raises(errors.SendFailed, match="stopped reading"):
-        async with link.running() as nursery:
-            nursery.start_soon(flood)
-            await answer_all(link)
+        await link.serve(answer, flood)
     assert sent < 5000

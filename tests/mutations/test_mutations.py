@@ -9,7 +9,7 @@ from .trial import check
 SAMPLE = Mutation(
     group="sample",
     invariant="execute-once",
-    file="compass_runner/runner/ledger.py",
+    file="compass_runner/core/ledger.py",
     old="earlier.fingerprint != fingerprint",
     new="False",
     test="tests/runner/test_dispatch.py::test_execute_once_refuses_an_id_with_another_body",
@@ -32,7 +32,7 @@ def test_a_mutation_still_applies(mutation):
         pytest.param({"new": SAMPLE.old}, "passes without", marks=pytest.mark.slow),
         pytest.param({"new": "misspelt"}, "not a failure", marks=pytest.mark.slow),
         pytest.param(
-            {"old": "import hashlib", "new": "import missing"},
+            {"old": "import trio", "new": "import missing"},
             "could not run",
             marks=pytest.mark.slow,
         ),

@@ -67,7 +67,7 @@ class FakeWork:
 class World:
     def __init__(self, server):
         self.store = server.store
-        self.desk = PlanApi(server)
+        self.server = server
         self.agents = {}
         self.claims = []
 
@@ -96,7 +96,7 @@ class World:
         await settled()
 
     async def ask(self, request, who=ME, request_id=None):
-        answer = await self.desk.handle(who, request, request_id or new_id())
+        answer = await self.server.answer(who, request, request_id or new_id())
         await settled()
         return answer
 
@@ -131,7 +131,10 @@ class World:
 @asynccontextmanager
 async def open_world(database):
     with trio.fail_after(900):
-        async with open_store(database, inline) as store, open_server(store) as server:
+        async with (
+            open_store(database, inline) as store,
+            open_server(store, plans=PlanApi(store).handle) as server,
+        ):
             yield World(server)
 
 

@@ -46,7 +46,7 @@ class Parts(Stack):
 
     @asynccontextmanager
     async def supervising(self):
-        store, begin = self.server.store, Attempts(self.server)
+        store, begin = self.server.store, Attempts(self.server.store, self.server.runners)
         async with open_supervisor(store, begin, max_parallel=4, place=place_here) as one:
             yield
             await one.drain(0)

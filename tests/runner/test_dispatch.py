@@ -5,9 +5,6 @@ import trio
 
 from compass_runner import Code, CompassError
 from compass_runner.link.errors import ConnectionLost, SendFailed
-from compass_runner.protocol.commands import Stop
-from compass_runner.protocol.frames import Asked
-from compass_runner.runner.ledger import Ledger
 from compass_runner.testing import open_rig, run_seeded
 
 from .looking import at_once, codes, resume, states, stop_reasons, types
@@ -92,25 +89,6 @@ async def test_execute_once_does_not_record_status(rig):
     assert await rig.send("status", request_id="x") == {"statuses": []}
     await rig.session("c", "s")
     assert len((await rig.send("status", request_id="x"))["statuses"]) == 1
-
-
-async def test_execute_once_the_ledger_is_bounded_and_keeps_what_runs(nursery):
-    ledger, ran, release = Ledger(capacity=2), [], trio.Event()
-
-    async def execute(asked):
-        ran.append(asked.id)
-        if asked.id == "slow":
-            await release.wait()
-        return asked.id
-
-    nursery.start_soon(ledger.once, Asked("slow", Stop("s")), execute)
-    await trio.testing.wait_all_tasks_blocked()
-    for request_id in "abcde":
-        await ledger.once(Asked(request_id, Stop("s")), execute)
-    assert (ledger.running, ledger.recorded) == (1, 2)
-    release.set()
-    assert await ledger.once(Asked("slow", Stop("s")), execute) == "slow"
-    assert ran == ["slow", *"abcde"]
 
 
 async def test_cause_first_a_broken_send_then_end_of_stream_raises(rig):

@@ -12,6 +12,7 @@ from trio.testing import wait_all_tasks_blocked
 from compass_runner.client import client_over
 from compass_runner.link.errors import LinkError
 from compass_runner.link.memory import memory_pair
+from compass_runner.plans.api import PlanApi
 from compass_runner.server.server import open_server
 from compass_runner.store.tokens import Identity
 
@@ -125,7 +126,10 @@ class World:
 @pytest.fixture
 async def world(store):
     """Tests ask for `autojump_clock` themselves: pytest-trio looks only at their arguments."""
-    async with open_server(store) as server, trio.open_nursery() as nursery:
+    async with (
+        open_server(store, plans=PlanApi(store).handle) as server,
+        trio.open_nursery() as nursery,
+    ):
         made = World(server, nursery)
         async with client_over(made.dial) as made.client:
             yield made
