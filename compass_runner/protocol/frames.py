@@ -11,6 +11,7 @@ from .commands import SIGNALS, Command
 from .errors import Code, CompassError
 from .fields import Done, R, Request, Signal, result_type
 from .limits import MAX_ID_LENGTH, MAX_MESSAGE_BYTES
+from .text import replace_surrogates
 
 SUBPROTOCOL = "compass.v1"
 RUNNER_PATH = "/v1/runner"
@@ -142,7 +143,7 @@ def write_reply(id_key: str, request_id: str, kind: str, result: object) -> str:
             return _write(id_key, request_id, kind, result)
         except CompassError as unsendable:
             error = CompassError(Code.INTERNAL, f"cannot send the result: {unsendable.message}")
-    message = error.message[:8192].encode(errors="replace").decode()
+    message = replace_surrogates(error.message[:8192])
     return codec.dumps({id_key: request_id, "error": {"code": error.code, "message": message}})
 
 

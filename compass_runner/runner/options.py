@@ -17,6 +17,8 @@ class RunnerOptions:
     stop_grace: float = 10
     # A `sh` script, run in each new container as the last part of its provision.
     setup: str | None = None
+    # Seconds after which a provision that has its slot is given up and rolled back.
+    provision_timeout: float = 1800
     # The folder that steps may work in place in, and copy from. Only its operator names it.
     source: Path | None = None
     # Unacknowledged bytes of one session's transcript at which reading from its agent pauses.
