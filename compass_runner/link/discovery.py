@@ -1,14 +1,15 @@
 """How programs on a server's own machine find it: through files in the state folder.
 
 A server holds a lock on its address file while it runs. A file left by a dead one is ignored, so
-a token is never sent to whatever has since taken the port. Everything here blocks.
+a token is never sent to whatever has since taken the port. Everything here blocks, so call it from
+a thread.
 """
 
-import fcntl
 import json
 import os
 import secrets
 from pathlib import Path
+from types import ModuleType
 
 import platformdirs
 from attrs import frozen
@@ -21,6 +22,7 @@ CLIENT_TOKEN, RUNNER_TOKEN = "client.token", "runner.token"
 
 
 def default_state_dir() -> Path:
+    """Return `COMPASS_STATE_DIR`, or else this user's state folder for the program."""
     chosen = os.environ.get("COMPASS_STATE_DIR")
     return Path(chosen) if chosen else platformdirs.user_state_path("compass-runner")
 
@@ -34,6 +36,7 @@ def write_private(path: Path, text: str) -> None:
 
 
 def read_token(path: Path) -> str:
+    """Return the token in a file. Raises `FAILED_PRECONDITION` if the file cannot be read."""
     try:
         return path.read_text(encoding="utf-8-sig").strip()
     except (OSError, ValueError) as error:
@@ -44,8 +47,10 @@ def read_token(path: Path) -> str:
 
 @frozen
 class LocalServer:
+    """A server that is running on this machine."""
+
     url: str
-    # Of its TLS certificate, which seldom names the address that it has on its own machine.
+    # This identifies its TLS certificate, which seldom names the address that is used locally.
     fingerprint: str | None = None
 
 
@@ -55,30 +60,33 @@ class AddressFile:
     def __init__(
         self, state_dir: Path, url: str, *, lasting: bool, fingerprint: str | None = None
     ) -> None:
+        fcntl = _import_fcntl()
         folder = state_dir / "servers"
         folder.mkdir(mode=0o700, exist_ok=True)
         self._path = folder / f"{0 if lasting else 1}-{secrets.token_hex(6)}.json"
         draft = self._path.with_suffix(".draft")
         self._fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.flock(self._fd, fcntl.LOCK_EX)
-        advert = {"version": _VERSION, "url": url, "fingerprint": fingerprint}
-        os.write(self._fd, json.dumps(advert).encode())
+        record = {"version": _VERSION, "url": url, "fingerprint": fingerprint}
+        os.write(self._fd, json.dumps(record).encode())
         draft.replace(self._path)
 
     def withdraw(self) -> None:
+        """Delete the file and release its lock."""
         self._path.unlink(missing_ok=True)
         os.close(self._fd)
 
 
 def running_servers(state_dir: Path, *, lasting: bool = False) -> list[str]:
-    """The URLs of the servers that use this state folder now, the best first.
+    """Return the URLs of the servers that use this state folder now, the best first.
 
-    With `lasting`, only those of `serve`.
+    With `lasting`, servers that belong to a `run` are left out.
     """
     return [server.url for server in _running(state_dir, lasting=lasting)]
 
 
 def _running(state_dir: Path, *, lasting: bool = False) -> list[LocalServer]:
+    fcntl = _import_fcntl()
     servers = []
     for path in sorted(state_dir.glob("servers/0-*.json" if lasting else "servers/*.json")):
         try:
@@ -86,8 +94,8 @@ def _running(state_dir: Path, *, lasting: bool = False) -> list[LocalServer]:
                 try:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    if (advert := json.load(file))["version"] <= _VERSION:
-                        servers.append(LocalServer(advert["url"], advert.get("fingerprint")))
+                    if (record := json.load(file))["version"] <= _VERSION:
+                        servers.append(LocalServer(record["url"], record.get("fingerprint")))
                 else:
                     path.unlink()
         except (OSError, ValueError):
@@ -95,10 +103,26 @@ def _running(state_dir: Path, *, lasting: bool = False) -> list[LocalServer]:
     return servers
 
 
+def _import_fcntl() -> ModuleType:
+    """Import it only when needed, so that a client with a URL and a token runs on any system."""
+    try:
+        import fcntl
+    except ImportError:
+        raise CompassError(
+            Code.FAILED_PRECONDITION,
+            "finding a server through the state folder needs file locks (fcntl), which this"
+            " system lacks; give the server's URL and a token",
+        ) from None
+    return fcntl
+
+
 def complete(
     state_dir: Path, url: str | None, token: str | None, token_file: str
 ) -> tuple[str, str, LocalServer | None]:
-    """Fill in what is missing. The folder's token goes only to one of the folder's own servers."""
+    """Fill in a missing URL or token from the state folder, or raise `CompassError`.
+
+    The folder's token is given only for one of the folder's own servers.
+    """
     servers = _running(state_dir)
     if url is None and not servers:
         raise CompassError(
