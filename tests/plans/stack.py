@@ -11,6 +11,7 @@ from compass_runner.protocol.plans import PlanOptions
 from compass_runner.protocol.workspaces import Workspace
 from compass_runner.runner.options import RunnerOptions
 from compass_runner.store import placement
+from compass_runner.store.store import Store, open_store
 
 from ..engines.repos import BRANCH, sh
 from ..waiting import eventually
@@ -53,7 +54,8 @@ class Actor:
 
 
 class Stack:
-    def __init__(self, client, server, runner):
+    def __init__(self, client, store, server, runner):
+        self.store = store
         self.client = client
         self.server = server
         self.runner = runner
@@ -83,7 +85,7 @@ class Stack:
         assert self.runner.statistics().containers == len(kept)
         assert self.runner.statistics().live_sessions == 0
         for name in {each.container_name for each in await self.client.status()} - kept:
-            assert await self.server.store.read(placement.find_container, "default", name) is None
+            assert await self.store.read(placement.find_container, "default", name) is None
         await eventually(self._none_held, 10)
         return steps
 
@@ -96,18 +98,32 @@ class Stack:
 
     def hold_reply(self, kind):
         """The first command of this kind takes effect, and its caller hears only after `go`."""
-        router, reached, go = self.server.router, trio.Event(), trio.Event()
-        call = router.call
+        runners, reached, go = self.server.runners, trio.Event(), trio.Event()
+        method = "start_session" if kind == "start" else "call"
+        send = getattr(runners, method)
 
-        async def held(runner_id, body, request_id=None):
-            result = await call(runner_id, body, request_id)
-            if body.kind == kind and not reached.is_set():
+        async def held(target, body, request_id=None):
+            result = await send(target, body, request_id)
+            if (kind == "start" or body.kind == kind) and not reached.is_set():
                 reached.set()
                 await go.wait()
             return result
 
-        router.call = held
+        setattr(runners, method, held)
         return reached, go
+
+
+def hold_transcripts(monkeypatch):
+    """Store no transcript entry until the event that this returns is set."""
+    write, go = Store.write, trio.Event()
+
+    async def late(store, query, *args, **kwargs):
+        if query.__module__.endswith("transcripts"):
+            await go.wait()
+        return await write(store, query, *args, **kwargs)
+
+    monkeypatch.setattr(Store, "write", late)
+    return go
 
 
 def agents_with(actor):
@@ -118,5 +134,8 @@ def agents_with(actor):
 async def open_stack(folder, actor=None, **options):
     """Steps in place work in `folder`."""
     runner = RunnerOptions(source=folder, stop_grace=1, **options)
-    async with open_local(folder / "state", runner, agents=agents_with(actor)) as local:
-        yield Stack(local.client, local.hosted.server, local.runner)
+    async with (
+        open_local(folder / "state", runner, agents=agents_with(actor)) as local,
+        open_store(folder / "state" / "compass.db") as store,
+    ):
+        yield Stack(local.client, store, local.hosted.server, local.runner)

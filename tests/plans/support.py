@@ -65,8 +65,8 @@ class FakeWork:
 
 
 class World:
-    def __init__(self, server):
-        self.store = server.store
+    def __init__(self, store, server):
+        self.store = store
         self.server = server
         self.agents = {}
         self.claims = []
@@ -135,7 +135,7 @@ async def open_world(database):
             open_store(database, inline) as store,
             open_server(store, plans=PlanApi(store).handle) as server,
         ):
-            yield World(server)
+            yield World(store, server)
 
 
 class Stalling:

@@ -10,7 +10,7 @@ from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.workspaces import Workspace
 
 from ..waiting import eventually
-from .stack import Actor, open_stack
+from .stack import Actor, hold_transcripts, open_stack
 
 
 async def says_done(say, workspace):
@@ -119,15 +119,7 @@ async def test_failed_work_outside_git_keeps_its_container(tmp_path):
 
 async def test_work_is_kept_though_the_server_had_yet_to_hear_of_its_turn(tmp_path, monkeypatch):
     async with open_stack(tmp_path) as stack:
-        store, heard = stack.server.store, trio.Event()
-        write = store.write
-
-        async def late(query, *args, **kwargs):
-            if query.__module__.endswith("transcripts"):
-                await heard.wait()
-            return await write(query, *args, **kwargs)
-
-        monkeypatch.setattr(store, "write", late)
+        heard = hold_transcripts(monkeypatch)
         stack.hold_reply("prompt")
         await stack.submit("- Go\n  run: `touch half; sleep 99`", Workspace())
         await eventually(lambda: list(tmp_path.glob("state/**/half")))

@@ -1,12 +1,13 @@
 """`claim-once`: a supervisor or a runner goes away under a step, and another takes its place."""
 
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
 import pytest
 import trio
 from attrs import evolve
 
+from compass_runner import hosting
 from compass_runner._nursery import open_service_nursery
 from compass_runner.client import open_client
 from compass_runner.engines.process import ProcessEngine
@@ -21,12 +22,13 @@ from compass_runner.protocol.frames import RUNNER_PATH
 from compass_runner.runner.options import RunnerOptions
 from compass_runner.runner.runner import open_runner
 from compass_runner.store import scheduling
+from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
 
 from ..engines import repos
 from ..engines.repos import BRANCH, sh
 from ..waiting import eventually
-from .stack import Actor, Stack, agents_with, clone_of, landed, until
+from .stack import Actor, Stack, agents_with, clone_of, hold_transcripts, landed, until
 
 repo = repos.repo
 
@@ -38,15 +40,15 @@ def place_here(db, who, name, needs):
 class Parts(Stack):
     """A server whose supervisor and runner come and go."""
 
-    def __init__(self, client, hosted, folder):
-        super().__init__(client, hosted.server, None)
+    def __init__(self, client, store, hosted, folder):
+        super().__init__(client, store, hosted.server, None)
         self._folder = folder
         token = hosted.endpoints.invite(Identity(runner_id="local"))
         self._dial = partial(dial, hosted.url, RUNNER_PATH, token)
 
     @asynccontextmanager
     async def supervising(self):
-        store, begin = self.server.store, Attempts(self.server.store, self.server.runners)
+        store, begin = self.store, Attempts(self.store, self.server.runners)
         async with open_supervisor(store, begin, max_parallel=4, place=place_here) as one:
             yield
             await one.drain(0)
@@ -62,20 +64,24 @@ class Parts(Stack):
     async def linked(self):
         async with open_service_nursery() as nursery:
             nursery.start_soon(self.runner.connect, self._dial)
-            await eventually(lambda: self.server.router.linked("local"))
+            await eventually(lambda: self.server.runners.is_linked("local"))
             yield
-        await eventually(lambda: not self.server.router.linked("local"))
+        await eventually(lambda: not self.server.runners.is_linked("local"))
 
 
 @pytest.fixture
 async def parts(tmp_path, monkeypatch):
     monkeypatch.setattr(attempt, "PAUSE", 0.01)
     monkeypatch.setattr(station, "PAUSE", 0.01)
-    async with (
-        host_server(ServerOptions(state_dir=tmp_path / "state", lasting=False)) as hosted,
-        open_client(hosted.url, hosted.endpoints.invite(Identity())) as client,
-    ):
-        yield Parts(client, hosted, tmp_path)
+    options = ServerOptions(state_dir=tmp_path / "state", lasting=False)
+    async with open_store(options.database) as store:
+        # On SQLite, the supervisors hear of changes at once only if they share the server's store.
+        monkeypatch.setattr(hosting, "open_store", lambda database: nullcontext(store))
+        async with (
+            host_server(options) as hosted,
+            open_client(hosted.url, hosted.endpoints.invite(Identity())) as client,
+        ):
+            yield Parts(client, store, hosted, tmp_path)
 
 
 def counted(folder, turn="true", check="true"):
@@ -167,7 +173,7 @@ async def test_a_runner_restarted_in_a_check_repeats_only_the_check(parts, tmp_p
 @pytest.mark.parametrize("command", ["keep", "remove"])
 @pytest.mark.slow
 async def test_a_restart_while_a_step_is_put_away_leaves_no_container(parts, repo, command):
-    call, failed = parts.server.router.call, []
+    call, failed = parts.server.runners.call, []
 
     async def once_unavailable(runner_id, body, request_id=None):
         if body.kind == command and not failed:
@@ -175,7 +181,7 @@ async def test_a_restart_while_a_step_is_put_away_leaves_no_container(parts, rep
             raise CompassError(Code.UNAVAILABLE, "runner local restarted; try again")
         return await call(runner_id, body, request_id)
 
-    parts.server.router.call = once_unavailable
+    parts.server.runners.call = once_unavailable
     async with parts.booted(), parts.linked(), parts.supervising():
         [step] = await parts.run("- Go\n  run: `touch half; false`", clone_of(repo))
     assert failed
@@ -209,15 +215,7 @@ async def test_an_agent_is_not_silent_while_its_runner_is_away(parts, monkeypatc
 
 
 async def test_claim_once_a_turn_known_only_to_a_dead_runners_spool(parts, tmp_path, monkeypatch):
-    store, heard = parts.server.store, trio.Event()
-    write = store.write
-
-    async def late(query, *args, **kwargs):
-        if query.__module__.endswith("transcripts"):
-            await heard.wait()
-        return await write(query, *args, **kwargs)
-
-    monkeypatch.setattr(store, "write", late)
+    heard = hold_transcripts(monkeypatch)
     parts.hold_reply("prompt")
     async with parts.booted(), parts.linked(), parts.supervising():
         await parts.submit("- Go\n  run: `echo >> turns`")
