@@ -1,12 +1,15 @@
 """A child of the runner, with three pipes and a tag, as an engine's `Process`."""
 
-import fcntl
 import struct
-import termios
+from contextlib import suppress
 
 import trio
 
 from . import tags
+
+with suppress(ImportError):  # Without these, `require_linux` refuses to make an engine.
+    import fcntl
+    import termios
 
 
 def _pipe(stream: object) -> trio.lowlevel.FdStream:

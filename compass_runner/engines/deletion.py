@@ -5,12 +5,20 @@
 
 import errno
 import os
+import shutil
 import stat
 from pathlib import Path
 
 
 def delete(path: Path) -> None:
     """Delete `path`, whatever it is, and nothing outside it. Blocks. A missing path is fine."""
+    if not hasattr(os, "O_PATH"):
+        # No built-in engine runs on such a system, but a runner with another engine does.
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+        return
     try:
         here = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
     except FileNotFoundError:

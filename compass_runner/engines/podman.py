@@ -5,12 +5,11 @@ end every process we remove it, and the next spawn makes another. So a reboot, a
 change of options need no code of their own.
 """
 
-import fcntl
 import hashlib
 import logging
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 import trio
@@ -20,8 +19,12 @@ from . import tags
 from .folder import Folder
 from .folder_container import FolderContainer
 from .interface import Container, Paths, Process
+from .linux import require_linux
 from .podman_cli import TIMEOUT, PodmanOptions, confinement, mount, podman, remove, require_image
 from .podman_exec import Exec, command_line
+
+with suppress(ImportError):  # Without it, `require_linux` refuses to make an engine.
+    import fcntl
 
 __all__ = ["PodmanEngine", "PodmanOptions"]
 
@@ -33,11 +36,25 @@ _INIT = "while :; do sleep 86400 & wait; done"
 
 
 class PodmanEngine:
-    """Keeps its containers' folders under `root`, whose path marks them in Podman as its own."""
+    """An engine whose containers are confined Podman containers. It needs Linux and Podman 4.3.
 
-    def __init__(self, root: Path, options: PodmanOptions) -> None:
-        self._root = root
-        self._options = options
+    `root` is the folder that holds each container's workspace and home. It is made when first
+    needed, and only one runner may use it at a time. Its path also labels this engine's containers
+    in Podman, so that `recover` removes no others. `options` names the image and the limits; an
+    image's name alone means `PodmanOptions(image)`. Images are never pulled.
+
+    A runner calls its `engine` argument with the folder, so bind the options first::
+
+        engine=lambda root: PodmanEngine(root, PodmanOptions("my-image", network="none"))
+
+    Making one does not call Podman; `check` tries a container. Raises
+    `CompassError` on a system other than Linux.
+    """
+
+    def __init__(self, root: str | os.PathLike[str], options: PodmanOptions | str) -> None:
+        require_linux("Podman")
+        self._root = Path(root).absolute()
+        self._options = PodmanOptions(options) if isinstance(options, str) else options
         self._id = hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:16]
 
     async def check(self) -> None:

@@ -27,7 +27,12 @@ _HARDENING = (
 
 @frozen
 class PodmanOptions:
-    """`network` is Podman's default if `None`. A limit that is `None` or 0 is not set."""
+    """The image that a `PodmanEngine` runs, and the limits of each of its containers.
+
+    `image` must be on the machine already, and have `/bin/sh` and `sleep`. `network` is the name
+    of a Podman network, such as "none", or None for Podman's default. `memory` is a size in
+    Podman's notation, and `pids` counts processes and threads. A limit of None or 0 is not set.
+    """
 
     image: str
     network: str | None = None

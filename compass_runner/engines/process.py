@@ -17,6 +17,7 @@ from .child import Child
 from .folder import Folder
 from .folder_container import FolderContainer
 from .interface import Container, Paths, Process
+from .linux import require_linux
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +27,21 @@ _GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
 
 
 class ProcessEngine:
-    """Keeps its containers under `root`."""
+    """An engine whose containers are folders, with ordinary processes. It is not a sandbox.
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    `root` is the folder that holds each container's workspace and home. It is made when first
+    needed, and only one runner may use it at a time. A runner calls its `engine` argument with
+    that folder, so `engine=ProcessEngine` is enough.
+
+    A process gets its container's own HOME. Of this program's environment, as it is when the engine
+    is made, it inherits only PATH, USER, LOGNAME, SHELL, TMPDIR, TZ and the locale.
+
+    Raises `CompassError` on a system other than Linux.
+    """
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        require_linux("process")
+        self._root = Path(root).absolute()
         self._inherited = {"PATH": os.defpath} | {
             name: value
             for name, value in os.environ.items()

@@ -9,7 +9,6 @@ Where a hard limit leaves no room for a tag, the tag goes in the environment ins
 """
 
 import os
-import resource
 import signal
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -19,6 +18,9 @@ from attrs import field, frozen
 
 from ..protocol.errors import Code, CompassError
 from . import pidfd
+
+with suppress(ImportError):  # Without it, `require_linux` refuses to make an engine.
+    import resource
 
 # Between TERM and KILL, for what an earlier runner left running.
 ORPHAN_GRACE = 2

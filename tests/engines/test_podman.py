@@ -36,6 +36,7 @@ async def assert_refused(engine, root, fix):
 async def test_a_missing_podman_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     await assert_refused(PodmanEngine(tmp_path, PodmanOptions("any")), tmp_path, "install 4.3")
+    await assert_refused(PodmanEngine(str(tmp_path), "any"), tmp_path, "install 4.3")
 
 
 @slow

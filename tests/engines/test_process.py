@@ -150,3 +150,13 @@ async def test_a_newer_record_is_refused_untouched(make_engine, caplog):
     with pytest.raises(CompassError, match="FAILED_PRECONDITION"):
         await make_engine().create("a")
     assert (folder / "container.json").read_text() == '{"version": 2}'
+
+
+async def test_the_root_may_be_a_relative_string_that_does_not_exist_yet(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    engine = ProcessEngine("new/containers")
+    monkeypatch.chdir("/")
+    assert await engine.recover() == []
+    container = await engine.create("web")
+    assert container.workspace == tmp_path / "new/containers/web/workspace"
+    await container.destroy()
