@@ -4,6 +4,7 @@ A conftest imports the `processes` fixture. Everything here blocks, which does n
 test as long as nothing that it waits for runs on that test's event loop.
 """
 
+import itertools
 import os
 import signal
 import subprocess
@@ -20,6 +21,7 @@ from .waiting import eventually
 
 PROGRAM = (sys.executable, "-m", "compass_runner")
 PATIENCE = 60
+_LOG_NUMBERS = itertools.count()
 
 
 def until(look):
@@ -69,7 +71,8 @@ class Processes:
     `run` works on the current folder, so that is `cwd`, an empty one, and never this checkout.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, program=PROGRAM):
+        self._program = program
         self.folder = folder
         self.state_dir = folder / "state"
         self.cwd = folder / "cwd"
@@ -94,9 +97,9 @@ class Processes:
         }
 
     def spawn(self, *args, env=None, **options):
-        log = self.folder / f"stderr-{len(self._children)}.log"
+        log = self.folder / f"stderr-{next(_LOG_NUMBERS)}.log"
         options.setdefault("cwd", self.cwd)
-        child = Child([*PROGRAM, *args], log, env=self._environment(env), **options)
+        child = Child([*self._program, *args], log, env=self._environment(env), **options)
         self._children.append(child)
         return child
 
@@ -104,7 +107,7 @@ class Processes:
         """Run a command to its end and check its exit code. Returns the `CompletedProcess`."""
         options.setdefault("cwd", self.cwd)
         done = subprocess.run(
-            [*PROGRAM, *args],
+            [*self._program, *args],
             env=self._environment(env),
             input=input,
             capture_output=True,
