@@ -27,8 +27,8 @@ _COMMANDS = {
         "reload": ("sessions", "Restart a session's agent in place."),
         "resume": ("sessions", "Start a stopped session again."),
         "remove": ("sessions", "Delete a container."),
-        "status": ("reports", "List sessions and their states."),
-        "logs": ("reports", "Show a session's transcript."),
+        "status": ("status", "List sessions and their states."),
+        "logs": ("status", "Show a session's transcript."),
     },
     "Examine a runner": {
         "doctor": ("doctor", "Check git, the engine, the agents and the state folder."),
@@ -75,7 +75,7 @@ class _LazyGroup(click.Group):
         if cmd_name not in _MODULES:
             return None
         with this_process.importing():
-            module = importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}")
+            module = importlib.import_module(f"{__name__}.commands.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         if cmd_name in _SERVICES and _LOG_FORMAT not in command.params:
             command.params.append(_LOG_FORMAT)

@@ -2,7 +2,7 @@ import io
 
 import rich.console
 
-from compass_runner.cli.live import Board, Row, draw
+from compass_runner.cli.views.live import Board, Row, draw
 
 
 def frame(board, room):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from compass_runner.cli.source import branch_for
+from compass_runner.cli.workspace import branch_for
 
 from .repos import git, make_repository, step, write_plan
 

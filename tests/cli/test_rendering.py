@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compass_runner.cli.output import duration
-from compass_runner.cli.rendering import LabelledLines, Story
+from compass_runner.cli.views.transcript import LabelledLines, Story
 from compass_runner.client import Entry
 
 

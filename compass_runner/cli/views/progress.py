@@ -4,10 +4,10 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from ..client import Client
-from ..protocol.plans import PlanEvent, PlanInfo
-from . import rendering
-from .output import STDERR, STDOUT, Console
+from ...client import Client
+from ...protocol.plans import PlanEvent, PlanInfo
+from ..output import STDERR, STDOUT, Console
+from . import transcript as rendering
 
 log = logging.getLogger(__name__)
 

@@ -13,20 +13,21 @@ import click
 import trio
 from click.core import ParameterSource
 
-from ..client import Client
-from ..protocol.plans import PlanInfo, PlanOptions
-from ..runner.options import RunnerOptions
-from . import options, source, trace_file, values
-from .equipment import FLAGS, Equipment, flags
-from .failures import Failed, Interrupted
-from .following import attend
-from .output import STDERR, STDOUT, Console, print_line, write
-from .plan_file import Work, preview, read_work
-from .signals import Signals, run_command
-from .summary import Outcome
-from .target import Target
-from .this_process import importing, raise_open_files_limit
-from .views import Lines, Outputs, View
+from ...client import Client
+from ...protocol.plans import PlanInfo, PlanOptions
+from ...runner.options import RunnerOptions
+from .. import options, trace_file, values
+from .. import workspace as source
+from ..engine_options import FLAGS, Equipment, flags
+from ..failures import Failed, Interrupted
+from ..follow_plan import attend
+from ..output import STDERR, STDOUT, Console, print_line, write
+from ..plan_file import Work, preview, read_work
+from ..signals import Signals, run_command
+from ..target import Target
+from ..this_process import importing, raise_open_files_limit
+from ..views.progress import Lines, Outputs, View
+from ..views.summary import Outcome
 
 # What only a runner of our own can be told.
 _RUNNER_SIDE = ("in_place", "copy", "setup", "stop_grace", "trace", *FLAGS)
@@ -190,7 +191,7 @@ def run(
     @asynccontextmanager
     async def open_our_own() -> AsyncIterator[Client]:
         with importing():
-            from .own_runner import open_own_runner
+            from ..local_runner import open_own_runner
 
         async with (
             trace_file.recording(trace),
@@ -258,7 +259,7 @@ def _choose_view(work: Work, console: Console, as_json: bool) -> View:
         )
     # If stdout is a pipe, a pager may be drawing on the same terminal.
     if os.isatty(STDOUT) and os.isatty(STDERR) and os.environ.get("TERM", "dumb") != "dumb":
-        from .live import LiveView
+        from ..views.live import LiveView
 
         return LiveView()
     return Lines(console)

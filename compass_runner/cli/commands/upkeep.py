@@ -7,10 +7,10 @@ from pathlib import Path
 
 import click
 
-from ..protocol.limits import MAX_SECRET_BYTES
-from . import options, values
-from .output import print_line
-from .target import Target
+from ...protocol.limits import MAX_SECRET_BYTES
+from .. import options, values
+from ..output import print_line
+from ..target import Target
 
 log = logging.getLogger(__name__)
 

@@ -16,14 +16,14 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from .._nursery import open_service_nursery
-from ..client import Client
-from ..protocol.errors import CompassError
-from ..protocol.plans import PlanEvent, PlanInfo
-from . import rendering
-from .log import diverted
-from .output import STDERR, defused, duration, uncoloured, write_raw
-from .views import NOTICES, View, describe
+from ..._nursery import open_service_nursery
+from ...client import Client
+from ...protocol.errors import CompassError
+from ...protocol.plans import PlanEvent, PlanInfo
+from ..log import diverted
+from ..output import STDERR, defused, duration, uncoloured, write_raw
+from . import transcript as rendering
+from .progress import NOTICES, View, describe
 
 log = logging.getLogger(__name__)
 

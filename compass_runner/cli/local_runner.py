@@ -12,7 +12,7 @@ from ..engines.interface import Engine
 from ..local import open_local
 from ..protocol.steps import Plan
 from ..runner.options import RunnerOptions
-from .equipment import Equipment
+from .engine_options import Equipment
 from .failures import Failed
 
 

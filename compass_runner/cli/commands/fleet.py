@@ -6,12 +6,12 @@ import attrs
 import click
 import trio
 
-from .._nursery import open_service_nursery
-from ..client import Client
-from ..protocol.fleet import RunnerInfo
-from . import options, values
-from .output import STDERR, Console, print_line, print_table
-from .target import Target
+from ..._nursery import open_service_nursery
+from ...client import Client
+from ...protocol.fleet import RunnerInfo
+from .. import options, values
+from ..output import STDERR, Console, print_line, print_table
+from ..target import Target
 
 
 @click.command()

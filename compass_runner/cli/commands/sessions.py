@@ -4,11 +4,11 @@ import logging
 
 import click
 
-from ..client import Client
-from ..protocol.errors import Code, CompassError
-from . import options, values
-from .output import print_line
-from .target import Target
+from ...client import Client
+from ...protocol.errors import Code, CompassError
+from .. import options, values
+from ..output import print_line
+from ..target import Target
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from ..timeline import MAX_LANES, MIN_WIDTH, draw, draw_svg
-from . import trace_file
-from .failures import Refused
-from .output import STDERR, print_line, write
+from ...timeline import MAX_LANES, MIN_WIDTH, draw, draw_svg
+from .. import trace_file
+from ..failures import Refused
+from ..output import STDERR, print_line, write
 
 
 @click.command()

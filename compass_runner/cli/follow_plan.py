@@ -9,7 +9,7 @@ from ..client import Client
 from ..protocol.errors import first_of
 from ..protocol.plans import PlanInfo
 from .signals import Signals
-from .views import View
+from .views.progress import View
 
 
 async def attend(

@@ -9,11 +9,11 @@ from collections import Counter
 import click
 from attrs import asdict
 
-from ..conform.suite import PATIENCE, RULES, Verdict, check
-from . import options, values
-from .failures import Refused
-from .output import STDOUT, Console, duration, print_line, uncoloured
-from .signals import Signals, run_command
+from ...conform.suite import PATIENCE, RULES, Verdict, check
+from .. import options, values
+from ..failures import Refused
+from ..output import STDOUT, Console, duration, print_line, uncoloured
+from ..signals import Signals, run_command
 
 _WIDTH = max(map(len, RULES))
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import attrs
 from attrs import frozen
 
-from ..client import Client
-from ..protocol.plans import PlanInfo, StepInfo
-from .output import some_of, uncoloured
+from ...client import Client
+from ...protocol.plans import PlanInfo, StepInfo
+from ..output import some_of, uncoloured
 
 _MOST_NAMES, _MOST_FAILURES, _LAST_LINES, _LONGEST_LINE = 12, 20, 15, 400
 

@@ -6,13 +6,13 @@ import time
 import attrs
 import click
 
-from ..client import Client
-from ..protocol.plans import PlanInfo, StepInfo
-from . import options, values
-from .failures import Failed
-from .output import STDOUT, duration, print_line, print_table, timestamp, write
-from .summary import Outcome, verdict
-from .target import Target
+from ...client import Client
+from ...protocol.plans import PlanInfo, StepInfo
+from .. import options, values
+from ..failures import Failed
+from ..output import STDOUT, duration, print_line, print_table, timestamp, write
+from ..target import Target
+from ..views.summary import Outcome, verdict
 
 _plan_id = click.argument("plan_id", type=values.name, required=False, metavar="[ID]")
 

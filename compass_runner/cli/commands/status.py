@@ -5,10 +5,11 @@ import json
 import attrs
 import click
 
-from . import options, rendering, values
-from .output import STDOUT, Console, print_line, print_table
-from .signals import Signals, run_command, run_service
-from .target import Target
+from .. import options, values
+from ..output import STDOUT, Console, print_line, print_table
+from ..signals import Signals, run_command, run_service
+from ..target import Target
+from ..views import transcript as rendering
 
 
 @click.command()

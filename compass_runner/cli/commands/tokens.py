@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 import attrs
 import click
 
-from ..protocol.tokens import new_token
-from . import options, values
-from .output import print_line, print_table, timestamp
-from .signals import Signals, run_command
+from ...protocol.tokens import new_token
+from .. import options, values
+from ..output import print_line, print_table, timestamp
+from ..signals import Signals, run_command
 
 T = TypeVar("T")
 
 
 def _transact(state_dir: Path, db: str | None, query: Callable[..., T], *args: Any) -> T:
-    from ..hosting import ServerOptions
-    from ..store.store import open_store
+    from ...hosting import ServerOptions
+    from ...store.store import open_store
 
     async def command(signals: Signals) -> T:
         async with open_store(ServerOptions(state_dir=state_dir, db=db).database) as store:
@@ -69,7 +69,7 @@ def create(
         raise click.UsageError("give exactly one of --runner ID and --client")
     if account and not client:
         raise click.UsageError("--account goes with --client: a runner serves its whole tenant")
-    from ..store import tokens
+    from ...store import tokens
 
     made = new_token(runner)
     identity = tokens.Identity(tenant, account or tokens.DEFAULT, runner)
@@ -89,7 +89,7 @@ def list_(as_json: bool, state_dir: Path, db: str | None) -> None:
     Example:
       compass-runner token list
     """
-    from ..store import tokens
+    from ...store import tokens
 
     found = _transact(state_dir, db, tokens.list_all)
     if as_json:
@@ -122,6 +122,6 @@ def revoke(token_id: str, state_dir: Path, db: str | None) -> None:
     Example:
       compass-runner token revoke 3f9a1c0b7d2e
     """
-    from ..store import tokens
+    from ...store import tokens
 
     _transact(state_dir, db, tokens.revoke, token_id)

@@ -3,14 +3,15 @@
 import click
 import trio
 
-from ..client import Client
-from ..link.calls import new_id
-from ..protocol.limits import MAX_PROMPT_BYTES
-from . import options, rendering, values
-from .failures import Failed
-from .output import Console, print_line
-from .signals import Signals, run_command
-from .target import Target
+from ...client import Client
+from ...link.calls import new_id
+from ...protocol.limits import MAX_PROMPT_BYTES
+from .. import options, values
+from ..failures import Failed
+from ..output import Console, print_line
+from ..signals import Signals, run_command
+from ..target import Target
+from ..views import transcript as rendering
 
 _CANCEL_TIMEOUT = 30
 

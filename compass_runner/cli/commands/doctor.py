@@ -13,17 +13,17 @@ import attrs
 import click
 import trio
 
-from ..agents.command import NotInstalled
-from ..agents.interface import Agent
-from ..agents.probe import probe_all, scratch_container
-from ..agents.script import run_script
-from ..protocol.errors import CompassError, as_refusal
-from ..protocol.limits import MiB
-from . import options, values
-from .equipment import Equipment, flags
-from .failures import Failed
-from .output import print_line
-from .signals import run_command
+from ...agents.command import NotInstalled
+from ...agents.interface import Agent
+from ...agents.probe import probe_all, scratch_container
+from ...agents.script import run_script
+from ...protocol.errors import CompassError, as_refusal
+from ...protocol.limits import MiB
+from .. import options, values
+from ..engine_options import Equipment, flags
+from ..failures import Failed
+from ..output import print_line
+from ..signals import run_command
 
 _OLDEST_GIT = (2, 30)
 _LEAST_ROOM = 100 * MiB
