@@ -1,6 +1,5 @@
 """A runner's own folder, which only one process may use at a time."""
 
-import fcntl
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,6 +11,8 @@ from ..protocol.errors import Code, CompassError
 
 
 def _lock(state_dir: Path, folder: Path) -> int:
+    import fcntl  # Windows lacks it, and the rig must be importable there.
+
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     fd = os.open(folder / "lock", os.O_WRONLY | os.O_CREAT, 0o600)

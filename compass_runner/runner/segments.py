@@ -148,7 +148,8 @@ class Segments:
         self._cursor = (self._cursor or segment.ack_at + _ACK_BYTES) + size
         try:
             with segment.path.open("r+b", buffering=0) as file:
-                os.pwrite(file.fileno(), _ack_line(self.acked), segment.ack_at)
+                file.seek(segment.ack_at)
+                file.write(_ack_line(self.acked))
             self._trim()
         except OSError as error:
             log.debug("could not mark %s: %s", segment.path, error)
