@@ -13,12 +13,12 @@ from ..protocol.fields import Done, Signal
 from ..protocol.frames import Asked
 from ..protocol.workspaces import WorkspaceCommand
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _ONLY_A_NAME = (commands.Cancel, commands.Stop, commands.Reload, commands.Remove)
 
 
-class Host(Protocol):
+class CommandTarget(Protocol):
     """What commands act on. The dispatcher relies on two promises.
 
     A method takes its place in line, or has its effect, before its first checkpoint. And once it
@@ -45,7 +45,7 @@ class Host(Protocol):
 class CommandHandler:
     """Outlives every link, since a command is repeated on the link after the one that broke."""
 
-    def __init__(self, host: Host, ledger: Ledger[object]) -> None:
+    def __init__(self, host: CommandTarget, ledger: Ledger[object]) -> None:
         self._host = host
         self._ledger = ledger
 
@@ -103,7 +103,7 @@ class CommandHandler:
             await self._host.rotate_secrets(signal)
         except Exception as error:  # A signal has no result to carry it.
             refusal = as_refusal(error, signal.kind)
-            log.warning("session %s keeps its old secrets: %s", signal.session_id, refusal)
+            logger.warning("session %s keeps its old secrets: %s", signal.session_id, refusal)
 
 
 def _fingerprint(asked: Asked) -> object:

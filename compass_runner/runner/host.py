@@ -24,9 +24,9 @@ from .inputs import SessionInputs
 from .launcher import Launcher
 from .provisioner import DESTROY_TIMEOUT, Provisioner
 from .reporting import Waits
-from .segments import Header
-from .sessions import Session, Sessions, Transition
-from .spool import Spool
+from .sessions import Session, SessionTable, Transition
+from .spool.segments import Header
+from .spool.spool import Spool
 
 _SYNC_TIMEOUT = 30
 _ROTATION_PAUSES = (1, 4, 15, 60)
@@ -54,7 +54,7 @@ class Host:
         self._cancelled_turns: OrderedDict[str, None] = OrderedDict()
         self._ring_config, self.config_signals = trio.open_memory_channel[None](1)
         self.containers: dict[str, Container] = {}
-        self.sessions = Sessions()
+        self.sessions = SessionTable()
         self.lock_waits = Waits()
         self.locks = ContainerLocks(time_wait=self.lock_waits.timing)
         self.draining = False

@@ -10,11 +10,11 @@ from ..protocol import bundle
 from ..protocol.bundle import File
 from ..protocol.calls import FetchConfig, FetchSecrets, FetchTranscript
 from ..protocol.errors import Code, CompassError
-from .disk import Disk
 from .sessions import Session
+from .spool.disk import Disk
 from .uplink import Uplink
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _HISTORY, _CONFIG, _SECRETS = "history.jsonl", "config", "secrets"
 
@@ -101,7 +101,7 @@ class SessionInputs:
                     await container.put_tree(_SECRETS, {})
                     self.with_secrets.discard(container.name)
                 except (CompassError, OSError) as error:
-                    log.warning("secrets are left in %s: %s", container.name, error)
+                    logger.warning("secrets are left in %s: %s", container.name, error)
 
 
 def _path(container: Container, name: str) -> str:

@@ -13,7 +13,7 @@ from .inputs import SessionInputs
 from .lifetime import Lifetime
 from .options import RunnerOptions
 from .sessions import Session, Transition
-from .spool import LifetimeLog, Spool
+from .spool.spool import LifetimeLog, Spool
 from .uplink import Uplink
 
 DRAIN_TIMEOUT = 60
@@ -77,8 +77,8 @@ class Launcher:
             await self._drain(session.id, transition)
             bind = BindLifetime(session.container.name, session.id)
             await self._uplink.call(bind, "bind the session")
-        tape = self._spool.new_tape(session.id, session.container.name, session.agent)
-        lifetime, config_version = await self._prepare(session, tape, resume, transition)
+        log = self._spool.new_log(session.id, session.container.name, session.agent)
+        lifetime, config_version = await self._prepare(session, log, resume, transition)
         self.running[lifetime] = session.id
         self._nursery.start_soon(self._run, lifetime)
         try:
@@ -87,18 +87,18 @@ class Launcher:
         except BaseException as error:
             await lifetime.stop("error")
             if resume and isinstance(error, Exception):
-                tape.begin()  # The bind took a hold, which only a `lifetime_end` gives back.
+                log.begin()  # The bind took a hold, which only a `lifetime_end` gives back.
             raise
-        tape.begin()
+        log.begin()
         session.lifetime, session.config_version = lifetime, config_version
         session.refresh_owed = False
         # So that a runner killed right after answering still knows the session when it is back.
         with trio.move_on_after(5, shield=True):
-            await tape.synced()
+            await log.synced()
 
     async def _drain(self, session_id: str, transition: Transition) -> None:
         """`drain-before-bind`: an old entry stored after the bind would get the new base."""
-        if session_id not in self._spool.tapes:
+        if session_id not in self._spool.logs:
             return
         with trio.move_on_after(DRAIN_TIMEOUT), transition.drain:
             await self._spool.drained(session_id)
@@ -110,9 +110,9 @@ class Launcher:
         )
 
     async def _prepare(
-        self, session: Session, tape: LifetimeLog, resume: bool, transition: Transition
+        self, session: Session, log: LifetimeLog, resume: bool, transition: Transition
     ) -> tuple[Lifetime, int]:
-        tape.add({"type": "lifetime_start", "agent": session.agent, "resumed": resume})
+        log.add({"type": "lifetime_start", "agent": session.agent, "resumed": resume})
         session.given["COMPASS_SESSION"] = session.id
         history = History(session.agent)
         try:
@@ -124,11 +124,11 @@ class Launcher:
         except Exception as error:
             refusal = as_refusal(error, "preparing the container")
             if resume:
-                tape.end("error", refusal.message)
-                tape.begin()
+                log.end("error", refusal.message)
+                log.begin()
             raise refusal from None
         agent, grace = self._agents[session.agent], self._options.stop_grace
-        lifetime = Lifetime(agent, session.container, tape, session.masker, env, grace, history)
+        lifetime = Lifetime(agent, session.container, log, session.masker, env, grace, history)
         return lifetime, config_version
 
     async def _run(self, lifetime: Lifetime) -> None:

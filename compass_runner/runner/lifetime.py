@@ -14,10 +14,10 @@ from ..engines.interface import Container
 from ..protocol.commands import Prompt, State
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.limits import MAX_QUEUED_TURNS, MiB
-from .recorder import LogRecorder
-from .spool import LifetimeLog, Receipt
+from .spool.recorder import LogRecorder
+from .spool.spool import LifetimeLog, Receipt
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # Seconds, beyond the grace, for killed processes to go and their pipes to be read.
 _CLEAN_UP = 10
@@ -38,20 +38,20 @@ class Lifetime:
         self,
         agent: Agent,
         container: Container,
-        tape: LifetimeLog,
+        log: LifetimeLog,
         masker: Masker,
         env: Mapping[str, str],
         grace: float,
         history: History,
     ) -> None:
         self.container = container
-        self.recorder = LogRecorder(tape, masker)
+        self.recorder = LogRecorder(log, masker)
         self.env = env
         self.grace = grace
         self.history = history
         self.failure: CompassError | None = None
         self._agent = agent
-        self._tape = tape
+        self._log = log
         self._masker = masker
         # The running turn, then those behind it.
         self._turns: deque[_Queued] = deque()
@@ -60,7 +60,7 @@ class Lifetime:
         self._launched = self._ended = False
         self._stop_reason: str | None = None
         self._kill_at = 0.0
-        tape.on_lost = self._abandon
+        log.on_lost = self._abandon
 
     @property
     def state(self) -> State:
@@ -91,12 +91,12 @@ class Lifetime:
         queued_text = sum(len(each.turn.text) for each in self._turns)
         if len(self._turns) >= MAX_QUEUED_TURNS or queued_text >= _MAX_QUEUED_TEXT:
             raise CompassError(Code.RESOURCE_EXHAUSTED, "too many turns are queued; retry later")
-        if self._tape.full:
+        if self._log.full:
             raise CompassError(
                 Code.RESOURCE_EXHAUSTED, "the session's spool is full; retry once it has been sent"
             )
         text = self._masker.mask(prompt.text)
-        receipt = self._tape.open_turn(turn_id, text, checkpoint=prompt.checkpoint)
+        receipt = self._log.open_turn(turn_id, text, checkpoint=prompt.checkpoint)
         self._turns.append(queued := _Queued(Turn(turn_id, prompt.text), receipt))
         if cancelled:
             queued.scope.cancel()
@@ -127,7 +127,7 @@ class Lifetime:
             self._changed.unpark_all()
 
     def _abandon(self, why: str) -> None:
-        log.warning("stopping session %s: %s", self._tape.header.session_id, why)
+        logger.warning("stopping session %s: %s", self._log.header.session_id, why)
         self.failure = self.failure or CompassError(Code.PERMISSION_DENIED, why)
         self._begin_stop("error")
 
@@ -160,7 +160,7 @@ class Lifetime:
                 self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        refusal = as_refusal(error, f"the agent of session {self._tape.header.session_id}")
+        refusal = as_refusal(error, f"the agent of session {self._log.header.session_id}")
         self.failure = self.failure or CompassError(
             refusal.code, self._masker.mask(refusal.message)
         )
@@ -191,7 +191,7 @@ class Lifetime:
             extra = {name: self._masker.mask_all(value) for name, value in extra.items()}
             if self._stop_reason == "shutdown" and outcome.stop_reason == "cancelled":
                 extra["cause"] = "runner"
-            self._tape.close_turn(
+            self._log.close_turn(
                 queued.turn.id, outcome.stop_reason, outcome.exit_code, message, extra
             )
         self._changed.unpark_all()
@@ -200,6 +200,6 @@ class Lifetime:
         message = self.failure.message if self.failure else None
         while self._turns:
             self._close_turn(Outcome("error" if self.failure else "cancelled", message=message))
-        self._tape.end("error" if self.failure else str(self._stop_reason), message)
+        self._log.end("error" if self.failure else str(self._stop_reason), message)
         self._ended = True
         self._changed.unpark_all()

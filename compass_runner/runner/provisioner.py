@@ -18,7 +18,7 @@ from ..protocol.workspaces import Workspace
 from .options import RunnerOptions
 from .reporting import Waits
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 DESTROY_TIMEOUT = 120
 
@@ -119,4 +119,4 @@ class Provisioner:
                 await container.destroy()
                 await self._workspaces.forget(container.name)
             except Exception as error:  # The provision's own error is the one to report.
-                log.warning("%s", as_refusal(error, f"rolling back {container.name}"))
+                logger.warning("%s", as_refusal(error, f"rolling back {container.name}"))

@@ -10,7 +10,7 @@ from .host import Host
 from .inputs import SessionInputs
 from .sessions import Session
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _RELOAD_TIMEOUT = 300
 _RETRY_AFTER = 5
@@ -31,7 +31,7 @@ class ConfigWorker:
                 try:
                     await self._inputs.fetch_config()
                 except Exception as error:
-                    log.warning("%s", as_refusal(error, "the config refresh").message)
+                    logger.warning("%s", as_refusal(error, "the config refresh").message)
                     await trio.sleep(_RETRY_AFTER)
                     self._host.config_changed()
                     continue
@@ -73,6 +73,6 @@ class ConfigWorker:
                 await self._host.reload_locked(session, transition)
         except Exception as error:
             refusal = as_refusal(error, "the config refresh")
-            log.warning("session %s did not get the new config: %s", session.id, refusal.message)
+            logger.warning("session %s did not get the new config: %s", session.id, refusal.message)
         finally:
             session.refresh_owed = not session.live

@@ -25,7 +25,6 @@ from ..protocol.commands import Stop
 from ..protocol.errors import Code, CompassError
 from ..protocol.figures import ReportMetrics
 from ..protocol.limits import MAX_UNANSWERED
-from .disk import Disk
 from .handler import CommandHandler
 from .host import Host
 from .inputs import SessionInputs
@@ -34,11 +33,12 @@ from .options import RunnerOptions
 from .provisioner import Provisioner
 from .refresh import ConfigWorker
 from .reporting import report
-from .spool import Spool
+from .spool.disk import Disk
+from .spool.spool import Spool
+from .spool.uploader import Uploader
 from .uplink import CALL_TIMEOUT, Uplink
-from .uploader import Uploader
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 FEATURES = ("batch", "secrets", "config", "workspaces", "metrics")
 _LAST_UPLOAD = 5
@@ -131,8 +131,8 @@ class Runner:
         )
 
     def _unsent(self) -> int:
-        lines = self._spool.tapes.values()
-        return sum(tape.written - tape.acked for line in lines for tape in line)
+        lines = self._spool.logs.values()
+        return sum(log.written - log.acked for line in lines for log in line)
 
     async def _enroll(self, link: Link) -> None:
         enroll = Enroll(
@@ -141,7 +141,7 @@ class Runner:
             FEATURES,
             tuple(self._host.containers),
             self._host.sessions.statuses(),
-            spooled=tuple(self._spool.tapes),
+            spooled=tuple(self._spool.logs),
             agents=tuple(self._agents),
             max_sessions=self._options.max_sessions,
             labels=self._options.labels,
@@ -158,11 +158,11 @@ class Runner:
         if "batch" in features:
             link.allow_batches()
         for session_id in reply.disowned:
-            for tape in self._spool.tapes.get(session_id, ()):
-                tape.lose("the server has given it up as lost")
+            for log in self._spool.logs.get(session_id, ()):
+                log.lose("the server has given it up as lost")
         self._uplink.enrolled(features)
         self.has_enrolled.set()
-        log.info("enrolled as %s", self._options.runner_id)
+        logger.info("enrolled as %s", self._options.runner_id)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new work, give running turns `seconds` to end, stop every session, and upload.
@@ -178,7 +178,7 @@ class Runner:
                 for status in self._host.sessions.statuses():
                     nursery.start_soon(self._stop, status.session_id)
             with trio.move_on_after(_LAST_UPLOAD):
-                for session_id in list(self._spool.tapes):
+                for session_id in list(self._spool.logs):
                     if self._linked:
                         await self._spool.drained(session_id)
 
@@ -186,7 +186,7 @@ class Runner:
         try:
             await self._host.stop(Stop(session_id))
         except CompassError as error:
-            log.warning("%s", error.message)
+            logger.warning("%s", error.message)
 
     async def _kill_when_cancelled(self) -> None:
         # Teardowns are shielded for as long as the grace. Killing cuts them all short.
@@ -207,7 +207,7 @@ class Runner:
                 if container := self._host.containers.get(name):
                     await container.end_processes(0)
             except (OSError, CompassError) as error:
-                log.error("could not end the processes of %s: %s", name, error)
+                logger.error("could not end the processes of %s: %s", name, error)
 
     def statistics(self) -> RunnerStatistics:
         return RunnerStatistics(

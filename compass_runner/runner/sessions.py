@@ -56,7 +56,7 @@ class Transition:
     deadline: float = math.inf
 
 
-class Sessions:
+class SessionTable:
     def __init__(self) -> None:
         self._by_id: dict[str, Session] = {}
         self._by_container: dict[str, Session] = {}

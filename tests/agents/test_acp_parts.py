@@ -9,12 +9,12 @@ import trio
 import trio.testing
 
 from compass_runner.agents.acp.policy import Tool, objection
-from compass_runner.agents.acp.rpc import MAX_LINE, Peer
+from compass_runner.agents.acp.rpc import MAX_LINE, RpcEndpoint
 from compass_runner.agents.history import MAX_CHARACTERS, History
 from compass_runner.agents.interface import Turn
 from compass_runner.agents.masking import Masker
 from compass_runner.engines.process import ProcessEngine
-from compass_runner.runner.recorder import LogRecorder
+from compass_runner.runner.spool.recorder import LogRecorder
 from tests.agents.acp_support import script_agent
 from tests.waiting import eventually
 
@@ -64,7 +64,7 @@ async def test_paths_are_judged_where_the_workspace_really_is(tmp_path):
 
 def test_an_endless_line_takes_bounded_memory():
     heard = []
-    peer = Peer(lambda method, _: heard.append(method), lambda _: heard.append("noise"))
+    peer = RpcEndpoint(lambda method, _: heard.append(method), lambda _: heard.append("noise"))
     tracemalloc.start()
     try:
         for n in range(2000):
@@ -95,8 +95,8 @@ class LifetimeLog:
 
 
 async def test_a_full_spool_pauses_reading_but_a_cancel_is_still_heard(tmp_path):
-    container, tape = await ProcessEngine(tmp_path).create("box"), LifetimeLog()
-    recorder = LogRecorder(tape, Masker())
+    container, log = await ProcessEngine(tmp_path).create("box"), LifetimeLog()
+    recorder = LogRecorder(log, Masker())
     recorder.hide(["hush"])
     around = SimpleNamespace(container=container, recorder=recorder, history=History())
     around.env, around.grace, around.stopping = {}, 20, False
@@ -109,12 +109,12 @@ say('hush'); Path('done').touch(); hear()
     try:
         async with script_agent().launch(around) as talk, trio.open_nursery() as nursery:
             nursery.start_soon(talk.take_turn, Turn("t", script))
-            await tape.waiting.wait()
+            await log.waiting.wait()
             go.touch()
             await eventually(done.exists)
             await trio.testing.wait_all_tasks_blocked()
-            assert tape.messages == ["first "]
+            assert log.messages == ["first "]
             nursery.cancel_scope.cancel()
-        assert tape.messages == ["first ", "***"]
+        assert log.messages == ["first ", "***"]
     finally:
         await container.destroy()

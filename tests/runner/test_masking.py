@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compass_runner.agents.masking import MASK, Masker
-from compass_runner.runner.recorder import LogRecorder
+from compass_runner.runner.spool.recorder import LogRecorder
 
 from .looking import output, turn
 from .test_spool import files

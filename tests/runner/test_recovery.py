@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from compass_runner import CompassError
-from compass_runner.runner import segments
+from compass_runner.runner.spool import segments
 from compass_runner.testing import open_rig, run_seeded
 from compass_runner.testing.fake_disk import FakeDisk
 
@@ -31,9 +31,9 @@ async def killed(folder, texts="abc", acked=0, session_id="s"):
 async def recovered(folder, session_id="s"):
     """What a new runner would send: each entry's text or else its type, by number."""
     async with open_spool(folder) as spool:
-        if session_id not in spool.tapes:
+        if session_id not in spool.logs:
             return {}
-        taken = await take(spool.tapes[session_id][0])
+        taken = await take(spool.logs[session_id][0])
         await spool.drained(session_id)
     return {seq: e["text"] if e["type"] == "output" else e["type"] for seq, e in taken.items()}
 
@@ -152,19 +152,19 @@ async def test_gapless_a_file_shorter_than_what_is_stored_is_not_continued(tmp_p
     (path,) = files(tmp_path)
     os.truncate(path, path.stat().st_size - 1)
     async with open_spool(tmp_path) as spool:
-        assert not spool.tapes
+        assert not spool.logs
     assert not files(tmp_path)
     assert b'"b"' in aside(tmp_path)
 
 
 async def test_gapless_a_trimmed_file_that_comes_back_repeats_nothing(tmp_path, file_per_write):
     async with open_spool(tmp_path) as spool:
-        tape = await written(spool, [])
+        log = await written(spool, [])
         (first,) = files(tmp_path)
         data = first.read_bytes()
         for text in "abc":
-            tape.add({"type": "output", "text": text})
-        await take(tape, 2)
+            log.add({"type": "output", "text": text})
+        await take(log, 2)
     first.write_bytes(data)
     assert await recovered(tmp_path) == numbered("b", "c", *ENDS, first=3)
 
@@ -175,7 +175,7 @@ async def test_gapless_a_kill_while_setting_aside_leaves_no_hole(
     await killed(tmp_path)
     files(tmp_path)[0].write_bytes(b"")
     with monkeypatch.context() as patch:
-        patch.setattr(segments.log, "warning", no_space)  # Dies after the first rename.
+        patch.setattr(segments.logger, "warning", no_space)  # Dies after the first rename.
         with pytest.raises(OSError, match="No space"):
             segments.recover(FakeDisk(), tmp_path)
     assert await recovered(tmp_path) == {}

@@ -10,9 +10,9 @@ import pytest
 import trio
 
 from compass_runner import CompassError
-from compass_runner.runner import segments
-from compass_runner.runner.disk import Disk
-from compass_runner.runner.spool import Spool
+from compass_runner.runner.spool import segments
+from compass_runner.runner.spool.disk import Disk
+from compass_runner.runner.spool.spool import Spool
 from compass_runner.testing import open_rig
 from compass_runner.testing.fake_disk import FakeDisk
 
@@ -32,24 +32,24 @@ async def open_spool(folder, disk=None):
 
 
 async def written(spool, texts, session_id="s"):
-    """A tape with an open turn, and each text in a write of its own."""
-    tape = spool.new_tape(session_id, "c", "shell")
-    tape.begin()
-    await tape.open_turn("t", "go", checkpoint=False).settled.wait()
+    """A log with an open turn, and each text in a write of its own."""
+    log = spool.new_log(session_id, "c", "shell")
+    log.begin()
+    await log.open_turn("t", "go", checkpoint=False).settled.wait()
     for text in texts:
-        tape.add({"type": "output", "text": text})
-        await tape.synced()
-    return tape
+        log.add({"type": "output", "text": text})
+        await log.synced()
+    return log
 
 
-async def take(tape, count=1000):
+async def take(log, count=1000):
     """Read and acknowledge entries one at a time. Gives them by number."""
-    await tape.synced()
+    await log.synced()
     taken = {}
-    while tape.acked < tape.written and len(taken) < count:
-        (record,), size = await tape.read(1)
-        taken[tape.acked + 1] = json.loads(record.json)
-        await tape.acknowledge(1, size)
+    while log.acked < log.written and len(taken) < count:
+        (record,), size = await log.read(1)
+        taken[log.acked + 1] = json.loads(record.json)
+        await log.acknowledge(1, size)
     return taken
 
 
@@ -90,7 +90,7 @@ async def test_gapless_an_entry_is_synced_before_it_is_offered(tmp_path, monkeyp
 
         monkeypatch.setattr(os, name, spy)
     async with open_spool(tmp_path, Disk()) as spool:
-        spool.on_sendable = lambda tape: steps.append("offer")
+        spool.on_sendable = lambda log: steps.append("offer")
         await written(spool, ["a"])
     assert steps == ["pwrite", "fdatasync", "fsync", "offer", "pwrite", "fdatasync", "offer"]
     assert files(tmp_path)[0].stat().st_mode & 0o777 == 0o600
@@ -99,14 +99,14 @@ async def test_gapless_an_entry_is_synced_before_it_is_offered(tmp_path, monkeyp
 async def test_gapless_files_are_trimmed_only_once_acknowledged(tmp_path, monkeypatch):
     monkeypatch.setattr(segments, "_SEGMENT_BYTES", 1)
     async with open_spool(tmp_path, Disk()) as spool:
-        tape = await written(spool, "ab")
-        tape.end("stopped")
-        await tape.synced()
-        await tape.read(1000)
+        log = await written(spool, "ab")
+        log.end("stopped")
+        await log.synced()
+        await log.read(1000)
         await trio.testing.wait_all_tasks_blocked()
         for left in (4, 3, 2, 1):
             assert len(files(tmp_path)) == left
-            assert list(await take(tape, 1)) == [5 - left]
+            assert list(await take(log, 1)) == [5 - left]
         await spool.drained("s")
     assert not files(tmp_path)
 
@@ -124,9 +124,9 @@ def test_a_failed_write_leaves_the_file_as_it_was(tmp_path, monkeypatch, before)
 
 async def test_a_turn_end_takes_extra_fields_but_keeps_its_own(tmp_path):
     async with open_spool(tmp_path) as spool:
-        tape = await written(spool, [])
-        tape.close_turn("t", "end_turn", 0, None, {"usage": {"tokens": 3}, "turn_id": "other"})
-        assert (await take(tape))[2] == {
+        log = await written(spool, [])
+        log.close_turn("t", "end_turn", 0, None, {"usage": {"tokens": 3}, "turn_id": "other"})
+        assert (await take(log))[2] == {
             "type": "turn_end",
             "turn_id": "t",
             "stop_reason": "end_turn",
@@ -212,10 +212,10 @@ async def test_gapless_a_full_disk_refuses_new_work_and_recovers(rig):
 
 async def test_gapless_a_withdrawn_prompt_takes_its_turn_end_along(tmp_path, autojump_clock):
     async with open_spool(tmp_path) as spool:
-        tape = await written(spool, [])
+        log = await written(spool, [])
         spool.disk.full = True
-        receipt = tape.open_turn("withdrawn", "go", checkpoint=False)
-        tape.close_turn("withdrawn", "cancelled", None, None)
+        receipt = log.open_turn("withdrawn", "go", checkpoint=False)
+        log.close_turn("withdrawn", "cancelled", None, None)
         await receipt.settled.wait()
         await trio.sleep(5)
         with pytest.raises(CompassError, match="No space"):
@@ -223,7 +223,7 @@ async def test_gapless_a_withdrawn_prompt_takes_its_turn_end_along(tmp_path, aut
         spool.disk.full = False
         await trio.sleep(1)
         spool.check_writable()
-        assert [each["type"] for each in (await take(tape)).values()] == ["prompt", "notice"]
+        assert [each["type"] for each in (await take(log)).values()] == ["prompt", "notice"]
 
 
 @pytest.mark.parametrize("segment_bytes", [1, 3000, 2**20])
@@ -236,20 +236,20 @@ async def test_gapless_entries_come_once_whether_from_memory_or_disk(
     async def say(count):
         for _ in range(count):
             said.append(f"{len(said):{dice.choice([10, 10, 1000, 5000])}}")
-            tape.add({"type": "output", "text": said[-1]})
-            await tape.synced()
+            log.add({"type": "output", "text": said[-1]})
+            await log.synced()
 
     async with open_spool(tmp_path) as spool:
-        tape = await written(spool, [])
+        log = await written(spool, [])
         for _ in range(150):
-            if tape.acked == tape.written:
+            if log.acked == log.written:
                 await say(dice.randint(1, 3))
-            records, size = await tape.read(dice.choice([1, 2**20]))
+            records, size = await log.read(dice.choice([1, 2**20]))
             await say(dice.random() < 0.3)  # While the commit is under way.
-            await tape.acknowledge(len(records), size)
+            await log.acknowledge(len(records), size)
             taken += [json.loads(record.json) for record in records]
             assert [each["text"] for each in taken] == said[: len(taken)]
             await say(dice.random() < 0.3)
     async with open_spool(tmp_path) as spool:
-        taken += (await take(spool.tapes["s"][0])).values()
+        taken += (await take(spool.logs["s"][0])).values()
     assert [each["text"] for each in taken[:-2]] == said

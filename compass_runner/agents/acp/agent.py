@@ -15,7 +15,7 @@ from .conversation import AcpConversation, Unrestorable, cause_of
 from .rpc import RpcError
 from .wire import Exited
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 READY_SECONDS = 60
 _CLEANUP_SECONDS = 10
@@ -47,32 +47,32 @@ class AcpAgent:
         while True:  # At most twice: the second process is not asked to restore anything.
             env = {**self._env, **context.env}
             process = await context.container.spawn(self._command, env)
-            talk = AcpConversation(context, process, self._allow_commands, self._login_hint)
+            conversation = AcpConversation(context, process, self._allow_commands, self._login_hint)
             try:
                 async with open_service_nursery() as nursery:
-                    nursery.start_soon(talk.wire.run)
-                    nursery.start_soon(talk.answer_requests)
+                    nursery.start_soon(conversation.pipes.run)
+                    nursery.start_soon(conversation.answer_requests)
                     try:
-                        await self._open(talk, unusable)
+                        await self._open(conversation, unusable)
                     except Unrestorable as error:
                         unusable = str(error)
                     else:
-                        nursery.start_soon(talk.watch)
-                        yield talk
+                        nursery.start_soon(conversation.watch)
+                        yield conversation
                         return
             finally:
                 await _end(process)
-                talk.updates.flush()
+                conversation.updates.flush()
 
-    async def _open(self, talk: AcpConversation, unusable: str | None) -> None:
+    async def _open(self, conversation: AcpConversation, unusable: str | None) -> None:
         try:
             with trio.fail_after(READY_SECONDS):
-                await talk.open(unusable)
+                await conversation.open(unusable)
         except trio.TooSlowError:
             problem = f"was not ready within {READY_SECONDS} s"
             raise self._refusal(problem, "check that this command speaks ACP") from None
         except RpcError as error:
-            said = talk.updates.clip(str(error), 2000)
+            said = conversation.updates.clip(str(error), 2000)
             hint = self._login_hint if cause_of(said, error.code) == "auth" else ""
             raise self._refusal(f"refused to start a session: {said}", hint) from None
         except Exited as error:
@@ -90,5 +90,5 @@ async def _end(process: Process) -> None:
         try:
             await process.end(0)
         except (CompassError, OSError) as error:
-            log.error("could not end an agent: %s", error)
+            logger.error("could not end an agent: %s", error)
     process.close()

@@ -8,10 +8,10 @@ from ...engines.interface import Process
 from ...protocol.errors import Code, CompassError
 from ..interface import AgentContext, Outcome, Turn
 from . import policy
-from .rpc import METHOD_NOT_FOUND, Call, Peer, RpcError
+from .rpc import METHOD_NOT_FOUND, Call, RpcEndpoint, RpcError
 from .shapes import Json, as_object, as_text
 from .updates import UpdateRecorder
-from .wire import Wire
+from .wire import AgentPipes
 
 VERSION = 1
 RESTORE_SECONDS = 30
@@ -51,8 +51,8 @@ class AcpConversation:
         self._login_hint = login_hint
         self._cwd = str(context.container.paths.workspace)
         self.updates = UpdateRecorder(context.recorder)
-        self._peer = Peer(self.updates.notification, self.updates.noise)
-        self.wire = Wire(process, self._peer, context.recorder)
+        self._rpc = RpcEndpoint(self.updates.notification, self.updates.noise)
+        self.pipes = AgentPipes(process, self._rpc, context.recorder)
         self._id = ""
         # The history, until a prompt that carried it has been answered.
         self._owed: list[Json] = []
@@ -122,11 +122,11 @@ class AcpConversation:
         return None
 
     async def _ask(self, method: str, **params: object) -> Json:
-        return await self._peer.call(method, params).answer()
+        return await self._rpc.call(method, params).answer()
 
     async def take_turn(self, turn: Turn) -> Outcome:
         prompt = [*self._owed, {"type": "text", "text": turn.text}]
-        call = self._peer.call("session/prompt", {"sessionId": self._id, "prompt": prompt})
+        call = self._rpc.call("session/prompt", {"sessionId": self._id, "prompt": prompt})
         self._cancelled = False
         self.updates.begin(turn)
         if not self._owed:
@@ -164,31 +164,31 @@ class AcpConversation:
         self._cancelled = True
         if call.done.is_set():
             return
-        self._peer.send(method="session/cancel", params={"sessionId": self._id})
+        self._rpc.send(method="session/cancel", params={"sessionId": self._id})
         grace = self._context.grace
-        self.wire.hurry(True)
+        self.pipes.hurry(True)
         with trio.move_on_after(grace, shield=True):
             await call.done.wait()
-        self.wire.hurry(False)
+        self.pipes.hurry(False)
         if not call.done.is_set():
             problem = f"the agent ignored a cancel for {grace:g} s and was ended"
-            self._peer.fail(CompassError(Code.INTERNAL, f"{problem}; reload the session"))
+            self._rpc.fail(CompassError(Code.INTERNAL, f"{problem}; reload the session"))
 
     async def watch(self) -> None:
         """Raise once the agent is of no more use, unless it was meant to go."""
-        await self._peer.failed.wait()
-        if self._peer.failure is not None and not self._context.stopping:
-            raise self._peer.failure
+        await self._rpc.failed.wait()
+        if self._rpc.failure is not None and not self._context.stopping:
+            raise self._rpc.failure
 
     async def answer_requests(self) -> None:
         while True:
-            request = await self._peer.next_request()
+            request = await self._rpc.next_request()
             if request["method"] == "session/request_permission":
                 outcome = await self._decide(as_object(request.get("params")))
-                self._peer.send(id=request["id"], result={"outcome": outcome})
+                self._rpc.send(id=request["id"], result={"outcome": outcome})
             else:
                 error = {"code": METHOD_NOT_FOUND, "message": "Method not found"}
-                self._peer.send(id=request["id"], error=error)
+                self._rpc.send(id=request["id"], error=error)
 
     async def _decide(self, params: Json) -> Json:
         tool = self.updates.tool(as_object(params.get("toolCall")))

@@ -44,7 +44,7 @@ class Call:
         return self.result
 
 
-class Peer:
+class RpcEndpoint:
     """Also the `TextSink` for the agent's stdout."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Join a `Peer` to an agent's process, and notice when that process goes."""
+"""Join a `RpcEndpoint` to an agent's process, and notice when that process goes."""
 
 import signal
 from contextlib import suppress
@@ -9,7 +9,7 @@ from ...engines.interface import Process
 from ...protocol.errors import Code, CompassError
 from ..interface import Recorder
 from ..pipes import Pump, last_words
-from .rpc import Peer
+from .rpc import RpcEndpoint
 
 # More is kept than is shown, so that a secret which the shown part begins in is still masked.
 _STDERR_KEPT, _STDERR_SHOWN = 128 * 1024, 2000
@@ -43,16 +43,16 @@ class _Stderr:
         self._sink.close()
 
 
-class Wire:
-    def __init__(self, process: Process, peer: Peer, recorder: Recorder) -> None:
+class AgentPipes:
+    def __init__(self, process: Process, rpc: RpcEndpoint, recorder: Recorder) -> None:
         self._process = process
-        self._peer = peer
+        self._rpc = rpc
         self._recorder = recorder
         self._stderr = _Stderr(recorder)
         self._waits: set[trio.CancelScope] = set()
         self._hurried_reads = 0
         self._pumps = (
-            Pump(process.stdout, peer, self._room),
+            Pump(process.stdout, rpc, self._room),
             Pump(process.stderr, self._stderr, self._room),
         )
 
@@ -63,7 +63,7 @@ class Wire:
             wait.cancel()
 
     async def run(self) -> None:
-        """Serve the pipes. However this ends, the peer has failed by then."""
+        """Serve the pipes. However this ends, the rpc has failed by then."""
         status = None
         try:
             async with trio.open_nursery() as nursery:
@@ -81,7 +81,7 @@ class Wire:
                     pump.close()
             finally:
                 stderr = self._recorder.mask(self._stderr.tail)[-_STDERR_SHOWN:].strip()
-                self._peer.fail(Exited(status, stderr))
+                self._rpc.fail(Exited(status, stderr))
 
     async def _read(self, serving: trio.CancelScope) -> None:
         await self._pumps[0].run()
@@ -89,13 +89,13 @@ class Wire:
 
     async def _write(self) -> None:
         while True:
-            line = await self._peer.next_to_send()
+            line = await self._rpc.next_to_send()
             # Its exit says more than a broken pipe does.
             with suppress(trio.BrokenResourceError):
                 await self._process.stdin.send_all(line)
 
     async def _room(self) -> None:
-        await self._peer.room()
+        await self._rpc.room()
         while not self._hurried_reads:
             with trio.CancelScope() as wait:
                 self._waits.add(wait)

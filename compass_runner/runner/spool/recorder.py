@@ -1,10 +1,10 @@
-"""An agent's way onto its tape: masked, and in entries of a modest size."""
+"""An agent's way onto its log: masked, and in entries of a modest size."""
 
 from collections.abc import Iterable
 
-from ..agents.interface import Recorder, TextSink
-from ..agents.masking import Masker
-from ..protocol.limits import KiB
+from ...agents.interface import Recorder, TextSink
+from ...agents.masking import Masker
+from ...protocol.limits import KiB
 from .spool import LifetimeLog
 
 _MAX_TEXT = 16 * KiB  # Characters in one entry.
@@ -13,18 +13,18 @@ _OURS = {"turn_id", "stream"}
 
 
 class LogRecorder(Recorder):
-    def __init__(self, tape: LifetimeLog, masker: Masker) -> None:
-        self._tape = tape
+    def __init__(self, log: LifetimeLog, masker: Masker) -> None:
+        self._log = log
         self._masker = masker
 
     async def room(self) -> None:
-        await self._tape.room()
+        await self._log.room()
 
     def record(self, type: str, *, checkpoint: bool = False, **fields: object) -> None:
-        self._tape.add(self._masked(type, fields), checkpoint=checkpoint)
+        self._log.add(self._masked(type, fields), checkpoint=checkpoint)
 
     def text(self, type: str, **fields: object) -> TextSink:
-        return _Text(self._tape, self._masker, self._masked(type, fields))
+        return _Text(self._log, self._masker, self._masked(type, fields))
 
     def hide(self, values: Iterable[str]) -> None:
         self._masker.learn(values)
@@ -41,8 +41,8 @@ class LogRecorder(Recorder):
 
 
 class _Text(TextSink):
-    def __init__(self, tape: LifetimeLog, masker: Masker, fields: dict[str, object]) -> None:
-        self._tape = tape
+    def __init__(self, log: LifetimeLog, masker: Masker, fields: dict[str, object]) -> None:
+        self._log = log
         self._masker = masker
         self._fields = fields
         self._held = ""
@@ -57,4 +57,4 @@ class _Text(TextSink):
 
     def _add(self, text: str) -> None:
         for at in range(0, len(text), _MAX_TEXT):
-            self._tape.add({**self._fields, "text": text[at : at + _MAX_TEXT]})
+            self._log.add({**self._fields, "text": text[at : at + _MAX_TEXT]})

@@ -11,14 +11,14 @@ from typing import NamedTuple
 import trio
 from attrs import Factory, define
 
-from ..protocol import codec
-from ..protocol.errors import CompassError, as_refusal
-from ..protocol.limits import KiB, MiB
+from ...protocol import codec
+from ...protocol.errors import CompassError, as_refusal
+from ...protocol.limits import KiB, MiB
 from . import segments
 from .disk import Disk
-from .segments import Header, Record, Role, Segments
+from .segments import EntryRole, Header, Record, Segments
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _MAX_UNWRITTEN = 1 * MiB
 _MAX_IN_HAND = 4 * KiB
@@ -74,18 +74,18 @@ class LifetimeLog:
             await self._progress.park()
 
     def begin(self) -> None:
-        """Start writing. Until now the tape could be forgotten, as a cancelled start's is."""
+        """Start writing. Until now the log could be forgotten, as a cancelled start's is."""
         self._begun = True
-        self._spool.tapes.setdefault(self.header.session_id, []).append(self)
+        self._spool.logs.setdefault(self.header.session_id, []).append(self)
         self._write_soon()
 
     def add(self, entry: dict[str, object], *, checkpoint: bool = False) -> None:
-        self._add(_Unwritten(_record(entry, Role.PLAIN, checkpoint)))
+        self._add(_Unwritten(_record(entry, EntryRole.PLAIN, checkpoint)))
 
     def open_turn(self, turn_id: str, text: str, *, checkpoint: bool) -> Receipt:
         entry: dict[str, object] = {"type": "prompt", "turn_id": turn_id, "text": text}
         receipt = Receipt()
-        self._add(_Unwritten(_record(entry, Role.PROMPT, checkpoint), turn_id, receipt))
+        self._add(_Unwritten(_record(entry, EntryRole.PROMPT, checkpoint), turn_id, receipt))
         return receipt
 
     def close_turn(
@@ -100,12 +100,12 @@ class LifetimeLog:
         entry |= {"stop_reason": stop_reason, "exit_code": exit_code}
         entry |= {"message": message} if message else {}
         entry |= {name: value for name, value in extra.items() if name not in entry}
-        self._add(_Unwritten(_record(entry, Role.TURN_END), turn_id))
+        self._add(_Unwritten(_record(entry, EntryRole.TURN_END), turn_id))
 
     def end(self, reason: str, message: str | None = None) -> None:
         entry: dict[str, object] = {"type": "lifetime_end", "reason": reason}
         entry |= {"message": message} if message else {}
-        self._add(_Unwritten(_record(entry, Role.LIFETIME_END)))
+        self._add(_Unwritten(_record(entry, EntryRole.LIFETIME_END)))
         self._ended = True
 
     def _add(self, item: _Unwritten) -> None:
@@ -133,9 +133,9 @@ class LifetimeLog:
         open_turns = dict(self._open_turns)
         records = [item.record for item in group]
         for record, turn_id, _ in group:
-            if record.role == Role.PROMPT:
+            if record.role == EntryRole.PROMPT:
                 open_turns[turn_id] = None
-            elif record.role == Role.TURN_END:
+            elif record.role == EntryRole.TURN_END:
                 open_turns.pop(turn_id, None)
         try:
             if records:
@@ -163,7 +163,7 @@ class LifetimeLog:
     def _withdraw_prompts(self, refusal: CompassError) -> None:
         # Entries are numbered only as they are written, so taking these out leaves no hole.
         if not self._spool.trouble:
-            log.error("%s; agents are paused until it can be written", refusal.message)
+            logger.error("%s; agents are paused until it can be written", refusal.message)
         self._spool.trouble[self] = refusal
         withdrawn = set()
         for _, turn_id, receipt in self._unwritten:
@@ -188,7 +188,7 @@ class LifetimeLog:
         """Wait while there is little to send, and nothing that a reader would be waiting for."""
         await trio.lowlevel.checkpoint_if_cancelled()
         while self._in_hand and all(
-            record.role == Role.PROMPT or seq == 1  # The first is `lifetime_start`.
+            record.role == EntryRole.PROMPT or seq == 1  # The first is `lifetime_start`.
             for seq, record in enumerate(self._in_hand, self.acked + 1)
         ):
             await self._progress.park()
@@ -229,7 +229,7 @@ class LifetimeLog:
             else:
                 await self._spool.disk.run(self._files.delete)
         except OSError as error:
-            log.warning("could not tidy the spool of %s: %s", self.header.session_id, error)
+            logger.warning("could not tidy the spool of %s: %s", self.header.session_id, error)
         self._spool.forget(self)
 
     def _pick_up(self, found: segments.Recovered) -> None:
@@ -243,7 +243,7 @@ class LifetimeLog:
         self._spool.offer(self)
 
 
-def _record(entry: dict[str, object], role: Role, checkpoint: bool = False) -> Record:
+def _record(entry: dict[str, object], role: EntryRole, checkpoint: bool = False) -> Record:
     text = codec.dumps(entry)
     if not text.isascii():
         text = text.encode(errors="replace").decode()  # A lone surrogate could never be sent.
@@ -251,7 +251,7 @@ def _record(entry: dict[str, object], role: Role, checkpoint: bool = False) -> R
 
 
 class Spool:
-    """Every tape that the server has not wholly acknowledged."""
+    """Every log that the server has not wholly acknowledged."""
 
     def __init__(self, folder: Path, disk: Disk, limit: int, nursery: trio.Nursery) -> None:
         self._folder = folder
@@ -260,7 +260,7 @@ class Spool:
         self.limit = limit
         self.nursery = nursery
         # By session, oldest first. Only the oldest may be uploaded.
-        self.tapes: dict[str, list[LifetimeLog]] = {}
+        self.logs: dict[str, list[LifetimeLog]] = {}
         self.trouble: dict[LifetimeLog, CompassError] = {}
         self.on_sendable: Callable[[LifetimeLog], None] | None = None
 
@@ -275,7 +275,7 @@ class Spool:
                 died.append(found.segments.header)
         return died
 
-    def new_tape(self, session_id: str, container_name: str, agent: str) -> LifetimeLog:
+    def new_log(self, session_id: str, container_name: str, agent: str) -> LifetimeLog:
         self._ordinal += 1
         header = Header(segments.VERSION, session_id, container_name, agent, secrets.token_hex(8))
         return LifetimeLog(self, Segments(self.disk, self._folder, self._ordinal, header))
@@ -285,27 +285,27 @@ class Spool:
         for refusal in self.trouble.values():
             raise CompassError(refusal.code, refusal.message)
 
-    def offer(self, tape: LifetimeLog) -> None:
-        """Tell the uploader, if there is one, that this tape may have something to send."""
-        if self.on_sendable is not None and self.tapes[tape.header.session_id][0] is tape:
-            self.on_sendable(tape)
+    def offer(self, log: LifetimeLog) -> None:
+        """Tell the uploader, if there is one, that this log may have something to send."""
+        if self.on_sendable is not None and self.logs[log.header.session_id][0] is log:
+            self.on_sendable(log)
 
-    def forget(self, tape: LifetimeLog) -> None:
-        line = self.tapes[tape.header.session_id]
-        line.remove(tape)
+    def forget(self, log: LifetimeLog) -> None:
+        line = self.logs[log.header.session_id]
+        line.remove(log)
         if line:
             self.offer(line[0])
         else:
-            del self.tapes[tape.header.session_id]
-        tape.gone.set()
+            del self.logs[log.header.session_id]
+        log.gone.set()
 
     async def drained(self, session_id: str) -> None:
         """Wait until nothing of the session's earlier lifetimes is left to send."""
-        while line := self.tapes.get(session_id):
+        while line := self.logs.get(session_id):
             await line[-1].gone.wait()
 
     async def write_last(self) -> None:
         """Write what cancelled writers left in memory. For after the nursery has closed."""
-        for line in self.tapes.values():
-            for tape in line:
-                await tape.write()
+        for line in self.logs.values():
+            for log in line:
+                await log.write()

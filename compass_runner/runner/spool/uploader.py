@@ -5,17 +5,17 @@ import logging
 
 import trio
 
-from ..link.errors import ConnectionLost
-from ..link.link import Link
-from ..protocol import codec
-from ..protocol.calls import CommitTranscript, NewEntry
-from ..protocol.errors import Code, CompassError
-from ..protocol.limits import KiB
-from .segments import Record, Role
+from ...link.errors import ConnectionLost
+from ...link.link import Link
+from ...protocol import codec
+from ...protocol.calls import CommitTranscript, NewEntry
+from ...protocol.errors import Code, CompassError
+from ...protocol.limits import KiB
+from ..uplink import CALL_TIMEOUT
+from .segments import EntryRole, Record
 from .spool import LifetimeLog, Spool
-from .uplink import CALL_TIMEOUT
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _MIN_COMMIT, _MAX_COMMIT = 4 * KiB, 128 * KiB
 _QUICK = 0.25  # Seconds for a commit to be answered.
@@ -40,65 +40,65 @@ class Uploader:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
 
-            def upload_soon(tape: LifetimeLog) -> None:
-                if tape not in self._busy:
-                    self._busy.add(tape)
-                    nursery.start_soon(self._upload, tape)
+            def upload_soon(log: LifetimeLog) -> None:
+                if log not in self._busy:
+                    self._busy.add(log)
+                    nursery.start_soon(self._upload, log)
 
             self._spool.on_sendable = upload_soon
             try:
-                for line in self._spool.tapes.values():
+                for line in self._spool.logs.values():
                     upload_soon(line[0])
                 await trio.sleep_forever()
             finally:
                 self._spool.on_sendable = None
 
-    async def _upload(self, tape: LifetimeLog) -> None:
+    async def _upload(self, log: LifetimeLog) -> None:
         # A short turn's start, prompt and end then cost the server one commit instead of three.
         with trio.move_on_after(self._linger):
-            await tape.pressing()
+            await log.pressing()
         pause = 0.05
-        while tape.acked < tape.written and tape.lost is None:
+        while log.acked < log.written and log.lost is None:
             try:
                 async with self._window:
-                    records, size = await tape.read(self._commit_size)
-                    await self._store(tape, records)
-                await tape.acknowledge(len(records), size)
+                    records, size = await log.read(self._commit_size)
+                    await self._store(log, records)
+                await log.acknowledge(len(records), size)
                 pause = 0.05
             except (ValueError, FileNotFoundError) as damage:
-                tape.lose(f"its spool cannot be read: {damage}")
+                log.lose(f"its spool cannot be read: {damage}")
                 # Its ends will never be sent. The server writes them when we enroll without it.
-                await tape.gone.wait()
+                await log.gone.wait()
                 self._link.fail(ConnectionLost(f"a spool file is damaged: {damage}"))
             except (CompassError, OSError) as error:
                 if isinstance(error, CompassError) and error.code in _FINAL:
-                    tape.lose(f"the server takes no more of its transcript ({error})")
+                    log.lose(f"the server takes no more of its transcript ({error})")
                     break
                 if pause == 0.05:
-                    log.warning("retrying a commit of %s: %s", tape.header.session_id, error)
+                    logger.warning("retrying a commit of %s: %s", log.header.session_id, error)
                 await trio.sleep(pause)
                 pause = min(pause * 2, 5)
-        self._busy.remove(tape)
+        self._busy.remove(log)
 
-    async def _store(self, tape: LifetimeLog, records: list[Record]) -> None:
-        nonce = tape.header.nonce
+    async def _store(self, log: LifetimeLog, records: list[Record]) -> None:
+        nonce = log.header.nonce
         entries = [
             NewEntry(seq, record.json, f"{nonce}-{seq}", record.checkpoint)
-            for seq, record in enumerate(records, tape.acked + 1)
+            for seq, record in enumerate(records, log.acked + 1)
         ]
-        if await self._commit(tape, entries) is None:
+        if await self._commit(log, entries) is None:
             return
         # The refusal does not say which entry can never be stored, so offer them one by one.
         for entry, record in zip(entries, records, strict=True):
-            if refusal := await self._commit(tape, [entry]):
+            if refusal := await self._commit(log, [entry]):
                 key = f"{entry.idempotency_key}-marker"
                 marker = NewEntry(entry.entry_seq, _marker(record, refusal), key, False)
-                if refusal := await self._commit(tape, [marker]):
+                if refusal := await self._commit(log, [marker]):
                     raise refusal
 
-    async def _commit(self, tape: LifetimeLog, entries: list[NewEntry]) -> CompassError | None:
+    async def _commit(self, log: LifetimeLog, entries: list[NewEntry]) -> CompassError | None:
         """Returns an `INVALID_ARGUMENT`, and raises any other error."""
-        commit = CommitTranscript(tape.header.session_id, tuple(entries))
+        commit = CommitTranscript(log.header.session_id, tuple(entries))
         began, allowed = trio.current_time(), self._commit_size
         sent = sum(len(entry.entry_json) for entry in entries)
         self._in_flight += sent
@@ -129,7 +129,7 @@ def _marker(record: Record, refusal: CompassError) -> str:
     """What stands in for a refused entry. An end stays an end, or its turn would never close."""
     entry = json.loads(record.json)
     marker = {"type": "unstorable", "was": entry["type"], "message": refusal.message[:500]}
-    if record.role in (Role.TURN_END, Role.LIFETIME_END):
+    if record.role in (EntryRole.TURN_END, EntryRole.LIFETIME_END):
         kept = ("type", "turn_id", "stop_reason", "exit_code", "cause", "reason")
         marker |= {key: entry[key] for key in kept if key in entry}
     return codec.dumps(marker)

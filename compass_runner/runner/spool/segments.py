@@ -21,19 +21,19 @@ from typing import BinaryIO, NamedTuple
 
 from attrs import define, evolve, frozen
 
-from ..protocol import codec
-from ..protocol.errors import Code, CompassError
-from ..protocol.limits import MiB
+from ...protocol import codec
+from ...protocol.errors import Code, CompassError
+from ...protocol.limits import MiB
 from .disk import Disk
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 _SEGMENT_BYTES = 4 * MiB
 _BODY = len("01234567 p- ")
 
 
-class Role(enum.StrEnum):
+class EntryRole(enum.StrEnum):
     """What an entry means for recovery, which then need not parse the others."""
 
     PLAIN = "-"
@@ -44,7 +44,7 @@ class Role(enum.StrEnum):
 
 class Record(NamedTuple):
     json: str
-    role: str = Role.PLAIN
+    role: str = EntryRole.PLAIN
     checkpoint: bool = False
 
 
@@ -152,7 +152,7 @@ class Segments:
                 file.write(_ack_line(self.acked))
             self._trim()
         except OSError as error:
-            log.debug("could not mark %s: %s", segment.path, error)
+            logger.debug("could not mark %s: %s", segment.path, error)
 
     def _trim(self) -> None:
         while len(self._segments) > 1 and self._segments[1].first_seq <= self.acked + 1:
@@ -207,11 +207,11 @@ class Recovered:
     usable: bool = True
 
     def note(self, record: Record) -> None:
-        if record.role == Role.PROMPT:
+        if record.role == EntryRole.PROMPT:
             self.open_turns[json.loads(record.json)["turn_id"]] = None
-        elif record.role == Role.TURN_END:
+        elif record.role == EntryRole.TURN_END:
             self.open_turns.pop(json.loads(record.json)["turn_id"], None)
-        self.ended = record.role == Role.LIFETIME_END
+        self.ended = record.role == EntryRole.LIFETIME_END
 
 
 def recover(disk: Disk, folder: Path) -> list[Recovered]:
@@ -282,12 +282,12 @@ def _keep_tail(file: BinaryIO, path: Path) -> None:
     try:
         with _aside(path).with_suffix(".tail").open("ab") as tail:
             shutil.copyfileobj(file, tail)
-        log.warning("%s was cut short or damaged; the rest is in %s", path, tail.name)
+        logger.warning("%s was cut short or damaged; the rest is in %s", path, tail.name)
     except OSError as error:  # A runner must start on a full disk, or `remove` could not free it.
-        log.error("%s was cut short or damaged, and the rest could not be kept: %s", path, error)
+        logger.error("%s was cut short or damaged, and the rest could not be kept: %s", path, error)
 
 
 def _set_aside(paths: Iterable[Path], why: str) -> None:
     # Newest first: if we die midway, a later file left alone would pass for a trimmed spool.
     for path in sorted(paths, reverse=True):
-        log.warning("set aside %s: %s", path.rename(_aside(path)), why)
+        logger.warning("set aside %s: %s", path.rename(_aside(path)), why)
