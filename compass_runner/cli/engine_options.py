@@ -32,7 +32,7 @@ FLAGS = ("agents", "allow_commands", "engine", *_PODMAN_ONLY)
 
 
 @frozen(kw_only=True)
-class Equipment:
+class EngineOptions:
     # With an image the engine is Podman, and without one it is processes.
     image: str | None
     # Those of `PodmanOptions` that were given.
@@ -53,7 +53,7 @@ class Equipment:
         return PodmanEngine(root, PodmanOptions(str(self.image), **self.limits))
 
     def definitions(self) -> dict[str, Definition]:
-        usual = _usual_file()
+        usual = _default_agents_file()
         return definitions.load(self.agents_file or (usual if os.path.lexists(usual) else None))
 
     async def offered(self, defined: Mapping[str, Definition], root: Path) -> dict[str, Definition]:
@@ -71,7 +71,7 @@ class Equipment:
         }
 
     def choices(self, agents: Mapping[str, Agent]) -> str:
-        file = self.agents_file or _usual_file()
+        file = self.agents_file or _default_agents_file()
         return f"choose from {', '.join(agents)}, or define another in {file}"
 
     def agents(self, defined: Mapping[str, Definition]) -> dict[str, Agent]:
@@ -81,12 +81,12 @@ class Equipment:
         }
 
 
-def _usual_file() -> Path:
+def _default_agents_file() -> Path:
     return platformdirs.user_config_path("compass-runner") / "agents.toml"
 
 
 def flags(command: Command) -> Command:
-    """The options that choose the engine and the agents. The command gets them as `equipment`."""
+    """Add the options that choose the engine and the agents, passed on as `engine_options`."""
 
     @setting(
         "--agents",
@@ -118,19 +118,21 @@ def flags(command: Command) -> Command:
         help="Podman: processes and threads for each (2048).",
     )
     @functools.wraps(command)
-    def with_equipment(agents: Path | None, allow_commands: bool, engine: str, **rest: Any) -> None:
+    def with_engine_options(
+        agents: Path | None, allow_commands: bool, engine: str, **rest: Any
+    ) -> None:
         given = {name: value for name in _PODMAN_ONLY if (value := rest.pop(name)) is not None}
         if engine == "podman" and "image" not in given:
             raise click.UsageError("--engine podman needs --image; `podman images` lists yours")
         if engine != "podman" and given:
             flag = "--" + next(iter(given)).replace("_", "-")
             raise click.UsageError(f"{flag} has no effect on a folder; add --engine podman")
-        equipment = Equipment(
+        engine_options = EngineOptions(
             image=given.pop("image", None),
             limits={name.removesuffix("_limit"): value for name, value in given.items()},
             agents_file=agents,
             allow_commands=allow_commands or engine == "podman",
         )
-        command(equipment=equipment, **rest)
+        command(engine_options=engine_options, **rest)
 
-    return with_equipment
+    return with_engine_options

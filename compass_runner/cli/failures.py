@@ -10,8 +10,8 @@ import click
 
 from ..link.errors import LinkError, Replaced
 from ..protocol.errors import Code, CompassError, first_of
-from .log import line_for
-from .output import STDERR, defused, write
+from .log import format_line
+from .output import STDERR, escape_controls, write
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def reported(settings: Mapping[str, object]) -> Iterator[None]:
     except click.ClickException as error:
         error.show(shown := io.StringIO())
         with suppress(OSError):
-            write(STDERR, defused(shown.getvalue()))
+            write(STDERR, escape_controls(shown.getvalue()))
         raise SystemExit(error.exit_code) from None
     except click.exceptions.Exit:
         raise
@@ -47,7 +47,7 @@ def reported(settings: Mapping[str, object]) -> Iterator[None]:
             if log.isEnabledFor(logging.DEBUG):
                 write(STDERR, "".join(traceback.format_exception(error)))
             if not isinstance(cause, BrokenPipeError):  # As after `| head`, which is no news.
-                write(STDERR, line_for(settings, "Error", _explain(cause)))
+                write(STDERR, format_line(settings, "Error", _explain(cause)))
         bad_input = isinstance(cause, CompassError) and cause.code == Code.INVALID_ARGUMENT
         raise SystemExit(2 if bad_input else 1) from None
 

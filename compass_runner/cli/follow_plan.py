@@ -8,12 +8,12 @@ from .._nursery import open_service_nursery
 from ..client import Client
 from ..protocol.errors import first_of
 from ..protocol.plans import PlanInfo
-from .signals import Signals
+from .signals import ShutdownSignals
 from .views.progress import View
 
 
-async def attend(
-    client: Client, submit: Callable[[], Awaitable[PlanInfo]], view: View, signals: Signals
+async def follow_plan(
+    client: Client, submit: Callable[[], Awaitable[PlanInfo]], view: View, signals: ShutdownSignals
 ) -> str:
     """Return the plan's id once it has stopped. A signal, or a reader that leaves, cancels it."""
     submitted, shown = trio.Event(), trio.Event()

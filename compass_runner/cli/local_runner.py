@@ -12,15 +12,15 @@ from ..engines.interface import Engine
 from ..local import open_local
 from ..protocol.steps import Plan
 from ..runner.options import RunnerOptions
-from .engine_options import Equipment
+from .engine_options import EngineOptions
 from .failures import Failed
 
 
 @asynccontextmanager
-async def open_own_runner(
+async def open_local_runner(
     state_dir: Path,
     options: RunnerOptions,
-    equipment: Equipment,
+    engine_options: EngineOptions,
     agents: Mapping[str, Agent],
     *,
     plan: Plan,
@@ -31,10 +31,10 @@ async def open_own_runner(
     engines: list[Engine] = []
 
     def make_engine(root: Path) -> Engine:
-        engines.append(equipment.make_engine(root))
+        engines.append(engine_options.make_engine(root))
         return engines[0]
 
-    await equipment.check_engine(state_dir)
+    await engine_options.check_engine(state_dir)
     async with open_local(
         state_dir, options, make_engine, agents, max_parallel=max_parallel, origin=origin
     ) as local:

@@ -14,11 +14,11 @@ from functools import partial
 from .output import STDERR, write
 
 _BACKLOG = 1000
-_LAST_WRITES = 1  # Seconds.
+_FLUSH_TIMEOUT = 1  # Seconds.
 _ours = logging.getLogger("compass_runner")
 
 
-def line_for(settings: Mapping[str, object], level: str, message: str) -> str:
+def format_line(settings: Mapping[str, object], level: str, message: str) -> str:
     """A log line of the program's own, which comes from no logger."""
     if settings.get("log_format") == "json":
         return _as_json(time.time(), level, _ours.name, message)
@@ -45,7 +45,7 @@ class _Handler(logging.Handler):
         line = self._line(record)
         if self._dropped:
             gap = f"{self._dropped} log lines were dropped"
-            line = line_for(self._settings, "warning", gap) + line
+            line = format_line(self._settings, "warning", gap) + line
         try:
             self.lines.put_nowait(line)
             self._dropped = 0
@@ -68,13 +68,13 @@ class _Handler(logging.Handler):
                 self.show(line)
 
 
-def be_verbose(steps: int) -> None:
+def raise_verbosity(steps: int) -> None:
     if steps:
         _ours.setLevel(max(logging.DEBUG, _ours.level - 10 * steps))
 
 
 @contextmanager
-def diverted(show: Callable[[str], None]) -> Iterator[None]:
+def redirect_logs(show: Callable[[str], None]) -> Iterator[None]:
     """Have the logging thread hand its lines to `show`, while something else draws on stderr."""
     [handler] = [each for each in logging.root.handlers if isinstance(each, _Handler)]
     before, handler.show = handler.show, show
@@ -93,11 +93,11 @@ def logging_to_stderr(verbosity: int, settings: Mapping[str, object]) -> Iterato
     writer.start()
     logging.root.addHandler(handler)
     _ours.setLevel(logging.WARNING)
-    be_verbose(verbosity)
+    raise_verbosity(verbosity)
     try:
         yield
     finally:
         logging.root.removeHandler(handler)
         with suppress(queue.Full):
-            handler.lines.put(None, timeout=_LAST_WRITES)
-        writer.join(_LAST_WRITES)
+            handler.lines.put(None, timeout=_FLUSH_TIMEOUT)
+        writer.join(_FLUSH_TIMEOUT)

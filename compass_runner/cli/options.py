@@ -11,7 +11,7 @@ import click
 from ..link import discovery
 from . import values
 from .env_file import read_env_file
-from .log import be_verbose
+from .log import raise_verbosity
 from .target import Target
 
 Command = Callable[..., None]
@@ -37,7 +37,7 @@ verbose = click.option(
     "--verbose",
     count=True,
     expose_value=False,
-    callback=lambda ctx, param, steps: be_verbose(steps),
+    callback=lambda ctx, param, steps: raise_verbosity(steps),
     help="Log more to stderr; twice for debugging.",
 )
 state_dir = setting(
@@ -47,7 +47,7 @@ state_dir = setting(
     metavar="DIR",
     help="Where state is kept; by default ~/.local/state/compass-runner.",
 )
-_db = functools.partial(setting, "--db", type=values.filled, metavar="URL")
+_db = functools.partial(setting, "--db", type=values.non_empty, metavar="URL")
 db = _db(help="The database, if not the one in the state folder.")
 token_file = setting(
     "--token-file",
@@ -115,7 +115,7 @@ def target(command: Command) -> Command:
     @setting(
         "--server",
         envvar="COMPASS_URL",
-        type=values.filled,
+        type=values.non_empty,
         metavar="URL",
         help="The server. Not needed on its own machine.",
     )

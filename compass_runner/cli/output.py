@@ -17,19 +17,19 @@ _CONTROLS = {
 }
 
 
-def defused(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Control characters spelled out. It keeps no state, so a split sequence cannot slip by."""
     return text.translate(_CONTROLS)
 
 
-def uncoloured(text: str) -> str:
-    """For excerpts of output, which colour codes would only clutter once they are defused."""
+def strip_colours(text: str) -> str:
+    """Remove colour codes, which would clutter an excerpt of output once they were escaped."""
     return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
 
 
 def write(fd: int, text: str) -> None:
     """Blocks. It bypasses `sys.stdout`, whose lock a stuck thread would still hold at exit."""
-    write_raw(fd, defused(text) if os.isatty(fd) else text)
+    write_raw(fd, escape_controls(text) if os.isatty(fd) else text)
 
 
 def write_raw(fd: int, text: str) -> None:
@@ -50,11 +50,11 @@ class Console:
     """
 
     def __init__(self) -> None:
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
 
     async def write(self, fd: int, text: str) -> None:
         if text:
-            async with self._turn:
+            async with self._lock:
                 await trio.to_thread.run_sync(write, fd, text, abandon_on_cancel=True)
 
 
@@ -69,7 +69,7 @@ def print_table(head: tuple[str, ...], rows: list[tuple[object, ...]]) -> None:
     print_line("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 
 
-def some_of(names: Sequence[str], most: int) -> str:
+def abbreviate(names: Sequence[str], most: int) -> str:
     rest = len(names) - most
     return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
 

@@ -17,20 +17,20 @@ _LIMIT = 8 * MiB
 
 
 @frozen
-class Work:
+class PlanInput:
     name: str
     plan: Plan
     markdown: str | None = None
     prompts: tuple[str, ...] = ()
 
 
-def read_work(
+def read_plan(
     path: Path | None, prompts: tuple[str, ...], agent: str | None, offered: Collection[str] | None
-) -> Work:
+) -> PlanInput:
     """`offered` is `None` when the runners are a server's, whose agents we do not know."""
     if path is None:
         plan = parser.assign_agents(parser.from_prompts(prompts), agent, offered, "prompts")
-        return Work("prompts", plan, prompts=prompts)
+        return PlanInput("prompts", plan, prompts=prompts)
     typed = os.fsencode(path).decode(errors="replace")
     try:
         with path.open("rb") as file:
@@ -43,7 +43,7 @@ def read_work(
         raise Refused(f"{typed} is over the limit of {_LIMIT} bytes; split it into several plans")
     markdown = parser.decode(data, typed)
     plan = parser.assign_agents(parser.parse(markdown, typed), agent, offered, typed)
-    return Work(Path(typed).name, plan, markdown)
+    return PlanInput(Path(typed).name, plan, markdown)
 
 
 def preview(plan: Plan, *, as_json: bool) -> str:

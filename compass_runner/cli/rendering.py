@@ -1,5 +1,7 @@
-"""The former path of `views.transcript`."""
+"""The former path and names of `views.transcript`."""
 
-from .views.transcript import Story
+from .views.transcript import TranscriptFormatter
 
-__all__ = ["Story"]
+
+class Story(TranscriptFormatter):
+    tell = TranscriptFormatter.format

@@ -13,11 +13,11 @@ from .failures import Interrupted
 T = TypeVar("T")
 
 
-class Signals:
+class ShutdownSignals:
     def __init__(self) -> None:
         self.first: int | None = None
-        self._everything = trio.CancelScope()
-        self._gentle: trio.CancelScope | None = None
+        self._command_scope = trio.CancelScope()
+        self._first_scope: trio.CancelScope | None = None
 
     @contextmanager
     def until_first(self) -> Iterator[None]:
@@ -25,37 +25,37 @@ class Signals:
 
         Before the block there is nothing to wind down, and any signal cancels the whole command.
         """
-        with trio.CancelScope() as self._gentle:
+        with trio.CancelScope() as self._first_scope:
             yield
 
     async def _listen(self, receiver: AsyncIterator[int]) -> None:
         self.first = await anext(receiver)
-        (self._gentle or self._everything).cancel()
+        (self._first_scope or self._command_scope).cancel()
         # A closing terminal sends HUP twice, once itself and once through the shell.
         while await anext(receiver) == signal.SIGHUP:
             pass
-        self._everything.cancel()
+        self._command_scope.cancel()
 
 
-def run_command(command: Callable[[Signals], Awaitable[T]]) -> T:
+def run_command(command: Callable[[ShutdownSignals], Awaitable[T]]) -> T:
     """Run a command under Trio. One that a signal cuts short has failed."""
 
     async def supervise() -> T:
-        signals = Signals()
+        signals = ShutdownSignals()
         wanted = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
             wanted.append(signal.SIGHUP)
         with trio.open_signal_receiver(*wanted) as receiver:
             async with open_service_nursery() as nursery:
                 nursery.start_soon(signals._listen, receiver)
-                with signals._everything:
+                with signals._command_scope:
                     return await command(signals)
         raise Interrupted
 
     return trio.run(supervise)
 
 
-def run_service(service: Callable[[Signals], Awaitable[None]]) -> None:
+def run_service(service: Callable[[ShutdownSignals], Awaitable[None]]) -> None:
     """Run a command whose normal end is a signal."""
     with suppress(Interrupted):
         run_command(service)

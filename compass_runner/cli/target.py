@@ -11,7 +11,7 @@ from attrs import field, frozen
 from ..client import Client, open_client
 from ..link import discovery
 from .failures import Failed, Refused
-from .signals import Signals, run_command
+from .signals import ShutdownSignals, run_command
 from .this_process import importing
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class Target:
         ):
             yield client
 
-    def require_lasting_server(self) -> None:
+    def require_persistent_server(self) -> None:
         """The server of a `run` ends with it, and would take a plan left there along."""
         if self.url is None and not discovery.running_servers(self.state_dir, lasting=True):
             raise Refused(
@@ -75,7 +75,7 @@ class Target:
     def ask(self, request: Callable[[Client], Awaitable[T]], *, embed: bool = False) -> T:
         """Connect, make the request, and return its answer."""
 
-        async def command(signals: Signals) -> T:
+        async def command(signals: ShutdownSignals) -> T:
             async with self.open_or_embed() if embed else self.open() as client:
                 return await request(client)
 

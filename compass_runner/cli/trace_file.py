@@ -91,7 +91,7 @@ class _Writer:
         self._free: deque[tuple[float, int]] = deque()  # Since when, and which.
         self._unwritten: list[str] = []
         self._dropped = 0
-        self._news = trio.Event()
+        self._has_events = trio.Event()
         self._finishing = False
         self._stopped = False
         self._shield = trio.CancelScope(shield=True)
@@ -130,7 +130,7 @@ class _Writer:
         self._unwritten.append(
             ",\n" + _encode({"ph": phase, "ts": microseconds, "pid": 1} | fields)
         )
-        self._news.set()
+        self._has_events.set()
 
     async def run(self) -> None:
         """Outlives a cancellation, until `finish` has had its time, to write the last events."""
@@ -141,12 +141,12 @@ class _Writer:
     async def _write_batches(self) -> None:
         last = False
         while not last:
-            await self._news.wait()
+            await self._has_events.wait()
             await trio.sleep(WRITE_INTERVAL)
             if self._dropped:
                 count, self._dropped = {"commands": self._dropped}, 0
                 self._add("i", trio.current_time(), tid=0, name="dropped", args=count)
-            self._news, last = trio.Event(), self._finishing
+            self._has_events, last = trio.Event(), self._finishing
             text, self._unwritten = "".join(self._unwritten) + "\n]\n" * last, []
             try:
                 await trio.to_thread.run_sync(
@@ -158,7 +158,7 @@ class _Writer:
 
     def finish(self) -> None:
         self._finishing = True
-        self._news.set()
+        self._has_events.set()
         self._shield.deadline = trio.current_time() + CLOSE_TIMEOUT
 
     def close(self) -> None:

@@ -33,7 +33,7 @@ def label(value: str) -> str:
     return value
 
 
-def filled(value: str) -> str:
+def non_empty(value: str) -> str:
     """For options where falling back to the default would act on the wrong thing."""
     if not value.strip():
         raise click.BadParameter("it is empty; if it comes from a variable, is that set?")
@@ -42,13 +42,13 @@ def filled(value: str) -> str:
 
 def word(value: str) -> str:
     """It becomes an argument of another program, which must not take it for an option."""
-    if not re.fullmatch(r"[^\s-]\S*", filled(value)):
+    if not re.fullmatch(r"[^\s-]\S*", non_empty(value)):
         raise click.BadParameter(f"{value!r} must have no spaces and not begin with a dash")
     return value
 
 
 def path(value: str) -> Path:
-    return Path(os.path.expanduser(filled(value))).absolute()
+    return Path(os.path.expanduser(non_empty(value))).absolute()
 
 
 def folder(value: str) -> Path:

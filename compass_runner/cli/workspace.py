@@ -14,7 +14,7 @@ from attrs import frozen
 
 from ..protocol.workspaces import Workspace
 from .failures import Refused
-from .output import some_of
+from .output import abbreviate
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _OR_IN_PLACE = "or pass --in-place to work in the folder itself"
 
 
 @frozen
-class Source:
+class PlanWorkspace:
     workspace: Workspace
     # What our own runner works in or copies from. `None` when the runners are a server's.
     folder: Path | None = None
@@ -41,22 +41,22 @@ def branch_for(plan: Path | None) -> str:
     return f"compass/{stem or 'plan'}"
 
 
-def on_a_server(plan: Path | None, repository: str | None) -> Source:
+def for_server(plan: Path | None, repository: str | None) -> PlanWorkspace:
     if repository is None:
         log.warning("steps get empty workspaces; give --repo URL to have them work on a repository")
-        return Source(Workspace())
+        return PlanWorkspace(Workspace())
     if os.path.exists(repository):  # The runner's current folder is not ours.
         repository = os.path.realpath(repository)
-    return Source(Workspace(repository=repository, branch=branch_for(plan)))
+    return PlanWorkspace(Workspace(repository=repository, branch=branch_for(plan)))
 
 
-def here(plan: Path | None, *, in_place: bool, copy: Sequence[str]) -> Source:
+def here(plan: Path | None, *, in_place: bool, copy: Sequence[str]) -> PlanWorkspace:
     current = Path.cwd()
     top = None if in_place else _top_level(current)
     if top is None:
         if copy:
             log.warning("--copy does nothing here, since steps work in the folder itself")
-        return Source(Workspace(in_place=True), current)
+        return PlanWorkspace(Workspace(in_place=True), current)
     if re.search(r"[\x00-\x1f\ud800-\udfff]", str(top)):
         raise Refused(f"the path {top} is not plain UTF-8 text; rename it, {_OR_IN_PLACE}")
     head = _git(top, "rev-parse", "--verify", "--quiet", "HEAD^{commit}").stdout.strip()
@@ -72,12 +72,12 @@ def here(plan: Path | None, *, in_place: bool, copy: Sequence[str]) -> Source:
         log.warning(
             "steps start from HEAD and will not see the uncommitted changes in %s;"
             " commit them first, or bring untracked files with --copy",
-            some_of(missed, 3),
+            abbreviate(missed, 3),
         )
     workspace = Workspace(
         repository=str(top), branch=branch_for(plan), start=head.decode(), copy=copied
     )
-    return Source(workspace, top)
+    return PlanWorkspace(workspace, top)
 
 
 def _git(folder: Path, *args: str) -> subprocess.CompletedProcess[bytes]:

@@ -30,7 +30,7 @@ def delete(path: Path) -> None:
         while names or above:
             if not names:
                 parent, names = above.pop()
-                here = _step(here, "..")
+                here = _change_folder(here, "..")
                 if not os.path.samestat(parent, os.fstat(here)):
                     raise OSError(errno.EBUSY, "a folder in it was moved meanwhile", str(path))
                 os.rmdir(names.pop(), dir_fd=here)
@@ -38,7 +38,7 @@ def delete(path: Path) -> None:
                 names.pop()
             else:
                 above.append((os.fstat(here), names))
-                here = _step(here, names[-1])
+                here = _change_folder(here, names[-1])
                 names = _unlock_and_list(here)
     finally:
         os.close(here)
@@ -61,7 +61,7 @@ def _remove(name: str, folder: int) -> bool:
     return True
 
 
-def _step(folder: int, name: str) -> int:
+def _change_folder(folder: int, name: str) -> int:
     """Trade `folder` for the folder `name` in it. O_PATH needs no permission on the latter."""
     entered = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
     os.close(folder)

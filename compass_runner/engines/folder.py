@@ -205,12 +205,12 @@ def _write(path: Path, data: bytes, flags: int, mode: int = 0o600) -> None:
         os.close(fd)
 
 
-def _beside(path: Path) -> Path:
+def _temporary_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(8)}")
 
 
 def _replace(path: Path, data: bytes) -> None:
-    draft = _beside(path)
+    draft = _temporary_name(path)
     try:
         _write(draft, data, os.O_CREAT | os.O_EXCL)
         draft.replace(path)
@@ -221,7 +221,7 @@ def _replace(path: Path, data: bytes) -> None:
 
 def _replace_tree(path: Path, files: Mapping[str, File]) -> None:
     """A folder cannot be renamed over another, so `path` is a link and the link is replaced."""
-    tree, link = _beside(path), _beside(path)
+    tree, link = _temporary_name(path), _temporary_name(path)
     old = os.readlink(path) if path.is_symlink() else ""
     try:
         tree.mkdir(0o700)

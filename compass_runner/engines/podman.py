@@ -70,7 +70,7 @@ class PodmanEngine:
     async def create(self, name: str, borrowed: Path | None = None) -> Container:
         await require_image(self._options.image)
         folder = await Folder.create(self._root, name, borrowed)
-        container = _Container(folder, self._options, self._id)
+        container = _PodmanContainer(folder, self._options, self._id)
         try:
             await container.start()
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -85,9 +85,9 @@ class PodmanEngine:
         return container
 
     async def recover(self) -> Sequence[Container]:
-        async def quiet(folder: Folder) -> None:
+        async def end_orphans(folder: Folder) -> None:
             try:
-                async with _starting(folder):
+                async with _start_lock(folder):
                     await tags.end(tags.of_container(folder.tag), tags.ORPHAN_GRACE)
             except (OSError, CompassError) as error:
                 logger.error("could not end the processes of %s: %s", folder.path, error)
@@ -95,7 +95,7 @@ class PodmanEngine:
         folders = await Folder.find_all(self._root)
         async with trio.open_nursery() as nursery:
             for folder in folders:
-                nursery.start_soon(quiet, folder)
+                nursery.start_soon(end_orphans, folder)
         try:
             ours = f"--filter=label=compass-runner.owner={self._id}"
             listed = await podman("list containers", "ps", "--all", "--quiet", ours)
@@ -109,7 +109,9 @@ class PodmanEngine:
                     await folder.delete()
             except OSError as error:
                 logger.error("could not clean up the container in %s: %s", folder.path, error)
-        return [_Container(each, self._options, self._id) for each in folders if each.committed]
+        return [
+            _PodmanContainer(each, self._options, self._id) for each in folders if each.committed
+        ]
 
 
 def _label(engine_id: str) -> str:
@@ -125,7 +127,7 @@ def _try_lock(fd: int) -> bool:
 
 
 @asynccontextmanager
-async def _starting(folder: Folder) -> AsyncIterator[int]:
+async def _start_lock(folder: Folder) -> AsyncIterator[int]:
     """Lock the folder. `podman run` gets the descriptor as its stdin, and so holds the lock too.
 
     It outlives a killed runner. Without the lock, the next one could look before it has finished.
@@ -143,7 +145,7 @@ async def _starting(folder: Folder) -> AsyncIterator[int]:
         os.close(fd)
 
 
-class _Container(FolderContainer):
+class _PodmanContainer(FolderContainer):
     def __init__(self, folder: Folder, options: PodmanOptions, engine_id: str) -> None:
         super().__init__(folder)
         self.paths = _PATHS
@@ -166,7 +168,7 @@ class _Container(FolderContainer):
             )
         if os.geteuid() == 0:
             self._owner = await folder.share_with_workspace_owner()
-        async with _starting(folder) as lock:
+        async with _start_lock(folder) as lock:
             self._may_exist = True
             await podman(
                 "start a container",
@@ -220,7 +222,7 @@ class _Container(FolderContainer):
             if self._may_exist:
                 await tags.end(self._tags, 0)
                 while self._processes:
-                    await self._processes.pop().settle()
+                    await self._processes.pop().wait_for_client()
                 # This also ends a process that has shed its tag.
                 await remove(self._podman_name)
                 self._may_exist = False

@@ -74,8 +74,8 @@ def environment() -> Mapping[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("COMPASS_")}
 
 
-def broken(doing: str, said: bytes) -> CompassError:
-    text = said.decode(errors="replace").strip()[-2000:]
+def podman_error(doing: str, output: bytes) -> CompassError:
+    text = output.decode(errors="replace").strip()[-2000:]
     if "no space left on device" in text.lower():
         return CompassError(Code.RESOURCE_EXHAUSTED, f"Podman could not {doing}: {text}")
     return CompassError(
@@ -86,7 +86,7 @@ def broken(doing: str, said: bytes) -> CompassError:
 
 
 async def podman(
-    doing: str, *args: str, stdin: int = subprocess.DEVNULL, fine: tuple[int, ...] = (0,)
+    doing: str, *args: str, stdin: int = subprocess.DEVNULL, ok_codes: tuple[int, ...] = (0,)
 ) -> subprocess.CompletedProcess[bytes]:
     """Run a command to its end even if cancelled: one cut short leaves mounts and processes."""
     await trio.lowlevel.checkpoint_if_cancelled()
@@ -108,14 +108,14 @@ async def podman(
                 Code.FAILED_PRECONDITION,
                 "podman is not on the runner's PATH; install 4.3 or later, or use --engine process",
             ) from None
-        if done.returncode not in fine:
-            raise broken(doing, done.stderr)
+        if done.returncode not in ok_codes:
+            raise podman_error(doing, done.stderr)
         return done
-    raise broken(doing, f"no answer in {TIMEOUT} s".encode())
+    raise podman_error(doing, f"no answer in {TIMEOUT} s".encode())
 
 
 async def require_image(image: str) -> None:
-    found = await podman("look for the image", "image", "exists", "--", image, fine=(0, 1))
+    found = await podman("look for the image", "image", "exists", "--", image, ok_codes=(0, 1))
     if found.returncode and found.stderr.strip():
         # Podman also exits with 1 when it cannot read its own configuration.
         await podman("start", "info")

@@ -19,7 +19,7 @@ import trio
 from ..protocol.errors import Code, CompassError
 from . import tags
 from .child import Child
-from .podman_cli import broken, environment
+from .podman_cli import environment, podman_error
 
 _START_SECONDS = 120
 _EXIT_SECONDS = 5
@@ -68,13 +68,13 @@ class Exec(Child):
             if owner is not None:
                 for pipe in process.pipes:  # Or it could not open /dev/stdout.
                     os.fchown(pipe.fileno(), *owner)
-            said = f"no answer in {_START_SECONDS} s".encode()
+            output = f"no answer in {_START_SECONDS} s".encode()
             with trio.move_on_after(_START_SECONDS):
                 if await process.stdout.receive_some(1):
                     return process
                 await client.wait()
-                said = await process.stderr.receive_some(65536)
-            raise broken("start a process", said)
+                output = await process.stderr.receive_some(65536)
+            raise podman_error("start a process", output)
         except BaseException:
             await process.abandon()
             raise
@@ -90,9 +90,9 @@ class Exec(Child):
 
     async def end(self, grace: float) -> None:
         await tags.end(self._tags, grace)
-        await self.settle()
+        await self.wait_for_client()
 
-    async def settle(self) -> None:
+    async def wait_for_client(self) -> None:
         """The process is ending. Give the client time to learn how, even if cancelled."""
         with trio.move_on_after(_EXIT_SECONDS, shield=True):
             await self._child.wait()
@@ -103,4 +103,4 @@ class Exec(Child):
     async def abandon(self) -> None:
         """Give up on a process that has not had its whole command line."""
         self.close()
-        await self.settle()
+        await self.wait_for_client()

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _INHERITED = ("PATH", "LANG", "LANGUAGE", "TZ", "USER", "LOGNAME", "SHELL", "TMPDIR")
 # Holds a child until it is tagged. If the runner dies first, the read fails and nothing runs.
-_GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
+_WAIT_FOR_TAG = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
 
 
 class ProcessEngine:
@@ -49,10 +49,10 @@ class ProcessEngine:
         }
 
     async def create(self, name: str, borrowed: Path | None = None) -> Container:
-        return _Container(await Folder.create(self._root, name, borrowed), self._inherited)
+        return _ProcessContainer(await Folder.create(self._root, name, borrowed), self._inherited)
 
     async def recover(self) -> Sequence[Container]:
-        async def tidy(folder: Folder) -> None:
+        async def clean_up(folder: Folder) -> None:
             try:
                 await tags.end(tags.of_container(folder.tag), tags.ORPHAN_GRACE)
                 if not folder.committed:
@@ -63,11 +63,13 @@ class ProcessEngine:
         folders = await Folder.find_all(self._root)
         async with trio.open_nursery() as nursery:
             for folder in folders:
-                nursery.start_soon(tidy, folder)
-        return [_Container(folder, self._inherited) for folder in folders if folder.committed]
+                nursery.start_soon(clean_up, folder)
+        return [
+            _ProcessContainer(folder, self._inherited) for folder in folders if folder.committed
+        ]
 
 
-class _Container(FolderContainer):
+class _ProcessContainer(FolderContainer):
     def __init__(self, folder: Folder, inherited: Mapping[str, str]) -> None:
         super().__init__(folder)
         self.paths = Paths(*map(PurePosixPath, (folder.workspace, folder.home, folder.files)))
@@ -80,7 +82,7 @@ class _Container(FolderContainer):
         tag = self._take_tag()
         try:
             child = await trio.lowlevel.open_process(
-                [*_GATE, *argv],
+                [*_WAIT_FOR_TAG, *argv],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,

@@ -112,18 +112,18 @@ def _find(tags: range, children: Collection[int], known: set[_Entry]) -> set[_En
     found: set[_Entry] = set()
     for _ in range(_MAX_LISTINGS):
         # One that died since the listing may have forked first, so then we list again.
-        settled = True
+        complete = True
         for pid in _pids() - pids:
             pids.add(pid)
             tag = _tag(pid)
             if tag is None:
-                settled = False
+                complete = False
             elif tag in tags or pid in children:
                 entry = _entry(pid)
-                settled = settled and entry is not None and not entry.dead
+                complete = complete and entry is not None and not entry.dead
                 if entry is not None:
                     found.add(entry)
-        if settled:
+        if complete:
             break
     if not found and not known:
         return found
@@ -157,8 +157,8 @@ def _sweep(tags: range, children: Collection[int], known: set[_Entry], kill: boo
         _signal(alive, signal.SIGKILL)
     else:
         # What a process starts after its TERM is probably its clean-up, and is left to run.
-        warned = {entry.pid for entry in alive & known}
-        spared = set(warned)
+        terminated = {entry.pid for entry in alive & known}
+        spared = set(terminated)
         for entry in sorted(alive):
             if entry.parent in spared:
                 spared.add(entry.pid)

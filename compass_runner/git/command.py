@@ -15,7 +15,7 @@ from ..protocol.errors import Code, CompassError
 TIMEOUT = 900
 _GRACE = 2
 # Nothing is started on the side. Without gc, a commit needs no ref to keep it.
-QUIET = (
+NO_SIDE_EFFECTS = (
     f"-c core.hooksPath={os.devnull} -c core.fsmonitor= -c gc.auto=0 -c maintenance.auto=false "
     "-c protocol.version=2 -c protocol.ext.allow=never -c push.pushOption="
 )
@@ -27,7 +27,7 @@ _NO_PROMPTS = {
     "LC_ALL": "C",
 }
 # Git's other variables, such as those set around a hook, would point it at another repository.
-_USERS_OWN = re.compile(r"(?!GIT_)|GIT_(SSH|SSL|HTTP|PROXY|ALLOW_PROTOCOL|EXEC_PATH|CONFIG_)")
+_INHERITED = re.compile(r"(?!GIT_)|GIT_(SSH|SSL|HTTP|PROXY|ALLOW_PROTOCOL|EXEC_PATH|CONFIG_)")
 _CREDENTIALS = re.compile(r"(?<=://)\S*@")
 
 
@@ -41,7 +41,7 @@ def join(paths: Iterable[str]) -> bytes:
 
 
 @frozen
-class Result:
+class GitResult:
     code: int
     out: str
     err: str
@@ -51,11 +51,11 @@ class Result:
         """The output of `-z`."""
         return self.out.split("\0")[:-1]
 
-    def refusal(self, doing: str) -> CompassError:
-        said = os.fsencode(hide_credentials(self.err).strip()[-2000:]).decode(errors="replace")
-        full = "No space left on device" in said
+    def error(self, doing: str) -> CompassError:
+        output = os.fsencode(hide_credentials(self.err).strip()[-2000:]).decode(errors="replace")
+        full = "No space left on device" in output
         code = Code.RESOURCE_EXHAUSTED if full else Code.FAILED_PRECONDITION
-        return CompassError(code, f"{hide_credentials(doing)} failed: {said or self.code}")
+        return CompassError(code, f"{hide_credentials(doing)} failed: {output or self.code}")
 
 
 @frozen
@@ -74,16 +74,16 @@ class Git:
         """The output of a command that must succeed, less its last newline."""
         return (await self.run(*args, stdin=stdin)).out.removesuffix("\n")
 
-    async def run(self, *args: str, stdin: bytes = b"", check: bool = True) -> Result:
+    async def run(self, *args: str, stdin: bytes = b"", check: bool = True) -> GitResult:
         if self.as_user:
-            env = {name: value for name, value in os.environ.items() if _USERS_OWN.match(name)}
+            env = {name: value for name, value in os.environ.items() if _INHERITED.match(name)}
         else:
             env = {"PATH": os.environ.get("PATH", os.defpath)}
             env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
         try:
             with trio.fail_after(TIMEOUT):
                 done = await trio.run_process(
-                    ["git", "-C", self.cwd, *QUIET.split(), *args],
+                    ["git", "-C", self.cwd, *NO_SIDE_EFFECTS.split(), *args],
                     stdin=stdin,
                     capture_stdout=True,
                     capture_stderr=True,
@@ -91,7 +91,7 @@ class Git:
                     env={**env, **_NO_PROMPTS, **self.env},
                     # With no terminal, ssh cannot ask on one either.
                     start_new_session=True,
-                    deliver_cancel=_end,
+                    deliver_cancel=_terminate,
                 )
         except trio.TooSlowError:
             raise CompassError(Code.ABORTED, f"git {args[0]} took over {TIMEOUT} s") from None
@@ -99,13 +99,13 @@ class Git:
             raise CompassError(
                 Code.FAILED_PRECONDITION, "git is not on the runner's PATH; install 2.30 or later"
             ) from None
-        result = Result(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
+        result = GitResult(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
         if check and result.code:
-            raise result.refusal(f"git {args[0]}")
+            raise result.error(f"git {args[0]}")
         return result
 
 
-async def _end(process: trio.Process) -> None:
+async def _terminate(process: trio.Process) -> None:
     # TERM first, on which git removes its lock files.
     for number in (signal.SIGTERM, signal.SIGKILL):
         if process.returncode is None:

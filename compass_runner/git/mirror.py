@@ -11,14 +11,14 @@ import trio
 from attrs import evolve, frozen
 
 from ..protocol.errors import Code, CompassError
-from .command import QUIET, Git, hide_credentials
+from .command import NO_SIDE_EFFECTS, Git, hide_credentials
 
 FETCH = ("fetch", "-q", "--update-shallow", "--no-write-fetch-head", "--no-recurse-submodules")
 _PUSH = ("push", "--porcelain", "--no-follow-tags", "--no-signed", "--recurse-submodules=no")
 # Whatever a local repository's config says, a push to it changes one ref and runs nothing.
 _RECEIVE = (
-    f"--receive-pack=git {QUIET} -c receive.denyCurrentBranch=refuse -c receive.autogc=false "
-    "-c core.filesRefLockTimeout=5000 receive-pack"
+    f"--receive-pack=git {NO_SIDE_EFFECTS} -c receive.denyCurrentBranch=refuse "
+    "-c receive.autogc=false -c core.filesRefLockTimeout=5000 receive-pack"
 )
 _CREATE_TIMEOUT = 60
 _PACK_EVERY = 100  # Fetches, of which a step makes about three.
@@ -115,7 +115,7 @@ class Mirror:
             raise self._checked_out(branch)
         if (await self._list(ref)).get(ref) != parent:
             return False
-        raise evolve(result, err=result.err + result.out).refusal(f"pushing {branch}")
+        raise evolve(result, err=result.err + result.out).error(f"pushing {branch}")
 
     async def find(self, trailer: str, key: str, tip: str, since: str | None) -> str | None:
         """The commit whose last `trailer` is `key`. An earlier one is only part of the message."""
@@ -140,7 +140,7 @@ class Mirror:
     async def differences(self, one: str, other: str) -> set[str]:
         return set((await self.git.run("diff-tree", "-r", "-z", "--name-only", one, other)).fields)
 
-    async def habits(self) -> GitUserConfig:
+    async def user_config(self) -> GitUserConfig:
         git = Git(Path(self._location), as_user=True) if self._local else self._as_user
         wanted = r"^(user\.(name|email)|core\.excludesfile)$"
         found = await git.run("config", "-z", "--get-regexp", wanted, check=False)
@@ -164,7 +164,7 @@ class Mirror:
             "ls-remote", "--symref", "--", self._location, pattern, check=False
         )
         if listing.code:
-            raise listing.refusal(f"reading the repository {self._location}")
+            raise listing.error(f"reading the repository {self._location}")
         refs = {}
         for line in filter(None, listing.out.split("\n")):
             value, _, name = line.partition("\t")

@@ -30,7 +30,7 @@ from ..protocol.workspaces import (
     Workspace,
 )
 from .mirror import GitUserConfig, Mirror, locate
-from .worktree import Conflict, Worktree
+from .worktree import MergeConflict, Worktree
 
 VERSION = 1
 _KEY = "Compass-Key"
@@ -91,7 +91,7 @@ class Workspaces:
                 branch=wanted.branch,
                 start=wanted.start,
                 copied=list(copied),
-                habits=asdict(await mirror.habits()),
+                habits=asdict(await mirror.user_config()),
                 base=base,
             )
             self._clones.add(container.name)
@@ -133,7 +133,7 @@ class Workspaces:
 
     async def _merge(self, container: Container, record: _Record, command: Merge) -> Merged:
         mirror = self._mirror(record.repository)
-        onto, landed = await self._look(record, command.key)
+        onto, landed = await self._read_branch(record, command.key)
         record.key, record.onto, record.merged = command.key, onto, None
         if landed:
             await self._save(container, record)
@@ -145,7 +145,7 @@ class Workspaces:
         if tip != record.base:
             work = await self._commit(record, tree, record.base, command)
             merged = await worktree.merge(record.base, tip, work)
-            if isinstance(merged, Conflict):
+            if isinstance(merged, MergeConflict):
                 paths = merged.paths[:_MAX_CONFLICTS]
                 readable = (os.fsencode(path).decode(errors="replace") for path in paths)
                 return Merged(Merging.CONFLICT, conflicts=tuple(readable))
@@ -161,7 +161,7 @@ class Workspaces:
         if record.merged == (record.onto or record.base):  # There were no changes.
             return Landed(record.merged)
         # A branch that has moved, perhaps by this very work, is not pushed to at all.
-        tip, landed = await self._look(record, record.key)
+        tip, landed = await self._read_branch(record, record.key)
         if landed:
             return Landed(landed)
         if record.merged is None:
@@ -170,12 +170,12 @@ class Workspaces:
             return Landed()
         if await self._mirror(record.repository).push(record.branch, record.merged, record.onto):
             return Landed(record.merged)
-        return Landed((await self._look(record, record.key))[1])
+        return Landed((await self._read_branch(record, record.key))[1])
 
     async def _keep(self, container: Container, record: _Record, command: Keep) -> Kept:
         mirror = self._mirror(record.repository)
         await mirror.check_name(command.branch)
-        if landed := (await self._look(record, command.key))[1]:
+        if landed := (await self._read_branch(record, command.key))[1]:
             return Kept(landed=landed)
         if record.kept is None:
             tree = record.work or await self._snapshot(container, record)
@@ -186,18 +186,18 @@ class Workspaces:
         return Kept(await mirror.create(command.branch, record.kept, reuse=True))
 
     async def _snapshot(self, container: Container, record: _Record) -> str:
-        """The tree of the work. Set-up's untouched leavings count as copies from here on."""
+        """The tree of the work. Set-up's untouched set_up_only count as copies from here on."""
         tree = await self._worktree(container, record).snapshot(record.base)
         await self._refuse_work_in_submodules(container, record)
         if record.set_up is not None:
             mirror = self._mirror(record.repository)
-            leavings = await mirror.differences(record.base, record.set_up)
-            leavings -= await mirror.differences(record.set_up, tree)
+            set_up_only = await mirror.differences(record.base, record.set_up)
+            set_up_only -= await mirror.differences(record.set_up, tree)
             # A file that set-up deleted may be a folder of work by now.
-            for path in await mirror.differences(record.base, tree) - leavings:
-                leavings -= set(map(str, PurePosixPath(path).parents))
-            if leavings:
-                record.copied += leavings
+            for path in await mirror.differences(record.base, tree) - set_up_only:
+                set_up_only -= set(map(str, PurePosixPath(path).parents))
+            if set_up_only:
+                record.copied += set_up_only
                 return await self._worktree(container, record).snapshot(record.base)
         return tree
 
@@ -213,7 +213,7 @@ class Workspaces:
                     " run the plan in that repository, or to only read it, fill it with --setup",
                 )
 
-    async def _look(self, record: _Record, key: str | None) -> tuple[str | None, str | None]:
+    async def _read_branch(self, record: _Record, key: str | None) -> tuple[str | None, str | None]:
         """The branch's tip, and the commit on it that has `key`."""
         mirror = self._mirror(record.repository)
         tip = await mirror.tip(record.branch)

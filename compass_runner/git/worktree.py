@@ -27,7 +27,7 @@ _SUBMODULE = "160000"
 
 
 @frozen
-class Conflict:
+class MergeConflict:
     paths: tuple[str, ...]
 
 
@@ -40,23 +40,23 @@ class Worktree:
         workspace: Path,
         folder: Path,
         copied: Iterable[str],
-        habits: GitUserConfig,
+        user_config: GitUserConfig,
     ) -> None:
         self._mirror = mirror
         self._workspace = workspace
         self._copied = frozenset(copied)
-        self._habits = habits
+        self._user_config = user_config
         # As of the first checkout. With its file times, untouched files need not be read again.
         self._first_index = folder / "index"
         self._scratch = folder / "scratch"
-        self._git = self._with("index", workspace)
+        self._git = self._git_with("index", workspace)
 
     async def fill(self, branch: str, commit: str) -> None:
         """Make the empty workspace a clone."""
         await trio.to_thread.run_sync(self._reset)
         await self._git("read-tree", "--reset", "-u", commit)
         await trio.to_thread.run_sync(shutil.copy2, self._scratch / "index", self._first_index)
-        await self._give_repository(branch, commit)
+        await self._replace_git_folder(branch, commit)
 
     async def snapshot(self, base: str) -> str:
         """The tree of what is in the workspace, which was filled from `base`."""
@@ -75,7 +75,11 @@ class Worktree:
                 continue
             if await trio.to_thread.run_sync(self._is_folder, path):
                 inner = Worktree(
-                    self._mirror, self._workspace / path, self._scratch / "inner", (), self._habits
+                    self._mirror,
+                    self._workspace / path,
+                    self._scratch / "inner",
+                    (),
+                    self._user_config,
                 )
                 await trio.to_thread.run_sync(inner._reset)
                 await inner._scan()
@@ -83,18 +87,18 @@ class Worktree:
                     trees[path] = await inner._git("write-tree")
         return trees
 
-    async def merge(self, base: str, tip: str, work: str) -> str | Conflict:
+    async def merge(self, base: str, tip: str, work: str) -> str | MergeConflict:
         """The tree of `tip` with the changes from `base` to `work`. The workspace is not used."""
         await trio.to_thread.run_sync(self._reset)
-        git = self._with("merging", self._scratch / "empty")
+        git = self._git_with("merging", self._scratch / "empty")
         await git("read-tree", tip)
         result = await git.run("merge-recursive", base, "--", tip, work, check=False)
         if result.code == 0:
             return await git("write-tree")
         if result.code != 1:
-            raise result.refusal("merging")
+            raise result.error("merging")
         unmerged = (await git.run("ls-files", "-z", "--unmerged")).fields
-        return Conflict(tuple(sorted({entry.partition("\t")[2] for entry in unmerged})))
+        return MergeConflict(tuple(sorted({entry.partition("\t")[2] for entry in unmerged})))
 
     async def move_to(self, branch: str, commit: str) -> None:
         """Make the workspace a clean clone at `commit`, but for ignored and copied files."""
@@ -102,16 +106,16 @@ class Worktree:
         await self._scan()
         tree = commit
         if self._copied:
-            target = self._with("target", self._scratch / "empty")
+            target = self._git_with("target", self._scratch / "empty")
             await target("read-tree", commit)
             for git in (target, self._git):
                 paths = (await git.run("ls-files", "-z")).fields
                 await _drop(git, [path for path in paths if self._is_copied(path)])
             tree = await target("write-tree")
         await self._git("read-tree", "--reset", "-u", tree)
-        await self._give_repository(branch, commit)
+        await self._replace_git_folder(branch, commit)
 
-    def _with(self, index: str, work_tree: Path) -> Git:
+    def _git_with(self, index: str, work_tree: Path) -> Git:
         env = {"GIT_INDEX_FILE": str(self._scratch / index), "GIT_WORK_TREE": str(work_tree)}
         return Git(work_tree, {**self._mirror.git.env, **env})
 
@@ -126,7 +130,7 @@ class Worktree:
         copied = ("/" + re.sub(r"([\\*?\[ ])", r"\\\1", name) for name in self._copied)
         patterns = "".join(name.replace("\n", "?") + "\n" for name in copied)
         (self._scratch / "exclude").write_bytes(
-            self._habits.ignored.encode() + os.fsencode(patterns)
+            self._user_config.ignored.encode() + os.fsencode(patterns)
         )
         if self._first_index.exists():
             shutil.copy2(self._first_index, self._scratch / "index")
@@ -143,27 +147,27 @@ class Worktree:
         """Bring the index up to the workspace."""
         git = self._git
         staged = (await git.run("ls-files", "-z", "--stage")).fields
-        files, gone = await trio.to_thread.run_sync(self._sort_out, staged)
+        files, gone = await trio.to_thread.run_sync(self._split_tracked, staged)
         await _drop(git, gone)
         # Git does not look into a nested repository, unless the index has a path in it. So we
         # put one there for a moment, and the repository's files are taken like any others.
-        decoys: list[str] = []
+        placeholders: list[str] = []
         excludes = ("--exclude-standard", f"--exclude-from={self._scratch / 'exclude'}")
         while True:
             others = (await git.run("ls-files", "-z", "--others", *excludes)).fields
             others = [path for path in others if not self._is_copied(path)]
             nested = [f"{path}.compass-decoy" for path in others if path.endswith("/")]
-            if not (nested := [path for path in nested if path not in decoys]):
+            if not (nested := [path for path in nested if path not in placeholders]):
                 break
-            decoys += nested
+            placeholders += nested
             blob = await git("hash-object", "-w", "--stdin")
             entries = join(f"100644 {blob}\t{path}" for path in nested)
             await git("update-index", "-z", "--index-info", stdin=entries)
-        await _drop(git, decoys)
+        await _drop(git, placeholders)
         update = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
         await git(*update, stdin=join(files + others))
 
-    def _sort_out(self, staged: Iterable[str]) -> tuple[list[str], list[str]]:
+    def _split_tracked(self, staged: Iterable[str]) -> tuple[list[str], list[str]]:
         """The tracked paths that are still files or links, and those that are gone."""
 
         @cache
@@ -187,7 +191,7 @@ class Worktree:
                 gone.append(path)
         return files, gone
 
-    async def _give_repository(self, branch: str, commit: str) -> None:
+    async def _replace_git_folder(self, branch: str, commit: str) -> None:
         """Replace `.git` with a new one, which shares no file with ours and has no remote."""
         draft = self._scratch / "clone" / ".git"
         git = Git(self._scratch)
@@ -200,8 +204,8 @@ class Worktree:
         if self._copied:
             await git("read-tree", "--reset", commit)
         # The agent has a home of its own, so this is how it can commit.
-        await git("config", "--", "user.name", self._habits.name)
-        await git("config", "--", "user.email", self._habits.email)
+        await git("config", "--", "user.name", self._user_config.name)
+        await git("config", "--", "user.email", self._user_config.email)
 
         def install() -> None:
             for part in ("info", "hooks"):

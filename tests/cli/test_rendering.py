@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compass_runner.cli.output import duration
-from compass_runner.cli.views.transcript import LabelledLines, Story
+from compass_runner.cli.views.transcript import LabelledLines, TranscriptFormatter
 from compass_runner.client import Entry
 
 
@@ -21,22 +21,22 @@ def test_labels_do_not_depend_on_how_the_text_was_cut(pieces):
     assert labelled(pieces) == labelled(["".join(pieces)])
 
 
-def test_entries_of_an_unknown_kind_or_shape_are_still_told():
-    story = Story()
+def test_entries_of_an_unknown_kind_or_shape_are_still_shown():
+    formatter = TranscriptFormatter()
     entries = [
         {"type": "output", "text": "no newline"},
         {"type": "output", "text": 5},
         {"type": "novel", "message": "hello"},
         {"type": "turn_end"},
     ]
-    told = "".join(story.tell(Entry(seq, data)) for seq, data in enumerate(entries, 1))
-    assert told == "no newline\n[output: 5]\n[novel: hello]\n[turn_end]\n"
+    shown = "".join(formatter.format(Entry(seq, data)) for seq, data in enumerate(entries, 1))
+    assert shown == "no newline\n[output: 5]\n[novel: hello]\n[turn_end]\n"
 
 
 @pytest.mark.parametrize(("cost", "shown"), [(0.25, "0.2500"), (2, "2")])
-def test_a_cost_is_told_with_or_without_a_fraction(cost, shown):
+def test_a_cost_is_shown_with_or_without_a_fraction(cost, shown):
     entry = Entry(1, {"type": "usage", "total_cost": cost, "currency": "USD"})
-    assert Story().tell(entry) == f"[usage: {shown} USD so far]\n"
+    assert TranscriptFormatter().format(entry) == f"[usage: {shown} USD so far]\n"
 
 
 @pytest.mark.parametrize(

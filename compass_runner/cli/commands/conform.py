@@ -12,8 +12,8 @@ from attrs import asdict
 from ...conform.suite import PATIENCE, RULES, Verdict, check
 from .. import options, values
 from ..failures import Refused
-from ..output import STDOUT, Console, duration, print_line, uncoloured
-from ..signals import Signals, run_command
+from ..output import STDOUT, Console, duration, print_line, strip_colours
+from ..signals import ShutdownSignals, run_command
 
 _WIDTH = max(map(len, RULES))
 
@@ -59,7 +59,7 @@ def conform(
         )
     verdicts: list[Verdict] = []
 
-    async def main(_: Signals) -> None:
+    async def main(_: ShutdownSignals) -> None:
         console = Console()
 
         async def report(verdict: Verdict) -> None:
@@ -99,5 +99,5 @@ def _lines(verdict: Verdict) -> str:
         return line
     details = [str(verdict.problem), *verdict.frames]
     if verdict.stderr:
-        details += ["The end of its stderr:", textwrap.indent(uncoloured(verdict.stderr), "  ")]
+        details += ["The end of its stderr:", textwrap.indent(strip_colours(verdict.stderr), "  ")]
     return line + textwrap.indent("\n".join(details), " " * 6) + "\n"

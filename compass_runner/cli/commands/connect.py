@@ -21,8 +21,8 @@ from ...runner.folder import claim_folder
 from ...runner.options import RunnerOptions
 from ...runner.runner import Runner, open_runner
 from .. import options, trace_file, values
-from ..engine_options import Equipment, flags
-from ..signals import Signals, run_service
+from ..engine_options import EngineOptions, flags
+from ..signals import ShutdownSignals, run_service
 from ..this_process import raise_open_files_limit
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def connect(
     allow_insecure: bool,
     runner_id: str | None,
     state_dir: Path,
-    equipment: Equipment,
+    engine_options: EngineOptions,
     setup: str | None,
     stop_grace: float,
     trace: Path | None,
@@ -121,24 +121,26 @@ def connect(
         stop_grace=stop_grace,
         setup=setup,
     )
-    defined = equipment.definitions()
+    defined = engine_options.definitions()
 
     @asynccontextmanager
-    async def open_equipped(folder: Path) -> AsyncIterator[Runner]:
+    async def open_configured_runner(folder: Path) -> AsyncIterator[Runner]:
         root = folder / "containers"
-        await equipment.check_engine(root)
+        await engine_options.check_engine(root)
         # Set-up may install a program that is missing now.
-        agents = equipment.agents(defined if setup else await equipment.offered(defined, root))
+        agents = engine_options.agents(
+            defined if setup else await engine_options.offered(defined, root)
+        )
         log.info("offering the agents %s", ", ".join(agents))
-        engine = equipment.make_engine(root)
+        engine = engine_options.make_engine(root)
         async with open_runner(settings, engine, agents, folder / "spool") as runner:
             yield runner
 
-    async def service(signals: Signals) -> None:
+    async def service(signals: ShutdownSignals) -> None:
         async with (
             claim_folder(state_dir, settings.runner_id) as folder,
             trace_file.recording(trace),
-            open_equipped(folder) as runner,
+            open_configured_runner(folder) as runner,
             open_service_nursery() as nursery,
         ):
             link_ended = trio.Event()
@@ -156,9 +158,9 @@ def connect(
             nursery.start_soon(stay_linked)
             with signals.until_first():
                 await link_ended.wait()
-            patience = drain_timeout if signals.first == signal.SIGTERM else 0
-            log.info("stopping; running turns have %g s to end", patience)
-            await runner.drain(patience)
+            timeout = drain_timeout if signals.first == signal.SIGTERM else 0
+            log.info("stopping; running turns have %g s to end", timeout)
+            await runner.drain(timeout)
             if failure is not None and signals.first is None:
                 raise failure
 

@@ -20,13 +20,13 @@ from ...agents.script import run_script
 from ...protocol.errors import CompassError, as_refusal
 from ...protocol.limits import MiB
 from .. import options, values
-from ..engine_options import Equipment, flags
+from ..engine_options import EngineOptions, flags
 from ..failures import Failed
 from ..output import print_line
 from ..signals import run_command
 
 _OLDEST_GIT = (2, 30)
-_LEAST_ROOM = 100 * MiB
+_MIN_FREE_SPACE = 100 * MiB
 
 
 @attrs.frozen
@@ -53,7 +53,7 @@ class _Finding:
 def doctor(
     wanted: tuple[str, ...],
     env: dict[str, str],
-    equipment: Equipment,
+    engine_options: EngineOptions,
     state_dir: Path,
     as_json: bool,
 ) -> None:
@@ -68,12 +68,12 @@ def doctor(
     """
     files = [_state_folder(state_dir)]
     try:
-        agents = equipment.agents(equipment.definitions())
+        agents = engine_options.agents(engine_options.definitions())
     except CompassError as error:
         files.append(_Finding("agents file", "failed", error.message))
         agents = {}
     if agents and not agents.keys() >= set(wanted):
-        raise click.BadParameter(equipment.choices(agents), param_hint="--agent")
+        raise click.BadParameter(engine_options.choices(agents), param_hint="--agent")
     chosen = {name: agents[name] for name in agents if name in (wanted or agents)}
 
     with tempfile.TemporaryDirectory(prefix="compass-doctor-") as scratch:
@@ -83,7 +83,7 @@ def doctor(
             return [
                 await _git(),
                 *files,
-                *await _containers(equipment, root, chosen, env, required=bool(wanted)),
+                *await _containers(engine_options, root, chosen, env, required=bool(wanted)),
             ]
 
         findings = run_command(examine)
@@ -99,19 +99,19 @@ def doctor(
 
 
 async def _git() -> _Finding:
-    said = "git does not answer"
+    output = "git does not answer"
     try:
         with trio.move_on_after(10):
             done = await trio.run_process(
                 ["git", "--version"], capture_stdout=True, capture_stderr=True, check=False
             )
-            said = (done.stdout + done.stderr).decode(errors="replace").strip()
+            output = (done.stdout + done.stderr).decode(errors="replace").strip()
     except OSError as error:
-        said = f"cannot run git: {error.strerror}"
-    found = re.match(r"git version (\d+)\.(\d+)", said)
+        output = f"cannot run git: {error.strerror}"
+    found = re.match(r"git version (\d+)\.(\d+)", output)
     if found and (int(found[1]), int(found[2])) >= _OLDEST_GIT:
-        return _Finding("git", "ok", said)
-    return _Finding("git", "failed", "{}; install {}.{} or later".format(said, *_OLDEST_GIT))
+        return _Finding("git", "ok", output)
+    return _Finding("git", "failed", "{}; install {}.{} or later".format(output, *_OLDEST_GIT))
 
 
 def _state_folder(path: Path) -> _Finding:
@@ -123,32 +123,36 @@ def _state_folder(path: Path) -> _Finding:
         problem = f"cannot write in {nearest}: {error.strerror}; choose another --state-dir"
         return _Finding("state folder", "failed", problem)
     room = f"{path}{'' if nearest == path else ' (not made yet)'}, {free // MiB:,} MiB free"
-    if free < _LEAST_ROOM:
+    if free < _MIN_FREE_SPACE:
         return _Finding("state folder", "failed", f"{room}; free some space")
     return _Finding("state folder", "ok", room)
 
 
 async def _containers(
-    equipment: Equipment,
+    engine_options: EngineOptions,
     root: Path,
     agents: Mapping[str, Agent],
     env: Mapping[str, str],
     *,
     required: bool,
 ) -> list[_Finding]:
-    engine, broken = equipment.make_engine(root), None
+    engine, broken = engine_options.make_engine(root), None
     try:
-        await equipment.check_engine(root)
+        await engine_options.check_engine(root)
         async with scratch_container(engine) as container:
-            code, said = await run_script(container, "true", {}, 0)
+            code, output = await run_script(container, "true", {}, 0)
         if code:
-            broken = f"sh does not run in a container ({said.strip()}); it needs /bin/sh"
+            broken = f"sh does not run in a container ({output.strip()}); it needs /bin/sh"
     except (CompassError, OSError) as error:
         broken = as_refusal(error, "making a container").message
     if broken:
         skipped = [_Finding(f"agent {name}", "skipped", "it needs the engine") for name in agents]
         return [_Finding("engine", "failed", broken), *skipped]
-    kind = f"podman, with {equipment.image}" if equipment.image else "process, which is no sandbox"
+    kind = (
+        f"podman, with {engine_options.image}"
+        if engine_options.image
+        else "process, which is no sandbox"
+    )
     findings = [_Finding("engine", "ok", kind)]
     for name, problem in (await probe_all(engine, agents, env)).items():
         if problem is None:

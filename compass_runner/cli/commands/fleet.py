@@ -60,7 +60,7 @@ def drain(target: Target, runner: str, undo: bool) -> None:
 
     async def empty(client: Client) -> None:
         async with open_service_nursery() as nursery:
-            nursery.start_soon(_narrate, client, runner)
+            nursery.start_soon(_report_progress, client, runner)
             await client.drain(runner)
 
     if undo:
@@ -71,16 +71,16 @@ def drain(target: Target, runner: str, undo: bool) -> None:
         print_line(f"{runner} is empty, and takes no work until `drain --undo {runner}`")
 
 
-async def _narrate(client: Client, runner: str) -> None:
-    console, said = Console(), ""
+async def _report_progress(client: Client, runner: str) -> None:
+    console, last_line = Console(), ""
     while True:
         for each in await client.runners():
-            if each.runner_id == runner and each.sessions and said != _awaited(each):
-                await console.write(STDERR, said := _awaited(each))
+            if each.runner_id == runner and each.sessions and last_line != _waiting_line(each):
+                await console.write(STDERR, last_line := _waiting_line(each))
         await trio.sleep(1)
 
 
-def _awaited(info: RunnerInfo) -> str:
+def _waiting_line(info: RunnerInfo) -> str:
     what = f"{info.sessions} session{'s' * (info.sessions != 1)} on {info.runner_id}"
     if info.state == "away":
         return f"waiting for {what}, which is away, until it comes back or is lost\n"

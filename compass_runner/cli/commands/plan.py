@@ -12,7 +12,7 @@ from .. import options, values
 from ..failures import Failed
 from ..output import STDOUT, duration, print_line, print_table, timestamp, write
 from ..target import Target
-from ..views.summary import Outcome, verdict
+from ..views.summary import PlanSummary, describe_state
 
 _plan_id = click.argument("plan_id", type=values.name, required=False, metavar="[ID]")
 
@@ -76,22 +76,22 @@ def show(target: Target, plan_id: str | None, as_json: bool) -> None:
       compass-runner plan show --json
     """
 
-    async def read(client: Client) -> Outcome:
-        return await Outcome.read(client, (await _find(client, plan_id)).plan_id)
+    async def read(client: Client) -> PlanSummary:
+        return await PlanSummary.read(client, (await _find(client, plan_id)).plan_id)
 
     target.require_history()
-    outcome = target.ask(read, embed=True)
+    summary = target.ask(read, embed=True)
     if as_json:
-        write(STDOUT, outcome.as_json())
+        write(STDOUT, summary.as_json())
         return
     print_table(
         ("STEP", "STATE", "ATTEMPTS", "TIME", "SESSION", "TITLE"),
         [
-            (s.id, verdict(s), s.attempts, _took(s), s.session_id or "-", s.title)
-            for s in outcome.steps
+            (s.id, describe_state(s), s.attempts, _took(s), s.session_id or "-", s.title)
+            for s in summary.steps
         ],
     )
-    write(STDOUT, "\n" + outcome.in_full())
+    write(STDOUT, "\n" + summary.plan_report())
 
 
 def _took(step: StepInfo) -> str:
@@ -119,8 +119,8 @@ def cancel(target: Target, plan_id: str | None, as_json: bool) -> None:
         return info
 
     info = target.ask(request)
-    said = f"cancelling {info.name} ({info.plan_id})"
-    print_line(json.dumps({"plan_id": info.plan_id}) if as_json else said)
+    message = f"cancelling {info.name} ({info.plan_id})"
+    print_line(json.dumps({"plan_id": info.plan_id}) if as_json else message)
 
 
 @plan.command()
@@ -148,8 +148,8 @@ def kill(target: Target, step: str, plan_id: str | None, as_json: bool) -> None:
         return chosen
 
     chosen = target.ask(request)
-    said = f"killing {step} in plan {chosen}"
-    print_line(json.dumps({"plan_id": chosen, "step": step}) if as_json else said)
+    message = f"killing {step} in plan {chosen}"
+    print_line(json.dumps({"plan_id": chosen, "step": step}) if as_json else message)
 
 
 async def _plan_running(client: Client, step: str) -> str:

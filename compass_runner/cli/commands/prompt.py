@@ -9,9 +9,9 @@ from ...protocol.limits import MAX_PROMPT_BYTES
 from .. import options, values
 from ..failures import Failed
 from ..output import Console, print_line
-from ..signals import Signals, run_command
+from ..signals import ShutdownSignals, run_command
 from ..target import Target
-from ..views import transcript as rendering
+from ..views import transcript
 
 _CANCEL_TIMEOUT = 30
 
@@ -40,15 +40,15 @@ def prompt(target: Target, session: str, text: str, no_wait: bool, checkpoint: b
     async def submit(client: Client) -> str:
         return await client.prompt(session, text, checkpoint=checkpoint, request_id=request_id)
 
-    async def attend(signals: Signals) -> None:
+    async def follow_turn(signals: ShutdownSignals) -> None:
         console = Console()
         async with target.open() as client:
             with signals.until_first():
                 turn = await submit(client)
                 async for entry in client.transcript(session, follow=True, turn=turn):
-                    await console.write(*rendering.output_of(entry))
+                    await console.write(*transcript.output_of(entry))
                 if not (end := await client.wait(session, turn)).ok:
-                    raise Failed(f"the turn did not end well: {rendering.ending(end)}")
+                    raise Failed(f"the turn did not end well: {transcript.describe_end(end)}")
                 return
             with trio.move_on_after(_CANCEL_TIMEOUT):
                 # The cancel must not overtake a prompt still on its way. A repeat joins it.
@@ -60,4 +60,4 @@ def prompt(target: Target, session: str, text: str, no_wait: bool, checkpoint: b
     if no_wait:
         print_line(target.ask(submit))
     else:
-        run_command(attend)
+        run_command(follow_turn)

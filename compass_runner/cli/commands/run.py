@@ -18,16 +18,16 @@ from ...protocol.plans import PlanInfo, PlanOptions
 from ...runner.options import RunnerOptions
 from .. import options, trace_file, values
 from .. import workspace as source
-from ..engine_options import FLAGS, Equipment, flags
+from ..engine_options import FLAGS, EngineOptions, flags
 from ..failures import Failed, Interrupted
-from ..follow_plan import attend
+from ..follow_plan import follow_plan
 from ..output import STDERR, STDOUT, Console, print_line, write
-from ..plan_file import Work, preview, read_work
-from ..signals import Signals, run_command
+from ..plan_file import PlanInput, preview, read_plan
+from ..signals import ShutdownSignals, run_command
 from ..target import Target
 from ..this_process import importing, raise_open_files_limit
-from ..views.progress import Lines, Outputs, View
-from ..views.summary import Outcome
+from ..views.progress import EventLinesView, PromptOutputView, View
+from ..views.summary import PlanSummary
 
 # What only a runner of our own can be told.
 _RUNNER_SIDE = ("in_place", "copy", "setup", "stop_grace", "trace", *FLAGS)
@@ -68,7 +68,7 @@ _RUNNER_SIDE = ("in_place", "copy", "setup", "stop_grace", "trace", *FLAGS)
 @click.option("--in-place", is_flag=True, help="Work in this folder itself, and not in clones.")
 @click.option(
     "--copy",
-    type=values.filled,
+    type=values.non_empty,
     multiple=True,
     metavar="PATH",
     help="An untracked file or folder for each clone. It is never committed. Repeatable.",
@@ -99,7 +99,10 @@ _RUNNER_SIDE = ("in_place", "copy", "setup", "stop_grace", "trace", *FLAGS)
 @options.as_json
 @click.option("--detach", is_flag=True, help="Leave the plan with a server, and print its id.")
 @click.option(
-    "--repo", type=values.filled, metavar="URL", help="What a server's runners clone and land in."
+    "--repo",
+    type=values.non_empty,
+    metavar="URL",
+    help="What a server's runners clone and land in.",
 )
 @click.option(
     "--label",
@@ -124,7 +127,7 @@ def run(
     spend_cap: float | None,
     stall_timeout: float,
     env: dict[str, str],
-    equipment: Equipment,
+    engine_options: EngineOptions,
     setup: str | None,
     stop_grace: float,
     trace: Path | None,
@@ -148,19 +151,17 @@ def run(
     """
     remote = detach or target.url is not None
     _check_usage(click.get_current_context(), remote)
-    agents = equipment.agents({} if remote else equipment.definitions())
+    agents = engine_options.agents({} if remote else engine_options.definitions())
     if agent is not None and not remote and agent not in agents:
-        raise click.BadParameter(equipment.choices(agents), param_hint="--agent")
-    work = read_work(path, prompts, agent, None if remote else agents.keys())
+        raise click.BadParameter(engine_options.choices(agents), param_hint="--agent")
+    work = read_plan(path, prompts, agent, None if remote else agents.keys())
     if dry_run:
         write(STDOUT, preview(work.plan, as_json=as_json))
         return
     if detach:
-        target.require_lasting_server()
+        target.require_persistent_server()
     place = (
-        source.on_a_server(path, repo)
-        if remote
-        else source.here(path, in_place=in_place, copy=copy)
+        source.for_server(path, repo) if remote else source.here(path, in_place=in_place, copy=copy)
     )
     origin = place.origin(path) if path else None
 
@@ -189,16 +190,16 @@ def run(
         return
 
     @asynccontextmanager
-    async def open_our_own() -> AsyncIterator[Client]:
+    async def open_local_client() -> AsyncIterator[Client]:
         with importing():
-            from ..local_runner import open_own_runner
+            from ..local_runner import open_local_runner
 
         async with (
             trace_file.recording(trace),
-            open_own_runner(
+            open_local_runner(
                 target.state_dir,
                 RunnerOptions(setup=setup, stop_grace=stop_grace, source=place.folder),
-                equipment,
+                engine_options,
                 agents,
                 plan=work.plan,
                 env=env,
@@ -208,24 +209,24 @@ def run(
         ):
             yield client
 
-    async def command(signals: Signals) -> None:
+    async def command(signals: ShutdownSignals) -> None:
         console = Console()
-        async with target.open() if remote else open_our_own() as client:
+        async with target.open() if remote else open_local_client() as client:
             view = _choose_view(work, console, as_json)
-            plan_id = await attend(client, partial(submit, client), view, signals)
-            outcome = await Outcome.read(client, plan_id)
+            plan_id = await follow_plan(client, partial(submit, client), view, signals)
+            summary = await PlanSummary.read(client, plan_id)
         if as_json:
-            await console.write(STDOUT, outcome.as_json())
+            await console.write(STDOUT, summary.as_json())
         elif path is None:
-            await console.write(STDERR, await trio.to_thread.run_sync(outcome.in_brief))
+            await console.write(STDERR, await trio.to_thread.run_sync(summary.prompt_report))
         else:
-            report = await trio.to_thread.run_sync(outcome.in_full)
-            await console.write(STDOUT, report + _how_to_continue(outcome, path))
-        if outcome.info.state == "done":
+            report = await trio.to_thread.run_sync(summary.plan_report)
+            await console.write(STDOUT, report + _how_to_continue(summary, path))
+        if summary.info.state == "done":
             return
         if signals.first is not None:
             raise Interrupted
-        raise Failed(outcome.prompt_failures() if path is None else _verdict(outcome.info))
+        raise Failed(summary.prompt_failures() if path is None else _verdict(summary.info))
 
     raise_open_files_limit()
     run_command(command)
@@ -252,9 +253,9 @@ def _check_usage(ctx: click.Context, remote: bool) -> None:
             )
 
 
-def _choose_view(work: Work, console: Console, as_json: bool) -> View:
+def _choose_view(work: PlanInput, console: Console, as_json: bool) -> View:
     if work.prompts:
-        return Outputs(
+        return PromptOutputView(
             console, labelled=len(work.prompts) > 1, stdout=STDERR if as_json else STDOUT
         )
     # If stdout is a pipe, a pager may be drawing on the same terminal.
@@ -262,11 +263,11 @@ def _choose_view(work: Work, console: Console, as_json: bool) -> View:
         from ..views.live import LiveView
 
         return LiveView()
-    return Lines(console)
+    return EventLinesView(console)
 
 
-def _how_to_continue(outcome: Outcome, path: Path) -> str:
-    if outcome.info.state == "done":
+def _how_to_continue(summary: PlanSummary, path: Path) -> str:
+    if summary.info.state == "done":
         return ""
     # Our own arguments are not repeated, since --env may hold a secret.
     typed = f"./{path}" if str(path).startswith("-") else str(path)

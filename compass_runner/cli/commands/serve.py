@@ -7,7 +7,7 @@ import trio
 
 from .. import options, values
 from ..output import STDOUT, Console
-from ..signals import Signals, run_service
+from ..signals import ShutdownSignals, run_service
 from ..this_process import importing, raise_open_files_limit
 
 
@@ -76,7 +76,7 @@ def serve(
 
     host, port = listen
 
-    async def service(signals: Signals) -> None:
+    async def service(signals: ShutdownSignals) -> None:
         settings = ServerOptions(
             state_dir=state_dir,
             host=host,

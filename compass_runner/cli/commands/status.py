@@ -7,9 +7,9 @@ import click
 
 from .. import options, values
 from ..output import STDOUT, Console, print_line, print_table
-from ..signals import Signals, run_command, run_service
+from ..signals import ShutdownSignals, run_command, run_service
 from ..target import Target
-from ..views import transcript as rendering
+from ..views import transcript
 
 
 @click.command()
@@ -70,9 +70,9 @@ def logs(target: Target, session: str, follow: bool, after: int, as_json: bool) 
       compass-runner logs "$session" -f
     """
     target.require_history()
-    render = rendering.as_json if as_json else rendering.Story().tell
+    render = transcript.as_json if as_json else transcript.TranscriptFormatter().format
 
-    async def show(signals: Signals) -> None:
+    async def show(signals: ShutdownSignals) -> None:
         console = Console()
         async with target.open_or_embed() as client:
             async for entry in client.transcript(session, after=after, follow=follow):

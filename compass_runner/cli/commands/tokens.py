@@ -11,7 +11,7 @@ import click
 from ...protocol.tokens import new_token
 from .. import options, values
 from ..output import print_line, print_table, timestamp
-from ..signals import Signals, run_command
+from ..signals import ShutdownSignals, run_command
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ def _transact(state_dir: Path, db: str | None, query: Callable[..., T], *args: A
     from ...hosting import ServerOptions
     from ...store.store import open_store
 
-    async def command(signals: Signals) -> T:
+    async def command(signals: ShutdownSignals) -> T:
         async with open_store(ServerOptions(state_dir=state_dir, db=db).database) as store:
             return await store.write(query, *args)
 

@@ -20,9 +20,9 @@ from ..._nursery import open_service_nursery
 from ...client import Client
 from ...protocol.errors import CompassError
 from ...protocol.plans import PlanEvent, PlanInfo
-from ..log import diverted
-from ..output import STDERR, defused, duration, uncoloured, write_raw
-from . import transcript as rendering
+from ..log import redirect_logs
+from ..output import STDERR, duration, escape_controls, strip_colours, write_raw
+from . import transcript
 from .progress import NOTICES, View, describe
 
 log = logging.getLogger(__name__)
@@ -45,25 +45,25 @@ _ENDS = ("done", "failed", "skipped", "cancelled")
 
 
 @frozen
-class Row:
+class StepRow:
     step: str
     state: str
     # On our monotonic clock, since the server's may differ.
     began: float | None = None
     took: float | None = None
-    said: str = ""
+    text: str = ""
 
 
-class Board:
+class StepBoard:
     """Every step's row, kept so that a frame costs the same however many steps there are."""
 
-    def __init__(self, rows: Iterable[Row] = ()) -> None:
-        self.rows: dict[str, Row] = {}
+    def __init__(self, rows: Iterable[StepRow] = ()) -> None:
+        self.rows: dict[str, StepRow] = {}
         self._by_state: dict[str, dict[str, None]] = {state: {} for state in _STYLES}
         for row in rows:
             self.put(row)
 
-    def put(self, row: Row) -> None:
+    def put(self, row: StepRow) -> None:
         old = self.rows.get(row.step)
         if old is not None and old.state != row.state:
             del self._by_state[old.state][row.step]
@@ -73,7 +73,7 @@ class Board:
     def counts(self) -> Counter[str]:
         return +Counter({state: len(steps) for state, steps in self._by_state.items()})
 
-    def pick(self, room: int) -> list[Row]:
+    def pick(self, room: int) -> list[StepRow]:
         """All in the plan's order if they fit; or else the busy, the failed and the latest."""
         if len(self.rows) <= room:
             return list(self.rows.values())
@@ -85,7 +85,7 @@ class Board:
         return list(itertools.islice(ranked, room))
 
 
-def draw(title: str, counts: Counter[str], rows: list[Row], width: int) -> rich.console.Group:
+def draw(title: str, counts: Counter[str], rows: list[StepRow], width: int) -> rich.console.Group:
     """Users' text goes in only as `Text`, in which rich looks for no markup."""
     names = [_plain(row.step) for row in rows]
     table = Table(
@@ -101,7 +101,7 @@ def draw(title: str, counts: Counter[str], rows: list[Row], width: int) -> rich.
     for name, row in zip(names, rows, strict=True):
         took = row.took if row.began is None else now - row.began
         shown = "" if took is None else duration(took)
-        table.add_row(name, Text(row.state, _STYLES[row.state]), Text(shown), _plain(row.said))
+        table.add_row(name, Text(row.state, _STYLES[row.state]), Text(shown), _plain(row.text))
     tally = ", ".join(f"{count} {state}" for state, count in counts.items())
     hidden = counts.total() - len(rows)
     # Even if empty: after a full row, the terminal's echo of ^C would wrap and shift the frame.
@@ -110,8 +110,8 @@ def draw(title: str, counts: Counter[str], rows: list[Row], width: int) -> rich.
 
 
 def _plain(text: str, style: str = "") -> Text:
-    last = "".join(uncoloured(text).rstrip().splitlines()[-1:])
-    return Text(defused(last).replace("\t", " "), style, no_wrap=True, overflow="ellipsis")
+    last = "".join(strip_colours(text).rstrip().splitlines()[-1:])
+    return Text(escape_controls(last).replace("\t", " "), style, no_wrap=True, overflow="ellipsis")
 
 
 class _Terminal(io.TextIOBase):
@@ -125,7 +125,7 @@ class _Terminal(io.TextIOBase):
 
 class LiveView(View):
     def __init__(self) -> None:
-        self._board = Board()
+        self._board = StepBoard()
         self._ended = False
         # On the server's clock: events come in batches, so ours would make short steps shorter.
         self._started_at: dict[str, float] = {}
@@ -136,7 +136,7 @@ class LiveView(View):
         for step in await client.plan_steps(info.plan_id):
             # Events bring every other state, from the start of this run.
             state = "done" if step.state == "done" else "waiting"
-            self._board.put(Row(step.id, state, said=step.title))
+            self._board.put(StepRow(step.id, state, text=step.title))
         console = rich.console.Console(file=_Terminal())  # type: ignore[arg-type]
         live = Live(
             console=console,
@@ -149,13 +149,13 @@ class LiveView(View):
         # A log line redraws the frame below it, from the logging thread.
         drawing = threading.Lock()
 
-        def frame(title: str, counts: Counter[str], rows: list[Row]) -> None:
+        def frame(title: str, counts: Counter[str], rows: list[StepRow]) -> None:
             with drawing:
                 live.update(draw(title, counts, rows, console.width), refresh=True)
 
         def print_above(line: str) -> None:
             with drawing:
-                console.print(Text(defused(line.removesuffix("\n"))))
+                console.print(Text(escape_controls(line.removesuffix("\n"))))
 
         def stop() -> None:
             with drawing:
@@ -173,7 +173,7 @@ class LiveView(View):
 
         try:
             await trio.to_thread.run_sync(live.start, abandon_on_cancel=True)
-            with diverted(print_above):
+            with redirect_logs(print_above):
                 async with open_service_nursery() as nursery:
                     nursery.start_soon(animate)
                     yield
@@ -197,12 +197,12 @@ class LiveView(View):
             row = evolve(row, state=state, began=row.began or now)
             self._started_at.setdefault(row.step, event.time)
         elif what == "waiting":
-            row = evolve(row, said=event.message or "")
+            row = evolve(row, text=event.message or "")
         elif what in (*_ENDS, "retrying", "paused"):
             started_at = self._started_at.pop(row.step, None)
             took = None if started_at is None else event.time - started_at
-            said = " ".join((event.message or "").split()) or row.said
-            row = Row(row.step, what, took=took, said=said)
+            text = " ".join((event.message or "").split()) or row.text
+            row = StepRow(row.step, what, took=took, text=text)
             self._stop_following(row.step)
         self._board.put(row)
 
@@ -214,9 +214,9 @@ class LiveView(View):
         # The last line is a nicety, and no reason to stop watching the plan.
         with trio.CancelScope() as self._following[step], suppress(CompassError):
             async for entry in client.transcript(session, follow=True, turn=turn):
-                tail = (tail + rendering.output_of(entry)[1])[-_TAIL:]
+                tail = (tail + transcript.output_of(entry)[1])[-_TAIL:]
                 if tail.strip():
-                    self._board.put(evolve(self._board.rows[step], said=tail))
+                    self._board.put(evolve(self._board.rows[step], text=tail))
 
     def _stop_following(self, step: str) -> None:
         if scope := self._following.pop(step, None):

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from ...client import Client
 from ...protocol.plans import PlanEvent, PlanInfo
 from ..output import STDERR, STDOUT, Console
-from . import transcript as rendering
+from . import transcript
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +18,10 @@ NOTICES = ("plan.notice", "plan.spend_refused", "step.waiting", "worker.dispatch
 def describe(event: PlanEvent) -> str:
     what = event.kind.removeprefix("step.").replace(".", " ").replace("_", " ")
     label = f"[{event.step}] " if event.step else ""
-    said = " ".join((event.message or "").split())
+    message = " ".join((event.message or "").split())
     if event.kind == "plan.notice":
-        return label + said
-    return f"{label}{what}: {said}" if said else label + what
+        return label + message
+    return f"{label}{what}: {message}" if message else label + what
 
 
 class View:
@@ -42,7 +42,7 @@ class View:
         log.warning("cancelling the plan; a second Ctrl-C stops at once")
 
 
-class Lines(View):
+class EventLinesView(View):
     """A line for each event."""
 
     def __init__(self, console: Console) -> None:
@@ -53,7 +53,7 @@ class Lines(View):
             await self._console.write(STDERR, describe(event) + "\n")
 
 
-class Outputs(View):
+class PromptOutputView(View):
     """What prompts write: exactly for one, in labelled lines for several."""
 
     def __init__(self, console: Console, *, labelled: bool, stdout: int) -> None:
@@ -67,9 +67,9 @@ class Outputs(View):
 
     async def turn(self, client: Client, step: str, session: str, turn: str) -> None:
         label = f"[{step}] " if self._labelled else ""
-        lines = {fd: rendering.LabelledLines(label) for fd in self._fds}
+        lines = {fd: transcript.LabelledLines(label) for fd in self._fds}
         async for entry in client.transcript(session, follow=True, turn=turn):
-            fd, text = rendering.output_of(entry)
+            fd, text = transcript.output_of(entry)
             await self._console.write(self._fds[fd], lines[fd].feed(text) if label else text)
         for fd, rest in lines.items():
             await self._console.write(self._fds[fd], rest.finish())

@@ -10,18 +10,18 @@ from attrs import frozen
 
 from ...client import Client
 from ...protocol.plans import PlanInfo, StepInfo
-from ..output import some_of, uncoloured
+from ..output import abbreviate, strip_colours
 
-_MOST_NAMES, _MOST_FAILURES, _LAST_LINES, _LONGEST_LINE = 12, 20, 15, 400
+_MAX_NAMES, _MAX_FAILURES, _LAST_LINES, _MAX_LINE_LENGTH = 12, 20, 15, 400
 
 
 @frozen
-class Outcome:
+class PlanSummary:
     info: PlanInfo
     steps: list[StepInfo]
 
     @classmethod
-    async def read(cls, client: Client, plan_id: str) -> "Outcome":
+    async def read(cls, client: Client, plan_id: str) -> "PlanSummary":
         [info] = await client.list_plans(plan_id)
         return cls(info, await client.plan_steps(plan_id))
 
@@ -29,26 +29,28 @@ class Outcome:
         steps = [attrs.asdict(step) for step in self.steps]
         return json.dumps({"plan": attrs.asdict(self.info), "steps": steps}) + "\n"
 
-    def in_full(self) -> str:
+    def plan_report(self) -> str:
         info = self.info
         reason = f" ({info.reason})" if info.reason and info.state not in info.reason else ""
         lines = [f"Plan {info.name} ({info.plan_id}): {info.state}{reason}"]
         groups: dict[str, list[str]] = {}
         for step in self.steps:
-            groups.setdefault(verdict(step), []).append(step.id)
+            groups.setdefault(describe_state(step), []).append(step.id)
         width = max(map(len, groups), default=0)
         for name, ids in sorted(groups.items(), key=lambda group: not group[0].startswith("done")):
-            lines.append(f"  {name:{width}}  {len(ids)}: {some_of(ids, _MOST_NAMES)}")
-        troubled = [step for step in self.steps if step.state == "failed" or any(self._kept(step))]
-        for step in troubled[:_MOST_FAILURES]:
-            lines += ["", *self._trouble(step)]
-        if (rest := len(troubled) - _MOST_FAILURES) > 0:
+            lines.append(f"  {name:{width}}  {len(ids)}: {abbreviate(ids, _MAX_NAMES)}")
+        failed_or_kept = [
+            step for step in self.steps if step.state == "failed" or any(self._kept(step))
+        ]
+        for step in failed_or_kept[:_MAX_FAILURES]:
+            lines += ["", *self._failure_details(step)]
+        if (rest := len(failed_or_kept) - _MAX_FAILURES) > 0:
             lines += ["", f"For {rest} more: compass-runner plan show --json {info.plan_id}"]
         if closing := list(self._closing()):
             lines += ["", *closing]
         return "".join(f"{line}\n" for line in lines)
 
-    def in_brief(self) -> str:
+    def prompt_report(self) -> str:
         """For prompts, whose output has been seen. It is empty if they left nothing."""
         kept = [f"prompt {step.id}: {line}" for step in self.steps for line in self._kept(step)]
         return "".join(f"{line}\n" for line in (*kept, *self._closing()))
@@ -62,13 +64,13 @@ class Outcome:
         ]
         return "; ".join(filter(None, [self.info.reason, *failures]))
 
-    def _trouble(self, step: StepInfo) -> Iterator[str]:
+    def _failure_details(self, step: StepInfo) -> Iterator[str]:
         tries = f" after {step.attempts} attempts" if step.attempts > 1 else ""
         why = f": {step.result.message}" if step.result and step.result.message else ""
         yield f"{step.id} {step.state}{tries}{why}"
-        output = uncoloured(step.result.output if step.result else "")
+        output = strip_colours(step.result.output if step.result else "")
         for line in output.splitlines()[-_LAST_LINES:]:
-            yield f"  | {line[-_LONGEST_LINE:]}"
+            yield f"  | {line[-_MAX_LINE_LENGTH:]}"
         if step.session_id:
             yield f"  transcript: compass-runner logs {step.session_id}"
         yield from (f"  {line}" for line in self._kept(step))
@@ -83,7 +85,7 @@ class Outcome:
         results = {step.id: step.result for step in self.steps if step.result}
         denied = [f"{id_}: {what}" for id_, got in results.items() for what in got.denied]
         if denied:
-            yield f"Denied: {some_of(list(dict.fromkeys(denied)), _MOST_NAMES)}"
+            yield f"Denied: {abbreviate(list(dict.fromkeys(denied)), _MAX_NAMES)}"
             yield "  Agents may run commands only with --allow-commands or --engine podman."
         if self.info.spent:
             yield f"Spent: {self.info.spent:.4f}".rstrip("0").rstrip(".")
@@ -99,7 +101,7 @@ class Outcome:
         return shlex.join(["git", *where, "log", "-p", f"{start}..{branch}"])
 
 
-def verdict(step: StepInfo) -> str:
+def describe_state(step: StepInfo) -> str:
     if step.state != "done":
         return step.state
     if step.result is None:

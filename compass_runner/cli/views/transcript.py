@@ -9,7 +9,7 @@ from ...client import Entry
 from ...protocol.api import TurnEnd
 from ..output import STDERR, STDOUT
 
-_LONGEST_HELD = 1024 * 1024  # Characters of one unfinished line.
+_MAX_PARTIAL_LINE = 1024 * 1024  # Characters of one unfinished line.
 _LABELS = {"thought": "(thinking) ", "agent_log": "(agent log) "}
 _TICKS = {"completed": "x", "in_progress": ">"}
 _TOOL_LINES = 8
@@ -25,7 +25,7 @@ def output_of(entry: Entry) -> tuple[int, str]:
     return fd, text if isinstance(text, str) else ""
 
 
-def ending(end: TurnEnd) -> str:
+def describe_end(end: TurnEnd) -> str:
     if end.ok:
         return "done"
     how = f"exit code {end.exit_code}" if end.exit_code else end.stop_reason
@@ -36,7 +36,7 @@ def as_json(entry: Entry) -> str:
     return json.dumps({**entry.data, "entry_seq": entry.seq, "checkpoint": entry.checkpoint}) + "\n"
 
 
-class Story:
+class TranscriptFormatter:
     """A whole transcript for people: output as it was written, and a line for each other entry."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Story:
         self._label = ""
         self._last_tool = ""
 
-    def tell(self, entry: Entry) -> str:
+    def format(self, entry: Entry) -> str:
         kind, label = entry.data["type"], ""
         if kind == "agent_state" or (kind == "message_break" and not self._mid_line):
             return ""
@@ -128,7 +128,7 @@ def _describe(entry: Entry) -> str:
             return "> " + text.rstrip("\n").replace("\n", "\n> ")
         case {"type": "turn_end", "stop_reason": str(reason)}:
             end = TurnEnd(reason, entry.data.get("exit_code"), entry.data.get("message"))
-            return f"[{ending(end)}]"
+            return f"[{describe_end(end)}]"
         case {"type": "lifetime_start"}:
             return "[session resumed]" if entry.data.get("resumed") else "[session started]"
     kind = "session ended" if entry.data["type"] == "lifetime_end" else entry.data["type"]
@@ -149,7 +149,7 @@ class LabelledLines:
         cut = max(text.rfind("\n"), text.rfind("\r", 0, -1)) + 1
         whole, self._held = text[:cut], text[cut:]
         lines = "".join(self._label + line for line in re.findall(r"[^\r\n]*(?:\r\n?|\n)", whole))
-        return lines + self.finish() if len(self._held) > _LONGEST_HELD else lines
+        return lines + self.finish() if len(self._held) > _MAX_PARTIAL_LINE else lines
 
     def finish(self) -> str:
         held, self._held = self._held, ""
