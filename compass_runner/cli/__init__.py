@@ -39,9 +39,9 @@ _COMMANDS = {
         "runners": ("fleet", "List a server's runners, and how busy they are."),
         "drain": ("fleet", "Empty a runner, and place nothing more on it."),
         "token": ("tokens", "Create, list and revoke tokens."),
-        "secret": ("upkeep", "Set, list and remove the secrets that sessions get."),
-        "config": ("upkeep", "Push the config files that sessions get."),
-        "prune": ("upkeep", "Delete old sessions, transcripts and plans."),
+        "secret": ("secret", "Set, list and remove the secrets that sessions get."),
+        "config": ("config", "Push the config files that sessions get."),
+        "prune": ("prune", "Delete old sessions, transcripts and plans."),
     },
 }
 _MODULES = {name: home for section in _COMMANDS.values() for name, (home, _) in section.items()}

@@ -1,5 +1,6 @@
 """Runs a plan to its end, and feeds a view with its events and its turns' output."""
 
+import os
 from collections.abc import Awaitable, Callable
 
 import trio
@@ -8,8 +9,21 @@ from .._nursery import open_service_nursery
 from ..client import Client
 from ..protocol.errors import first_of
 from ..protocol.plans import PlanInfo
+from .output import STDERR, STDOUT, Console
 from .signals import ShutdownSignals
-from .views.progress import View
+from .views.progress import EventLinesView, PromptOutputView, View
+
+
+def choose_view(console: Console, *, prompts: int, as_json: bool) -> View:
+    """Choose how to show a run of so many prompts, or of a plan file if there are none."""
+    if prompts:
+        return PromptOutputView(console, labelled=prompts > 1, stdout=STDERR if as_json else STDOUT)
+    # If stdout is a pipe, a pager may be drawing on the same terminal.
+    if os.isatty(STDOUT) and os.isatty(STDERR) and os.environ.get("TERM", "dumb") != "dumb":
+        from .views.live import LiveView  # It imports rich, which is slow to load.
+
+        return LiveView()
+    return EventLinesView(console)
 
 
 async def follow_plan(

@@ -2,10 +2,7 @@
 
 import locale
 import os
-import re
 import select
-import time
-from collections.abc import Sequence
 
 import trio
 
@@ -20,11 +17,6 @@ _CONTROLS = {
 def escape_controls(text: str) -> str:
     """Control characters spelled out. It keeps no state, so a split sequence cannot slip by."""
     return text.translate(_CONTROLS)
-
-
-def strip_colours(text: str) -> str:
-    """Remove colour codes, which would clutter an excerpt of output once they were escaped."""
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
 
 
 def write(fd: int, text: str) -> None:
@@ -61,26 +53,3 @@ class Console:
 def print_line(text: object) -> None:
     """For when no event loop is running."""
     write(STDOUT, f"{text}\n")
-
-
-def print_table(head: tuple[str, ...], rows: list[tuple[object, ...]]) -> None:
-    cells = [head, *(tuple(map(str, row)) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print_line("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
-
-
-def abbreviate(names: Sequence[str], most: int) -> str:
-    rest = len(names) - most
-    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
-
-
-def timestamp(when: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(when))
-
-
-def duration(seconds: float) -> str:
-    seconds = max(seconds, 0)  # The server's clock may be ahead of ours.
-    minutes, whole = divmod(int(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60}h{minutes % 60:02}m"
-    return f"{minutes}m{whole:02}s" if minutes else f"{seconds:.1f}s"

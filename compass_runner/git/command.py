@@ -1,9 +1,10 @@
-"""Run git: with a deadline, with no way to prompt, and with only the config that the job needs."""
+"""Runs git with a deadline, with no way to prompt, and with only the config that it needs."""
 
+import errno
 import os
 import re
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,10 +12,14 @@ import trio
 from attrs import Factory, frozen
 
 from ..protocol.errors import Code, CompassError
+from .paths import readable
 
 TIMEOUT = 900
+_VERSION_TIMEOUT = 10
 _GRACE = 2
-# Nothing is started on the side. Without gc, a commit needs no ref to keep it.
+_OLDEST = (2, 30)
+_INSTALL = "install {}.{} or later".format(*_OLDEST)
+# These keep git from starting hooks and background jobs. Without gc, a commit needs no ref to stay.
 NO_SIDE_EFFECTS = (
     f"-c core.hooksPath={os.devnull} -c core.fsmonitor= -c gc.auto=0 -c maintenance.auto=false "
     "-c protocol.version=2 -c protocol.ext.allow=never -c push.pushOption="
@@ -31,13 +36,13 @@ _INHERITED = re.compile(r"(?!GIT_)|GIT_(SSH|SSL|HTTP|PROXY|ALLOW_PROTOCOL|EXEC_P
 _CREDENTIALS = re.compile(r"(?<=://)\S*@")
 
 
+class GitMissing(CompassError):
+    """The `git` program is not on PATH."""
+
+
 def hide_credentials(text: str) -> str:
+    """Replace the user name and password of each URL in `text` with asterisks."""
     return _CREDENTIALS.sub("***@", text)
-
-
-def join(paths: Iterable[str]) -> bytes:
-    """Input for `-z --stdin`."""
-    return b"".join(os.fsencode(path) + b"\0" for path in paths)
 
 
 @frozen
@@ -52,7 +57,7 @@ class GitResult:
         return self.out.split("\0")[:-1]
 
     def error(self, doing: str) -> CompassError:
-        output = os.fsencode(hide_credentials(self.err).strip()[-2000:]).decode(errors="replace")
+        output = readable(hide_credentials(self.err).strip()[-2000:])
         full = "No space left on device" in output
         code = Code.RESOURCE_EXHAUSTED if full else Code.FAILED_PRECONDITION
         return CompassError(code, f"{hide_credentials(doing)} failed: {output or self.code}")
@@ -96,13 +101,30 @@ class Git:
         except trio.TooSlowError:
             raise CompassError(Code.ABORTED, f"git {args[0]} took over {TIMEOUT} s") from None
         except FileNotFoundError:
-            raise CompassError(
-                Code.FAILED_PRECONDITION, "git is not on the runner's PATH; install 2.30 or later"
+            raise GitMissing(
+                Code.FAILED_PRECONDITION, f"git is not on the runner's PATH; {_INSTALL}"
             ) from None
         result = GitResult(done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr))
         if check and result.code:
             raise result.error(f"git {args[0]}")
         return result
+
+
+async def check_version() -> str:
+    """Return what `git --version` prints. Raises `CompassError` if git is missing or too old."""
+    output = "git does not answer"
+    try:
+        with trio.move_on_after(_VERSION_TIMEOUT):
+            result = await Git(Path("/"), as_user=True).run("--version", check=False)
+            output = readable(result.out + result.err).strip()
+    except GitMissing:
+        output = f"cannot run git: {os.strerror(errno.ENOENT)}"
+    except OSError as error:
+        output = f"cannot run git: {error.strerror}"
+    found = re.match(r"git version (\d+)\.(\d+)", output)
+    if not found or (int(found[1]), int(found[2])) < _OLDEST:
+        raise CompassError(Code.FAILED_PRECONDITION, f"{output}; {_INSTALL}")
+    return output
 
 
 async def _terminate(process: trio.Process) -> None:

@@ -137,6 +137,9 @@ class Mirror:
         git = evolve(self.git, env=env)
         return await git("commit-tree", "-p", parent, tree, stdin=message.encode())
 
+    async def tree_of(self, commit: str) -> str:
+        return await self.git("rev-parse", f"{commit}^{{tree}}")
+
     async def differences(self, one: str, other: str) -> set[str]:
         return set((await self.git.run("diff-tree", "-r", "-z", "--name-only", one, other)).fields)
 

@@ -12,7 +12,6 @@ import shutil
 import stat
 from collections.abc import Iterable
 from functools import cache
-from itertools import accumulate
 from pathlib import Path
 
 import trio
@@ -20,8 +19,9 @@ from attrs import evolve, frozen
 
 from ..engines.deletion import delete
 from ..protocol.errors import Code, CompassError
-from .command import Git, join
+from .command import Git
 from .mirror import FETCH, GitUserConfig, Mirror, object_format
+from .paths import nul_terminated, prefixes
 
 _SUBMODULE = "160000"
 
@@ -137,11 +137,11 @@ class Worktree:
 
     def _is_folder(self, path: str) -> bool:
         """Whether it is one, and is reached through no link."""
-        parts = [self._workspace / part for part in accumulate(path.split("/"), "{}/{}".format)]
+        parts = [self._workspace / part for part in prefixes(path)]
         return all(part.is_dir() and not part.is_symlink() for part in parts)
 
     def _is_copied(self, path: str) -> bool:
-        return not self._copied.isdisjoint(accumulate(path.split("/"), "{}/{}".format))
+        return not self._copied.isdisjoint(prefixes(path))
 
     async def _scan(self) -> None:
         """Bring the index up to the workspace."""
@@ -161,11 +161,11 @@ class Worktree:
                 break
             placeholders += nested
             blob = await git("hash-object", "-w", "--stdin")
-            entries = join(f"100644 {blob}\t{path}" for path in nested)
+            entries = nul_terminated(f"100644 {blob}\t{path}" for path in nested)
             await git("update-index", "-z", "--index-info", stdin=entries)
         await _drop(git, placeholders)
         update = ("update-index", "--add", "--remove", "--replace", "-z", "--stdin")
-        await git(*update, stdin=join(files + others))
+        await git(*update, stdin=nul_terminated(files + others))
 
     def _split_tracked(self, staged: Iterable[str]) -> tuple[list[str], list[str]]:
         """The tracked paths that are still files or links, and those that are gone."""
@@ -219,4 +219,4 @@ class Worktree:
 
 async def _drop(git: Git, paths: list[str]) -> None:
     if paths:
-        await git("update-index", "--force-remove", "-z", "--stdin", stdin=join(paths))
+        await git("update-index", "--force-remove", "-z", "--stdin", stdin=nul_terminated(paths))

@@ -3,11 +3,8 @@
 import json
 import os
 import shlex
-from pathlib import Path
 
 import pytest
-
-from compass_runner.cli.workspace import branch_for
 
 from .repos import git, make_repository, step, write_plan
 
@@ -61,10 +58,15 @@ def test_a_missing_plan_may_be_a_prompt(here):
     assert "use -p TEXT" in here("run", "fix the tests", code=2).err
 
 
-@pytest.mark.parametrize(
-    "stem", ["a b", "..x..y.", "x.lock", "x.lock.", "@{", "-", "план", "\udcff", "é" * 120, "~^:?*"]
-)
-def test_any_file_name_makes_a_branch_that_git_takes(tmp_path, stem):
-    branch = branch_for(Path(f"{stem}.md"))
-    assert git(tmp_path, "check-ref-format", "--branch", branch) == f"{branch}\n"
-    assert len(branch.encode()) < 150
+def test_a_repository_that_git_refuses_is_not_worked_in(here, tmp_path):
+    (make_repository(tmp_path) / ".git/config").write_text("[broken")
+    first, second = here("run", "--agent", "shell", "-p", "touch x", code=2).err.splitlines()
+    assert first.endswith("put that right, or pass --in-place to work in the folder itself")
+    assert "bad config" in second
+
+
+def test_a_repository_is_not_worked_in_because_git_is_missing(here, tmp_path, monkeypatch):
+    (make_repository(tmp_path) / "inner").mkdir()
+    monkeypatch.setenv("PATH", str(tmp_path / "inner"))
+    printed = here("run", "--agent", "shell", "-p", "true", code=2, cwd="inner")
+    assert "this is a git repository; install git, or pass --in-place" in printed.err

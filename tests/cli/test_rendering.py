@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compass_runner.cli.output import duration
+from compass_runner.cli.views.text import duration
 from compass_runner.cli.views.transcript import LabelledLines, TranscriptFormatter
 from compass_runner.client import Entry
 

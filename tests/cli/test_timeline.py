@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from compass_runner import tracing
-from compass_runner.cli import trace_file
+from compass_runner.cli import trace_reader, trace_writer
 from compass_runner.cli.failures import Refused
 
 from ..processes import until
@@ -25,7 +25,7 @@ def path(tmp_path):
 
 def record(path, count=2):
     async def main():
-        async with trace_file.recording(path):
+        async with trace_writer.recording(path):
             for number in range(count):
                 with tracing.command(f"stop s{number}", tracing.now()), tracing.waiting("lock"):
                     pass
@@ -76,22 +76,22 @@ def test_a_trace_cut_at_any_byte_is_read(path):
     counts = []
     for size in range(whole.index(b"}}") + 2, len(whole) + 1):
         path.write_bytes(whole[:size])
-        counts.append(len(trace_file.read(path).spans))
+        counts.append(len(trace_reader.read(path).spans))
     assert counts == sorted(counts)
     assert set(counts) == {0, 1, 2}
 
 
 def test_a_long_trace_is_read_also_when_reformatted(path):
     record(path, 500)
-    spans = trace_file.read(path).spans
+    spans = trace_reader.read(path).spans
     assert [span.label for span in spans] == [f"stop s{number}" for number in range(500)]
     path.write_text(json.dumps({"traceEvents": json.loads(path.read_text())}, indent=2))
-    assert trace_file.read(path).spans == spans
+    assert trace_reader.read(path).spans == spans
 
 
 async def test_a_cancelled_recording_is_whole(path):
     with trio.CancelScope() as scope:
-        async with trace_file.recording(path):
+        async with trace_writer.recording(path):
             with tracing.command("stop"):
                 scope.cancel()
                 await trio.sleep_forever()
@@ -99,22 +99,22 @@ async def test_a_cancelled_recording_is_whole(path):
 
 
 async def test_a_stuck_disk_costs_counted_commands_and_blocks_nothing(path, monkeypatch):
-    entered, unstuck, write = threading.Event(), threading.Event(), trace_file._write_all
+    entered, unstuck, write = threading.Event(), threading.Event(), trace_writer._write_all
 
     def stuck(fd, data):
         entered.set()
         assert unstuck.wait(30)
         write(fd, data)
 
-    monkeypatch.setattr(trace_file, "MAX_UNWRITTEN", 10)
-    async with trace_file.recording(path):
-        monkeypatch.setattr(trace_file, "_write_all", stuck)
+    monkeypatch.setattr(trace_writer, "MAX_UNWRITTEN", 10)
+    async with trace_writer.recording(path):
+        monkeypatch.setattr(trace_writer, "_write_all", stuck)
         for _ in range(100):
             with tracing.command("status"):
                 pass
             await eventually(entered.is_set)
         unstuck.set()
-    recorded = trace_file.read(path)
+    recorded = trace_reader.read(path)
     assert ([span.outcome for span in recorded.spans], recorded.dropped) == (["answered"] * 6, 94)
 
 
@@ -122,22 +122,22 @@ async def test_a_full_disk_ends_the_trace_and_not_the_work(path, monkeypatch, ca
     def full(fd, data):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    async with trace_file.recording(path):
-        monkeypatch.setattr(trace_file, "_write_all", full)
+    async with trace_writer.recording(path):
+        monkeypatch.setattr(trace_writer, "_write_all", full)
         with tracing.command("status"):
             await eventually(lambda: "No space left" in caplog.text)
     assert len(caplog.records) == 1
 
 
 async def test_a_trace_is_replaced_only_once_its_writer_is_gone(path):
-    async with trace_file.recording(path):
+    async with trace_writer.recording(path):
         with pytest.raises(Refused, match="another runner"), tracing.command("status"):
-            async with trace_file.recording(path):
+            async with trace_writer.recording(path):
                 pass
-    assert len(trace_file.read(path).spans) == 1
-    async with trace_file.recording(path):
+    assert len(trace_reader.read(path).spans) == 1
+    async with trace_writer.recording(path):
         pass
-    assert trace_file.read(path).spans == []
+    assert trace_reader.read(path).spans == []
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_bad_usage_loses_nothing(here, path, tmp_path, line, said):
     (tmp_path / "notes.md").write_text("mine")
     assert said in here(*line.split(), code=2).err
     assert (tmp_path / "notes.md").read_text() == "mine"
-    assert len(trace_file.read(path).spans) == 2
+    assert len(trace_reader.read(path).spans) == 2
 
 
 @pytest.mark.parametrize(

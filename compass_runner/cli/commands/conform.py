@@ -1,21 +1,16 @@
 """`conform`."""
 
-import json
 import shutil
-import textwrap
 import time
-from collections import Counter
 
 import click
-from attrs import asdict
 
 from ...conform.suite import PATIENCE, RULES, Verdict, check
 from .. import options, values
 from ..failures import Refused
-from ..output import STDOUT, Console, duration, print_line, strip_colours
+from ..output import STDOUT, Console, print_line
 from ..signals import ShutdownSignals, run_command
-
-_WIDTH = max(map(len, RULES))
+from ..views import conform as view
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -65,21 +60,18 @@ def conform(
         async def report(verdict: Verdict) -> None:
             verdicts.append(verdict)
             if not as_json:
-                await console.write(STDOUT, _lines(verdict))
+                await console.write(STDOUT, view.describe(verdict))
 
         await check(command, rules, report, patience)
 
     began = time.monotonic()
     run_command(main)
     seconds = time.monotonic() - began
-    counts = Counter(verdict.outcome for verdict in verdicts)
-    passed = counts["pass"] == len(rules)
+    passed = sum(verdict.outcome == "pass" for verdict in verdicts) == len(rules)
     if as_json:
-        listed = [{**asdict(verdict), "summary": verdict.summary} for verdict in verdicts]
-        print_line(json.dumps({"passed": passed, "seconds": round(seconds, 2), "rules": listed}))
+        print_line(view.as_json(verdicts, seconds, passed=passed))
     else:
-        tally = f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped"
-        print_line(f"\n{tally} in {duration(seconds)}")
+        print_line(view.totals(verdicts, seconds))
     if not passed:
         raise SystemExit(1)
 
@@ -90,14 +82,3 @@ def _select(wanted: tuple[str, ...]) -> list[str]:
         if not any(name in known for known in names.values()):
             raise Refused(f"there is no rule {name!r}; the rules are {', '.join(RULES)}")
     return [rule for rule in RULES if not wanted or names[rule].intersection(wanted)]
-
-
-def _lines(verdict: Verdict) -> str:
-    remark = f"Not checked: {verdict.problem}." if verdict.outcome == "skip" else verdict.summary
-    line = f"{verdict.outcome.upper()}  {verdict.rule:{_WIDTH}}  {remark}\n"
-    if verdict.outcome != "fail":
-        return line
-    details = [str(verdict.problem), *verdict.frames]
-    if verdict.stderr:
-        details += ["The end of its stderr:", textwrap.indent(strip_colours(verdict.stderr), "  ")]
-    return line + textwrap.indent("\n".join(details), " " * 6) + "\n"

@@ -20,7 +20,7 @@ from ...protocol.tokens import runner_id_in
 from ...runner.folder import claim_folder
 from ...runner.options import RunnerOptions
 from ...runner.runner import Runner, open_runner
-from .. import options, trace_file, values
+from .. import options, trace_writer, values
 from ..engine_options import EngineOptions, flags
 from ..signals import ShutdownSignals, run_service
 from ..this_process import raise_open_files_limit
@@ -139,7 +139,7 @@ def connect(
     async def service(signals: ShutdownSignals) -> None:
         async with (
             claim_folder(state_dir, settings.runner_id) as folder,
-            trace_file.recording(trace),
+            trace_writer.recording(trace),
             open_configured_runner(folder) as runner,
             open_service_nursery() as nursery,
         ):

@@ -1,22 +1,19 @@
 """`doctor`."""
 
-import json
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-import attrs
 import click
-import trio
 
 from ...agents.command import NotInstalled
 from ...agents.interface import Agent
 from ...agents.probe import probe_all, scratch_container
 from ...agents.script import run_script
+from ...git.command import check_version
 from ...protocol.errors import CompassError, as_refusal
 from ...protocol.limits import MiB
 from .. import options, values
@@ -24,16 +21,9 @@ from ..engine_options import EngineOptions, flags
 from ..failures import Failed
 from ..output import print_line
 from ..signals import run_command
+from ..views.doctor import Finding, report
 
-_OLDEST_GIT = (2, 30)
 _MIN_FREE_SPACE = 100 * MiB
-
-
-@attrs.frozen
-class _Finding:
-    check: str
-    status: Literal["ok", "absent", "skipped", "failed"]
-    message: str
 
 
 @click.command()
@@ -66,11 +56,11 @@ def doctor(
     Example:
       compass-runner doctor --agent claude --engine podman --image my-agents
     """
-    files = [_state_folder(state_dir)]
+    files = [_check_state_folder(state_dir)]
     try:
         agents = engine_options.agents(engine_options.definitions())
     except CompassError as error:
-        files.append(_Finding("agents file", "failed", error.message))
+        files.append(Finding("agents file", "failed", error.message))
         agents = {}
     if agents and not agents.keys() >= set(wanted):
         raise click.BadParameter(engine_options.choices(agents), param_hint="--agent")
@@ -78,64 +68,51 @@ def doctor(
 
     with tempfile.TemporaryDirectory(prefix="compass-doctor-") as scratch:
 
-        async def examine(_: object) -> list[_Finding]:
+        async def check_all(_: object) -> list[Finding]:
             root = Path(scratch, "containers")
             return [
-                await _git(),
+                await _check_git(),
                 *files,
-                *await _containers(engine_options, root, chosen, env, required=bool(wanted)),
+                *await _check_engine_and_agents(
+                    engine_options, root, chosen, env, required=bool(wanted)
+                ),
             ]
 
-        findings = run_command(examine)
-    failed = [each.check for each in findings if each.status == "failed"]
-    if as_json:
-        print_line(json.dumps({"ok": not failed, "checks": [*map(attrs.asdict, findings)]}))
-    else:
-        width = max(len(each.check) for each in findings)
-        for each in findings:
-            print_line(f"{each.status:7}  {each.check:{width}}  {' '.join(each.message.split())}")
-    if failed:
+        findings = run_command(check_all)
+    print_line(report(findings, as_json=as_json))
+    if failed := [each.check for each in findings if each.status == "failed"]:
         raise Failed(f"these checks failed: {', '.join(failed)}")
 
 
-async def _git() -> _Finding:
-    output = "git does not answer"
+async def _check_git() -> Finding:
     try:
-        with trio.move_on_after(10):
-            done = await trio.run_process(
-                ["git", "--version"], capture_stdout=True, capture_stderr=True, check=False
-            )
-            output = (done.stdout + done.stderr).decode(errors="replace").strip()
-    except OSError as error:
-        output = f"cannot run git: {error.strerror}"
-    found = re.match(r"git version (\d+)\.(\d+)", output)
-    if found and (int(found[1]), int(found[2])) >= _OLDEST_GIT:
-        return _Finding("git", "ok", output)
-    return _Finding("git", "failed", "{}; install {}.{} or later".format(output, *_OLDEST_GIT))
+        return Finding("git", "ok", await check_version())
+    except CompassError as error:
+        return Finding("git", "failed", error.message)
 
 
-def _state_folder(path: Path) -> _Finding:
+def _check_state_folder(path: Path) -> Finding:
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
         free = shutil.disk_usage(nearest).free
     except OSError as error:
         problem = f"cannot write in {nearest}: {error.strerror}; choose another --state-dir"
-        return _Finding("state folder", "failed", problem)
+        return Finding("state folder", "failed", problem)
     room = f"{path}{'' if nearest == path else ' (not made yet)'}, {free // MiB:,} MiB free"
     if free < _MIN_FREE_SPACE:
-        return _Finding("state folder", "failed", f"{room}; free some space")
-    return _Finding("state folder", "ok", room)
+        return Finding("state folder", "failed", f"{room}; free some space")
+    return Finding("state folder", "ok", room)
 
 
-async def _containers(
+async def _check_engine_and_agents(
     engine_options: EngineOptions,
     root: Path,
     agents: Mapping[str, Agent],
     env: Mapping[str, str],
     *,
     required: bool,
-) -> list[_Finding]:
+) -> list[Finding]:
     engine, broken = engine_options.make_engine(root), None
     try:
         await engine_options.check_engine(root)
@@ -146,19 +123,19 @@ async def _containers(
     except (CompassError, OSError) as error:
         broken = as_refusal(error, "making a container").message
     if broken:
-        skipped = [_Finding(f"agent {name}", "skipped", "it needs the engine") for name in agents]
-        return [_Finding("engine", "failed", broken), *skipped]
+        skipped = [Finding(f"agent {name}", "skipped", "it needs the engine") for name in agents]
+        return [Finding("engine", "failed", broken), *skipped]
     kind = (
         f"podman, with {engine_options.image}"
         if engine_options.image
         else "process, which is no sandbox"
     )
-    findings = [_Finding("engine", "ok", kind)]
+    findings = [Finding("engine", "ok", kind)]
     for name, problem in (await probe_all(engine, agents, env)).items():
         if problem is None:
-            findings.append(_Finding(f"agent {name}", "ok", "it starts"))
+            findings.append(Finding(f"agent {name}", "ok", "it starts"))
         else:
             absent = isinstance(problem, NotInstalled) and not required
             status: Literal["absent", "failed"] = "absent" if absent else "failed"
-            findings.append(_Finding(f"agent {name}", status, problem.message))
+            findings.append(Finding(f"agent {name}", status, problem.message))
     return findings

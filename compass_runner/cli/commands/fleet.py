@@ -1,8 +1,5 @@
 """`runners` and `drain`."""
 
-import json
-
-import attrs
 import click
 import trio
 
@@ -10,8 +7,9 @@ from ..._nursery import open_service_nursery
 from ...client import Client
 from ...protocol.fleet import RunnerInfo
 from .. import options, values
-from ..output import STDERR, Console, print_line, print_table
+from ..output import STDERR, Console, print_line
 from ..target import Target
+from ..views import tables
 
 
 @click.command()
@@ -25,22 +23,7 @@ def runners(target: Target, as_json: bool) -> None:
       compass-runner runners --json
     """
     found = target.ask(lambda client: client.runners())
-    if as_json:
-        print_line(json.dumps([attrs.asdict(each) for each in found]))
-        return
-    print_table(
-        ("RUNNER", "STATE", "SESSIONS", "AGENTS", "LABELS"),
-        [
-            (
-                each.runner_id,
-                each.state,
-                f"{each.sessions}/{each.max_sessions}" if each.max_sessions else each.sessions,
-                "any" if each.agents is None else ",".join(each.agents) or "-",
-                ",".join(each.labels) or "-",
-            )
-            for each in found
-        ],
-    )
+    print_line(tables.as_json(found) if as_json else tables.runners(found))
 
 
 @click.command()

@@ -1,18 +1,17 @@
 """`plan`."""
 
 import json
-import time
 
-import attrs
 import click
 
 from ...client import Client
-from ...protocol.plans import PlanInfo, StepInfo
+from ...protocol.plans import PlanInfo
 from .. import options, values
 from ..failures import Failed
-from ..output import STDOUT, duration, print_line, print_table, timestamp, write
+from ..output import STDOUT, print_line, write
 from ..target import Target
-from ..views.summary import PlanSummary, describe_state
+from ..views import tables
+from ..views.summary import PlanSummary
 
 _plan_id = click.argument("plan_id", type=values.name, required=False, metavar="[ID]")
 
@@ -45,23 +44,7 @@ def list_(target: Target, as_json: bool) -> None:
     """
     target.require_history()
     found = target.ask(lambda client: client.list_plans(), embed=True)
-    if as_json:
-        print_line(json.dumps([attrs.asdict(each) for each in found]))
-        return
-    print_table(
-        ("ID", "NAME", "STATE", "DONE", "BRANCH", "CREATED"),
-        [
-            (
-                each.plan_id,
-                each.name,
-                each.state,
-                f"{each.steps.get('done', 0)}/{sum(each.steps.values())}",
-                each.branch or "-",
-                timestamp(each.created_at),
-            )
-            for each in found
-        ],
-    )
+    print_line(tables.as_json(found) if as_json else tables.plans(found))
 
 
 @plan.command()
@@ -84,19 +67,8 @@ def show(target: Target, plan_id: str | None, as_json: bool) -> None:
     if as_json:
         write(STDOUT, summary.as_json())
         return
-    print_table(
-        ("STEP", "STATE", "ATTEMPTS", "TIME", "SESSION", "TITLE"),
-        [
-            (s.id, describe_state(s), s.attempts, _took(s), s.session_id or "-", s.title)
-            for s in summary.steps
-        ],
-    )
+    print_line(tables.steps(summary.steps))
     write(STDOUT, "\n" + summary.plan_report())
-
-
-def _took(step: StepInfo) -> str:
-    end = time.time() if step.state == "running" else step.ended_at
-    return "-" if step.started_at is None or end is None else duration(end - step.started_at)
 
 
 @plan.command()

@@ -1,8 +1,6 @@
 """`run`. Prompts are a plan of parallel steps, so both take one path."""
 
 import json
-import os
-import shlex
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -16,18 +14,18 @@ from click.core import ParameterSource
 from ...client import Client
 from ...protocol.plans import PlanInfo, PlanOptions
 from ...runner.options import RunnerOptions
-from .. import options, trace_file, values
-from .. import workspace as source
+from .. import options, trace_writer, values
 from ..engine_options import FLAGS, EngineOptions, flags
 from ..failures import Failed, Interrupted
-from ..follow_plan import follow_plan
+from ..follow_plan import choose_view, follow_plan
 from ..output import STDERR, STDOUT, Console, print_line, write
-from ..plan_file import PlanInput, preview, read_plan
+from ..plan_file import read_plan
 from ..signals import ShutdownSignals, run_command
 from ..target import Target
 from ..this_process import importing, raise_open_files_limit
-from ..views.progress import EventLinesView, PromptOutputView, View
+from ..views.preview import preview
 from ..views.summary import PlanSummary
+from ..workspace import local_workspace, server_workspace
 
 # What only a runner of our own can be told.
 _RUNNER_SIDE = ("in_place", "copy", "setup", "stop_grace", "trace", *FLAGS)
@@ -161,7 +159,9 @@ def run(
     if detach:
         target.require_persistent_server()
     place = (
-        source.for_server(path, repo) if remote else source.here(path, in_place=in_place, copy=copy)
+        server_workspace(path, repo)
+        if remote
+        else local_workspace(path, in_place=in_place, copy=copy)
     )
     origin = place.origin(path) if path else None
 
@@ -195,7 +195,7 @@ def run(
             from ..local_runner import open_local_runner
 
         async with (
-            trace_file.recording(trace),
+            trace_writer.recording(trace),
             open_local_runner(
                 target.state_dir,
                 RunnerOptions(setup=setup, stop_grace=stop_grace, source=place.folder),
@@ -212,7 +212,7 @@ def run(
     async def command(signals: ShutdownSignals) -> None:
         console = Console()
         async with target.open() if remote else open_local_client() as client:
-            view = _choose_view(work, console, as_json)
+            view = choose_view(console, prompts=len(prompts), as_json=as_json)
             plan_id = await follow_plan(client, partial(submit, client), view, signals)
             summary = await PlanSummary.read(client, plan_id)
         if as_json:
@@ -221,12 +221,12 @@ def run(
             await console.write(STDERR, await trio.to_thread.run_sync(summary.prompt_report))
         else:
             report = await trio.to_thread.run_sync(summary.plan_report)
-            await console.write(STDOUT, report + _how_to_continue(summary, path))
+            await console.write(STDOUT, report + summary.how_to_continue(path))
         if summary.info.state == "done":
             return
         if signals.first is not None:
             raise Interrupted
-        raise Failed(summary.prompt_failures() if path is None else _verdict(summary.info))
+        raise Failed(summary.prompt_failures() if path is None else summary.plan_failure())
 
     raise_open_files_limit()
     run_command(command)
@@ -251,28 +251,3 @@ def _check_usage(ctx: click.Context, remote: bool) -> None:
                 f"--{name.replace('_', '-')} is for a runner that `run` starts itself;"
                 f" with a server, {fix}"
             )
-
-
-def _choose_view(work: PlanInput, console: Console, as_json: bool) -> View:
-    if work.prompts:
-        return PromptOutputView(
-            console, labelled=len(work.prompts) > 1, stdout=STDERR if as_json else STDOUT
-        )
-    # If stdout is a pipe, a pager may be drawing on the same terminal.
-    if os.isatty(STDOUT) and os.isatty(STDERR) and os.environ.get("TERM", "dumb") != "dumb":
-        from ..views.live import LiveView
-
-        return LiveView()
-    return EventLinesView(console)
-
-
-def _how_to_continue(summary: PlanSummary, path: Path) -> str:
-    if summary.info.state == "done":
-        return ""
-    # Our own arguments are not repeated, since --env may hold a secret.
-    typed = f"./{path}" if str(path).startswith("-") else str(path)
-    return f"Continue, with the same options: compass-runner run --continue {shlex.quote(typed)}\n"
-
-
-def _verdict(info: PlanInfo) -> str:
-    return "the plan failed" if info.state == "failed" else f"the plan was {info.state}"

@@ -1,15 +1,12 @@
 """`status` and `logs`."""
 
-import json
-
-import attrs
 import click
 
 from .. import options, values
-from ..output import STDOUT, Console, print_line, print_table
+from ..output import STDOUT, Console, print_line
 from ..signals import ShutdownSignals, run_command, run_service
 from ..target import Target
-from ..views import transcript
+from ..views import tables, transcript
 
 
 @click.command()
@@ -36,16 +33,7 @@ def status(target: Target, session: str | None, recent: int, as_json: bool) -> N
     """
     target.require_history()
     found = target.ask(lambda client: client.status(session, recent=recent), embed=True)
-    if as_json:
-        print_line(json.dumps([attrs.asdict(each) for each in found]))
-    else:
-        print_table(
-            ("SESSION", "CONTAINER", "STATE", "RUNNER", "AGENT", "ENTRIES"),
-            [
-                (s.session_id, s.container_name, s.state, s.runner_id, s.agent, s.entries)
-                for s in found
-            ],
-        )
+    print_line(tables.as_json(found) if as_json else tables.sessions(found))
 
 
 @click.command()

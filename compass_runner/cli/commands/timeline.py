@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from ...timeline import MAX_LANES, MIN_WIDTH, draw, draw_svg
-from .. import trace_file
+from .. import trace_reader
 from ..failures import Refused
 from ..output import STDERR, print_line, write
 
@@ -44,7 +44,7 @@ def timeline(file: Path, svg: Path | None, match: str, lanes: int, width: int | 
       compass-runner timeline trace.json
       compass-runner timeline trace.json --match provision --svg provisions.svg
     """
-    recorded = trace_file.read(file)
+    recorded = trace_reader.read(file)
     spans = [span for span in recorded.spans if match in span.label]
     if match and not spans:
         raise Refused(f"no label in {file} contains {match!r}; leave out --match to see them")

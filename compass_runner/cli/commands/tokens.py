@@ -1,17 +1,16 @@
 """`token`. It works on the database itself, so it needs neither a server nor a token."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import attrs
 import click
 
 from ...protocol.tokens import new_token
 from .. import options, values
-from ..output import print_line, print_table, timestamp
+from ..output import print_line
 from ..signals import ShutdownSignals, run_command
+from ..views import tables
 
 T = TypeVar("T")
 
@@ -92,22 +91,7 @@ def list_(as_json: bool, state_dir: Path, db: str | None) -> None:
     from ...store import tokens
 
     found = _transact(state_dir, db, tokens.list_all)
-    if as_json:
-        print_line(json.dumps([attrs.asdict(each) for each in found]))
-        return
-    print_table(
-        ("ID", "KIND", "FOR", "TENANT", "CREATED"),
-        [
-            (
-                each.id,
-                "runner" if each.runner_id else "client",
-                each.runner_id or each.account,
-                each.tenant,
-                timestamp(each.created_at),
-            )
-            for each in found
-        ],
-    )
+    print_line(tables.as_json(found) if as_json else tables.tokens(found))
 
 
 @token.command()

@@ -21,9 +21,10 @@ from ...client import Client
 from ...protocol.errors import CompassError
 from ...protocol.plans import PlanEvent, PlanInfo
 from ..log import redirect_logs
-from ..output import STDERR, duration, escape_controls, strip_colours, write_raw
+from ..output import STDERR, escape_controls, write_raw
 from . import transcript
 from .progress import NOTICES, View, describe
+from .text import duration, strip_colours
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,14 @@ import json
 import os
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
 import attrs
 from attrs import frozen
 
 from ...client import Client
 from ...protocol.plans import PlanInfo, StepInfo
-from ..output import abbreviate, strip_colours
+from .text import abbreviate, strip_colours
 
 _MAX_NAMES, _MAX_FAILURES, _LAST_LINES, _MAX_LINE_LENGTH = 12, 20, 15, 400
 
@@ -54,6 +55,19 @@ class PlanSummary:
         """For prompts, whose output has been seen. It is empty if they left nothing."""
         kept = [f"prompt {step.id}: {line}" for step in self.steps for line in self._kept(step)]
         return "".join(f"{line}\n" for line in (*kept, *self._closing()))
+
+    def how_to_continue(self, path: Path) -> str:
+        """Return a line with the command that continues the plan, or nothing if it is done."""
+        if self.info.state == "done":
+            return ""
+        # Our own arguments are not repeated, since --env may hold a secret.
+        typed = shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+        return f"Continue, with the same options: compass-runner run --continue {typed}\n"
+
+    def plan_failure(self) -> str:
+        """Return the error message for a plan file that did not finish."""
+        state = self.info.state
+        return "the plan failed" if state == "failed" else f"the plan was {state}"
 
     def prompt_failures(self) -> str:
         failures = [

@@ -7,20 +7,17 @@ import fcntl
 import json
 import logging
 import os
-import re
 import stat
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, TextIO, get_args
 
 import trio
-from attrs import Factory, define
 
 from .. import tracing
 from .._nursery import open_service_nursery
-from ..tracing import Outcome, Span, Wait
+from ..tracing import Span, Wait
 from .failures import Refused
 
 log = logging.getLogger(__name__)
@@ -29,7 +26,6 @@ MAX_UNWRITTEN = 50_000
 WRITE_INTERVAL = 0.05
 CLOSE_TIMEOUT = 5
 _HEAD = b'[\n{"ph":"M","pid":1,"name":"process_name","args":{"name":"compass-runner"}}'
-_CHUNK = 1 << 16
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -165,87 +161,3 @@ class _Writer:
         # A thread that is stuck in a write must not find another file under this number.
         if self._stopped:
             os.close(self._fd)
-
-
-@define
-class Recorded:
-    spans: list[Span] = Factory(list)
-    dropped: int = 0
-
-
-def read(path: Path) -> Recorded:
-    """Raises `Refused` for anything but a trace, whole or cut short."""
-    recorded = Recorded()
-    tracks: dict[object, Span] = {}
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, event in enumerate(_events(file), 1):
-                try:
-                    _apply(event, tracks, recorded)
-                except (LookupError, TypeError, ValueError):
-                    raise ValueError(f"event {number} is not one that a runner writes") from None
-    except OSError as error:
-        raise Refused(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        why = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
-        raise Refused(
-            f"{path} is not a trace: {why}; record one with `run --trace` or `connect --trace`"
-        ) from None
-    return recorded
-
-
-def _events(file: TextIO) -> Iterator[Any]:
-    """The array's items, without holding its text."""
-    text = file.read(_CHUNK)
-    if not (start := re.match(r'\s*(\{\s*"traceEvents"\s*:\s*)?\[', text)):
-        raise ValueError("it is not a JSON array" if text else "it is empty")
-    decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[^\s,]|\Z")
-    position, count = start.end(), 0
-    while found := gap.search(text, position):
-        if found.group() == "]":
-            return
-        try:
-            event, position = decode(text, found.start())
-        except (ValueError, RecursionError):
-            text, position = text[found.start() :], 0
-            if len(text) < _CHUNK and (more := file.read(_CHUNK)):
-                text += more
-            elif count and len(text) < _CHUNK and "\n" not in text.rstrip():
-                return  # The writer was killed, perhaps within a line.
-            else:
-                raise ValueError(f"event {count + 1} is not JSON") from None
-        else:
-            count += 1
-            yield event
-
-
-def _apply(event: Any, tracks: dict[object, Span], recorded: Recorded) -> None:
-    match event:
-        case {"ph": "M"}:
-            return
-        case {"ph": "i", "name": "dropped", "args": {"commands": int(count)}}:
-            recorded.dropped += count
-            return
-        case {"ts": int(ts) | float(ts), "tid": track} if abs(ts) < 1e18:
-            time = ts / 1e6
-        case _:
-            raise ValueError
-    if (event["cat"], event["ph"]) == ("command", "B") and isinstance(event["name"], str):
-        tracks[track] = Span(event["name"], time, time)
-        recorded.spans.append(tracks[track])
-        return
-    span = tracks[track]
-    if time < span.began:
-        raise ValueError
-    match event:
-        case {"cat": "queue"}:
-            span.began = time
-        case {"cat": "wait", "ph": "B", "name": str(reason)}:
-            span.waits.append(Wait(reason, time))
-        case {"cat": "wait", "ph": "E", "name": reason}:
-            [w for w in span.waits if w.reason == reason and w.ended is None][-1].ended = time
-        case {"cat": "command", "ph": "E", "args": {"outcome": how}} if how in get_args(Outcome):
-            span.ended, span.outcome = time, how
-            del tracks[track]
-        case _:
-            raise ValueError

@@ -1,9 +1,8 @@
-"""`prune`, `config` and `secret`. None needs a running server."""
+"""The `secret` commands, which need no running server."""
 
 import json
 import logging
 import os
-from pathlib import Path
 
 import click
 
@@ -15,55 +14,6 @@ from ..target import Target
 log = logging.getLogger(__name__)
 
 _SHORT = 6  # Characters.
-
-
-@click.command()
-@click.option(
-    "--older-than",
-    type=values.age,
-    required=True,
-    metavar="AGE",
-    help="How long a session must have been over, such as 12h or 30d.",
-)
-@options.as_json
-@options.target_or_folder
-def prune(target: Target, older_than: float, as_json: bool) -> None:
-    """Delete old sessions, their transcripts, and old plans. What is live is never touched.
-
-    \b
-    Example:
-      compass-runner prune --older-than 30d
-    """
-    target.require_history()
-    count = target.ask(lambda client: client.prune(older_than), embed=True)
-    print_line(json.dumps({"sessions": count}) if as_json else f"sessions deleted: {count}")
-
-
-@click.group()
-def config() -> None:
-    """Manage the config files that sessions get.
-
-    \b
-    Example:
-      compass-runner config push ./agent-config
-    """
-
-
-@config.command()
-@click.argument(
-    "folder", type=click.Path(exists=True, file_okay=False, path_type=Path), metavar="DIR"
-)
-@options.as_json
-@options.target_or_folder
-def push(target: Target, folder: Path, as_json: bool) -> None:
-    """Make DIR the config bundle, and print its version. Live sessions are reloaded.
-
-    \b
-    Example:
-      compass-runner config push ./agent-config
-    """
-    version = target.ask(lambda client: client.push_config(folder), embed=True)
-    print_line(json.dumps({"version": version}) if as_json else version)
 
 
 @click.group()

@@ -1,0 +1,34 @@
+"""Small pieces of formatting that several views share."""
+
+import re
+import time
+from collections.abc import Iterable, Sequence
+
+
+def strip_colours(text: str) -> str:
+    """Remove colour codes, which would clutter an excerpt of output once they were escaped."""
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Return the rows in aligned columns under `head`, with no final newline."""
+    cells = [head, *(tuple(map(str, row)) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def abbreviate(names: Sequence[str], most: int) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def timestamp(when: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(when))
+
+
+def duration(seconds: float) -> str:
+    seconds = max(seconds, 0)  # The server's clock may be ahead of ours.
+    minutes, whole = divmod(int(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{whole:02}s" if minutes else f"{seconds:.1f}s"

@@ -1,0 +1,75 @@
+"""Reads the user's own checkout, to decide where a plan starts. Nothing here writes to it."""
+
+import os
+import re
+from pathlib import Path
+
+import trio
+from attrs import frozen
+
+from .command import Git, GitMissing
+from .paths import readable
+
+
+class UnusableCheckout(Exception):
+    """The folder is in a git repository, but steps cannot start from it."""
+
+    def __init__(self, problem: str, details: str = "") -> None:
+        super().__init__(problem)
+        # One line with the cause and the fix.
+        self.problem = problem
+        # What git printed, if git is what refused.
+        self.details = details
+
+
+@frozen
+class Checkout:
+    """The state of a repository's working tree."""
+
+    top: Path
+    head: str
+    # The changed and the untracked files, relative to `top`.
+    uncommitted: tuple[str, ...]
+
+
+async def find_checkout(folder: Path) -> Checkout | None:
+    """Return the checkout that `folder` is in, or None if it is in no repository.
+
+    Raises `UnusableCheckout` if git is missing or refuses the repository, if its path cannot be
+    sent to a runner, or if it has no commit.
+    """
+    if (top := await _top_level(folder)) is None:
+        return None
+    if re.search(r"[\x00-\x1f\ud800-\udfff]", str(top)):
+        raise UnusableCheckout(f"the path {top} is not plain UTF-8 text; rename it")
+    git = _users_git(top)
+    head = await git.run("rev-parse", "--verify", "--quiet", "HEAD^{commit}", check=False)
+    if not (commit := head.out.strip()):
+        raise UnusableCheckout(f"{top} has no commit for steps to start from; make one")
+    status = await git.run(
+        "status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", check=False
+    )
+    return Checkout(top, commit, tuple(entry[3:] for entry in status.fields))
+
+
+def _users_git(folder: Path) -> Git:
+    """Keep all of git's variables, so that it finds the same repository as the user's git would."""
+    env = {name: value for name, value in os.environ.items() if name.startswith("GIT_")}
+    # Without this, even `git status` rewrites the index.
+    return Git(folder, env | {"GIT_OPTIONAL_LOCKS": "0"}, as_user=True)
+
+
+async def _top_level(folder: Path) -> Path | None:
+    try:
+        found = await _users_git(folder).run("rev-parse", "--show-toplevel", check=False)
+    except GitMissing:
+        for each in (folder, *folder.parents):
+            if await trio.Path(each, ".git").exists():
+                raise UnusableCheckout("this is a git repository; install git") from None
+        return None
+    if found.code == 0:
+        return Path(found.out.removesuffix("\n"))
+    if "not a git repository (or any" in found.err:
+        return None
+    # To answer None here would let steps work in place, and so write to a checkout unasked.
+    raise UnusableCheckout(f"git cannot use {folder}; put that right", readable(found.err).strip())

@@ -1,0 +1,54 @@
+"""Copies untracked files into a workspace, from inside the runner's source folder only."""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from ..engines.deletion import delete
+from ..protocol.errors import Code, CompassError
+
+
+def plain_paths(names: Iterable[str]) -> tuple[str, ...]:
+    """Paths to copy, spelled as git spells them."""
+    paths = [PurePosixPath(name) for name in names]
+    for path in paths:
+        if not path.parts or path.is_absolute() or {"..", ".git"}.intersection(path.parts):
+            raise CompassError(
+                Code.INVALID_ARGUMENT,
+                f"cannot copy {str(path)!r}: name something inside the source, without .. or .git",
+            )
+    return tuple(map(str, paths))
+
+
+def copy_in(source: Path, names: Iterable[str], workspace: Path) -> None:
+    """Copy `plain_paths` over whatever the workspace has there. Blocks."""
+    for name in names:
+        origin, target = Path(os.path.realpath(source / name)), workspace / name
+        if not origin.is_relative_to(source):
+            raise _cannot(name, f"it is a link that leads out of {source}")
+        if not (origin.is_file() or origin.is_dir()):
+            raise _cannot(name, f"{source} has no such file or folder")
+        if workspace.resolve().is_relative_to(origin):
+            raise _cannot(name, "the runner's own state is in it")
+        folder = workspace
+        for part in PurePosixPath(name).parts[:-1]:
+            folder /= part
+            if folder.is_symlink() or folder.is_file():
+                raise _cannot(name, f"{part} is not a folder in the workspace")
+            folder.mkdir(exist_ok=True)
+        delete(target)
+        if origin.is_dir():
+            shutil.copytree(origin, target, symlinks=True, ignore=_special_files)
+        else:
+            shutil.copy2(origin, target)
+
+
+def _special_files(folder: str, names: list[str]) -> list[str]:
+    plain = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+    return [name for name in names if stat.S_IFMT(Path(folder, name).lstat().st_mode) not in plain]
+
+
+def _cannot(name: str, reason: str) -> CompassError:
+    return CompassError(Code.FAILED_PRECONDITION, f"cannot copy {name!r}: {reason}")
