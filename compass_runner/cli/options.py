@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ..link import discovery
+from ..runner.options import RunnerOptions
 from . import values
 from .env_file import read_env_file
 from .log import raise_verbosity
@@ -78,27 +79,46 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 session = click.argument("session", type=values.name)
 container = click.argument("container", type=values.name)
 
-runner = _together(
-    setting(
+
+def runner(command: Command) -> Command:
+    """Add the options of every runner, passed on as `runner_options` and `trace`."""
+
+    @setting(
         "--setup",
         type=values.text,
         metavar="CMD",
         help="Run through sh in each new container. If it fails, so does the provision.",
-    ),
-    setting(
+    )
+    @setting(
+        "--provision-timeout",
+        type=values.positive_seconds,
+        default="30m",
+        metavar="TIME",
+        help="How long making a container may take, with its clone and --setup.",
+    )
+    @setting(
         "--stop-grace",
         type=values.seconds,
         default="10",
         metavar="SECONDS",
         help="The time between TERM and KILL.",
-    ),
-    setting(
+    )
+    @setting(
         "--trace",
         type=click.Path(dir_okay=False, path_type=Path),
         metavar="FILE",
         help="Record when each command waited and ran, for `timeline` or Perfetto.",
-    ),
-)
+    )
+    @functools.wraps(command)
+    def with_runner_options(
+        setup: str | None, provision_timeout: float, stop_grace: float, **rest: Any
+    ) -> None:
+        given = RunnerOptions(
+            setup=setup, provision_timeout=provision_timeout, stop_grace=stop_grace
+        )
+        command(runner_options=given, **rest)
+
+    return with_runner_options
 
 
 def given_token(file: Path | None) -> str | None:

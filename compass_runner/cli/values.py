@@ -86,6 +86,8 @@ def assignment(value: str) -> tuple[str, str]:
 
 def seconds(value: str) -> float:
     """`90`, `1.5s`, `10m`, `12h`, `30d` or `2w`."""
+    if re.match(r"\s*-\.?\d", value):
+        raise click.BadParameter(f"{value!r} is negative; give a time such as 90s, 10m or 30d")
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([smhdw]?)", value.strip())
     total = float(found[1]) * _UNITS[found[2] or "s"] if found else math.inf
     if total > 1e12:

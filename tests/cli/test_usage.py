@@ -7,7 +7,8 @@ import shlex
 import click
 import pytest
 
-from compass_runner.cli import program
+from compass_runner.cli import options, program
+from compass_runner.runner.options import RunnerOptions
 
 
 def commands(group=program, path=()):
@@ -25,6 +26,14 @@ def test_every_command_has_help_with_an_example(here, command):
     assert shown.startswith(f"Usage: compass-runner {command} ")
     assert re.search(rf"(?m)^  {command.split()[0]} +\w", here("--help").out)
     assert re.search(rf"(?s)Examples?:.*compass-runner {command}", shown)
+
+
+def test_the_runner_flags_have_the_defaults_of_the_library():
+    seen = {}
+    click.command("x")(options.runner(lambda **given: seen.update(given))).main(
+        [], standalone_mode=False
+    )
+    assert seen["runner_options"] == RunnerOptions()
 
 
 def test_the_main_help_imports_nothing_heavy(processes):
@@ -45,6 +54,10 @@ def test_the_main_help_imports_nothing_heavy(processes):
         ("run --agent shell -p '\udcff'", "not valid UTF-8"),
         ("run --agent shell -p true --max-parallel 0", "--max-parallel"),
         ("run --agent shell -p true --stop-grace soon", "such as 90s"),
+        ("run --agent shell -p true --provision-timeout 0", "must be more than 0"),
+        ("run --agent shell -p true --provision-timeout -5m", "'-5m' is negative"),
+        ("run --agent shell -p true --provision-timeout 1 --detach", "give it to `connect`"),
+        ("connect --provision-timeout 0s", "'--provision-timeout': it must be more than 0"),
         ("run --agent shell -p true --env NOT_SET_ANYWHERE", "is not set"),
         ("run --agent shell -p true --env 1A=hunter2", "the name '1A'"),
         ("run --agent shell -p true --env-file missing.env", "cannot read missing.env"),

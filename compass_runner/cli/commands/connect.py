@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
+import attrs
 import click
 import trio
 
@@ -81,8 +82,7 @@ def connect(
     runner_id: str | None,
     state_dir: Path,
     engine_options: EngineOptions,
-    setup: str | None,
-    stop_grace: float,
+    runner_options: RunnerOptions,
     trace: Path | None,
     max_provisions: int,
     max_sessions: int | None,
@@ -113,13 +113,12 @@ def connect(
     )
     dial_server = partial(server.dial, RUNNER_PATH, keepalive=keepalive)
     token = server.find().token
-    settings = RunnerOptions(
+    settings = attrs.evolve(
+        runner_options,
         runner_id=runner_id or runner_id_in(token) or "local",
         max_provisions=max_provisions,
         max_sessions=max_sessions,
         labels=tuple(dict.fromkeys(labels)),
-        stop_grace=stop_grace,
-        setup=setup,
     )
     defined = engine_options.definitions()
 
@@ -129,7 +128,7 @@ def connect(
         await engine_options.check_engine(root)
         # Set-up may install a program that is missing now.
         agents = engine_options.agents(
-            defined if setup else await engine_options.offered(defined, root)
+            defined if settings.setup else await engine_options.offered(defined, root)
         )
         log.info("offering the agents %s", ", ".join(agents))
         engine = engine_options.make_engine(root)

@@ -28,7 +28,7 @@ from ..views.summary import PlanSummary
 from ..workspace import local_workspace, server_workspace
 
 # What only a runner of our own can be told.
-_RUNNER_SIDE = ("in_place", "copy", "setup", "stop_grace", "trace", *FLAGS)
+_RUNNER_SIDE = ("in_place", "copy", "setup", "provision_timeout", "stop_grace", "trace", *FLAGS)
 
 
 @click.command()
@@ -126,8 +126,7 @@ def run(
     stall_timeout: float,
     env: dict[str, str],
     engine_options: EngineOptions,
-    setup: str | None,
-    stop_grace: float,
+    runner_options: RunnerOptions,
     trace: Path | None,
     as_json: bool,
     detach: bool,
@@ -198,7 +197,7 @@ def run(
             trace_writer.recording(trace),
             open_local_runner(
                 target.state_dir,
-                RunnerOptions(setup=setup, stop_grace=stop_grace, source=place.folder),
+                attrs.evolve(runner_options, source=place.folder),
                 engine_options,
                 agents,
                 plan=work.plan,
