@@ -1,10 +1,12 @@
 """Connections and transactions, the same on both databases. Everything blocks."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+import outcome
 import sqlalchemy
 from sqlalchemy import URL, Connection, Engine, Table, exc, func, select
 from sqlalchemy.dialects import sqlite
@@ -130,6 +132,53 @@ class Database:
                 doubt = f"{known.message}; the change may or may not have been stored"
                 raise Outage(Code.UNAVAILABLE, doubt) from None
             return result, topics
+
+    def write_group(
+        self, queries: Sequence[Callable[[Connection], Any]]
+    ) -> tuple[list["outcome.Outcome[Any]"], set[str]]:
+        """Like `write`, but return each query's value or error. One that raises leaves nothing.
+
+        Raises, and stores nothing, if the failure is the database's and not one query's.
+        """
+        if len(queries) > 1:
+            return self.write(partial(self._run_group, queries))
+        value, topics = self.write(queries[0])
+        return [outcome.Value(value)], topics
+
+    def _run_group(
+        self, queries: Sequence[Callable[[Connection], Any]], db: Connection
+    ) -> list["outcome.Outcome[Any]"]:
+        """Refusals are rare, so the queries get a savepoint each only after one has raised."""
+        if not db.in_transaction():
+            db.begin()  # This sends nothing. Without it, SQLAlchemy rolls back after a bad value.
+        execute = db.connection.cursor().execute
+        execute("SAVEPOINT whole")
+        try:
+            return [outcome.Value(query(db)) for query in queries]
+        except Exception as error:
+            self._as_refusal(error)
+        execute("ROLLBACK TO whole")
+        topics: set[str] = db.info["topics"]
+        topics.clear()
+        results: list[outcome.Outcome[Any]] = []
+        for query in queries:
+            announced = set(topics)
+            execute("SAVEPOINT one")
+            try:
+                results.append(outcome.Value(query(db)))
+            except Exception as error:
+                results.append(outcome.Error(self._as_refusal(error)))
+                execute("ROLLBACK TO one")
+                topics &= announced
+            execute("RELEASE one")
+        return results
+
+    def _as_refusal(self, error: Exception) -> Exception:
+        """Return what a query's caller is to see, or raise `error` if the transaction is lost."""
+        known = self._explain(error)
+        if known is not None and known.code == Code.UNAVAILABLE:
+            raise error
+        return known or error
 
     @contextmanager
     def _connect(self) -> Iterator[Connection]:

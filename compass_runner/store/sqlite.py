@@ -18,6 +18,8 @@ _OUR_MISTAKES = (sqlite3.IntegrityError, sqlite3.ProgrammingError)
 def _set_up(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None  # The driver would not begin for a SELECT or for DDL.
     connection.execute("PRAGMA synchronous = FULL")
+    # A savepoint keeps a copy of each page that changes. A temporary file makes that slow.
+    connection.execute("PRAGMA temp_store = MEMORY")
 
 
 class Sqlite:

@@ -122,22 +122,24 @@ class Store:
                 write.done.set()
 
     def _commit(self, group: list[_Write], tries: int = _TRIES) -> set[str]:
-        """One transaction and one sync for all; or, if any fails, one each."""
+        """Commit the group as one transaction, and return the topics that it announced."""
         try:
-            values, topics = self._database.write(lambda db: [each.query(db) for each in group])
+            results, topics = self._database.write_group([each.query for each in group])
         except Outage as error:
             for write in group:
                 write.result = outcome.Error(CompassError(error.code, error.message))
             return set()
         except Exception as error:
+            # The database gave up the whole transaction, as it does in a deadlock. A write that
+            # runs alone holds fewer locks, and can fail no other write.
             if len(group) > 1:
                 return set().union(*(self._commit([each]) for each in group))
             if isinstance(error, Conflict) and tries > 1:
                 return self._commit(group, tries - 1)
             group[0].result = outcome.Error(error)
             return set()
-        for write, value in zip(group, values, strict=True):
-            write.result = outcome.Value(value)
+        for write, result in zip(group, results, strict=True):
+            write.result = result
         return topics
 
 
