@@ -11,7 +11,7 @@ from compass_runner.store import claims, endings
 from compass_runner.store.claims import Ending
 from compass_runner.store.tokens import Identity
 
-from .support import FakeWork, Stalling, bullets, settled, verdict
+from .support import FakeWork, Stalling, bullets, open_world, settled, verdict
 
 
 async def test_never_block_a_slow_step_delays_no_pass_and_no_submission(world, autojump_clock):
@@ -308,3 +308,26 @@ async def test_a_retry_that_is_interrupted_still_hears_how_the_step_failed(world
         await world.end("a", Ending.INTERRUPTED, message="the runner died")
         failure = world.claims[-1].failure
         assert (failure.message, failure.output) == ("its check failed", "3 tests failed")
+
+
+async def test_services_last_a_workers_last_write_is_stored_under_an_outer_cancel(
+    database, autojump_clock
+):
+    class CancelledAtTheEnd(FakeWork):
+        async def perform(self):
+            return verdict()
+
+        async def clean_up(self, verdict, record):
+            with trio.CancelScope(shield=True):
+                everything.cancel()
+                await trio.sleep(1)  # By now, every task that the cancellation can reach has ended.
+            return verdict
+
+    with trio.CancelScope() as everything:
+        async with open_world(database) as world:
+            plan = await world.submit(bullets("a"))
+            async with world.supervisor(begin=CancelledAtTheEnd):
+                await trio.sleep_forever()
+    assert everything.cancelled_caught
+    async with open_world(database) as world:
+        assert (await world.state(plan), await world.steps(plan)) == ("done", {"a": "done"})
