@@ -23,6 +23,7 @@ from ..store.claims import Claim, Ending, Verdict
 from ..store.store import Store
 from . import briefing
 from .evidence import Evidence
+from .landing import BranchLock, land_in_turn
 from .step_container import PAUSE, Blocked, Gone, Overdue, StepContainer, retry_transient, turn_id
 
 _LAST_ENTRIES = 5
@@ -40,16 +41,16 @@ class Attempts:
     def __init__(self, store: Store, runners: RunnerApi) -> None:
         self._store = store
         self._runners = runners
-        self._branch_locks = WeakValueDictionary[str, trio.Lock]()
+        self._branch_locks = WeakValueDictionary[str, BranchLock]()
 
     def __call__(self, claim: Claim) -> "Attempt":
-        lock = self._branch_locks.setdefault(claim.plan_id, trio.Lock())
+        lock = self._branch_locks.setdefault(claim.plan_id, BranchLock())
         return Attempt(self._store, self._runners, claim, lock)
 
 
 class Attempt:
     def __init__(
-        self, store: Store, runners: RunnerApi, claim: Claim, branch_lock: trio.Lock
+        self, store: Store, runners: RunnerApi, claim: Claim, branch_lock: BranchLock
     ) -> None:
         self._store = store
         self._runners = runners
@@ -122,20 +123,15 @@ class Attempt:
         return evolve(result, changed=commit is not None, commit=commit)
 
     async def _land(self) -> str | None:
-        """The commit, or `None` if there were no changes.
+        """Land the step's work. Return its commit, or None if it changed nothing."""
 
-        The first check takes no lock, so that checks run side by side. If the branch moves
-        meanwhile, the second holds it: otherwise n steps could need n * n checks between them.
-        """
-        merged = await self._merge_and_check() if self._step.check else None
-        if merged is not None and merged.outcome != Merging.MERGED:
-            return merged.commit
-        async with self._branch_lock:
-            while (merged := merged or await self._merge_and_check()).outcome == Merging.MERGED:
-                if commit := (await self._station.call(Land(self._station.name))).commit:
-                    return commit
-                merged = None
-        return merged.commit if merged.outcome == Merging.LANDED else None
+        async def land() -> str | None:
+            return (await self._station.call(Land(self._station.name))).commit
+
+        has_check = self._step.check is not None
+        return await land_in_turn(
+            self._branch_lock, self._merge_and_check, land, has_check=has_check
+        )
 
     async def _merge_and_check(self) -> Merged:
         await self._station.quiet()  # So that no process changes what is checked.

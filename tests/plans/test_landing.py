@@ -2,6 +2,8 @@
 
 import pytest
 
+from compass_runner.plans import landing
+
 from ..engines import repos
 from ..engines.repos import BRANCH, files, sh
 from ..waiting import eventually
@@ -108,3 +110,32 @@ async def test_a_kill_that_comes_after_the_landing_leaves_the_step_done(tmp_path
         [step] = await stack.finish()
     assert (step.state, step.result.commit) == ("done", sh(repo, f"git rev-parse {BRANCH}"))
     assert landed(repo) == ["Go"]
+
+
+@pytest.mark.slow
+async def test_never_block_other_steps_land_while_a_check_hangs(tmp_path, repo, monkeypatch):
+    monkeypatch.setattr(landing, "GRACE", 0.1)
+    checks, hung, go = (tmp_path / name for name in ("checks", "hung", "go"))
+    # The first check outlasts the landing of First. So the second runs under the branch's lock.
+    plan = f"""
+- First
+  run: `{until(checks)}; touch first`
+- Second
+  run: `touch second`
+  check:
+  ```
+  ls -m >> {checks}
+  if [ -e first ]; then touch {hung}; {until(go)}; else {until(tmp_path / "moved")}; fi
+  ```
+- Third
+  run: `{until(hung)}; touch third`
+"""
+    async with open_stack(tmp_path) as stack:
+        await stack.submit(plan, clone_of(repo))
+        await stack.event("step.done", "first")
+        (tmp_path / "moved").touch()
+        await stack.event("step.done", "third")
+        go.touch()
+        await stack.finish()
+    assert landed(repo) == ["First", "Third", "Second"]
+    assert ["third" in line for line in checks.read_text().splitlines()] == [False, False, True]
