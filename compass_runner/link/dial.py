@@ -1,43 +1,51 @@
 """The dialling end of a websocket.
 
-`trio_websocket.open_websocket` can hang on exit, leak its socket or a `Cancelled`, and report a
-bad certificate as a timeout, so each phase is done here, under its own deadline.
+A dial has up to four phases: TCP, a proxy's tunnel, TLS, and the websocket handshake. Each has its
+own deadline, and its failure is a `DialFailed` that names it. `trio_websocket.open_websocket` has
+no proxy support, can hang on exit, can leak its socket or a `Cancelled`, and reports a bad
+certificate as a timeout.
+
+wsproto does the handshake, and trio-websocket takes over from there. The library's own handshake
+loses a refusal whose body ends with the stream, and keeps a body of any size
+(`test_the_handshake_hangs_on_an_end_of_stream` and `test_a_refusal_is_kept_whatever_its_size` in
+`tests/link/test_library.py`).
 """
 
+import io
 import os
 import re
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from functools import partial
 
 import h11
 import trio
-from trio_websocket import WebSocketConnection, wrap_client_stream
-from wsproto import ConnectionType
+from wsproto import ConnectionType, WSConnection
+from wsproto.connection import ConnectionState
+from wsproto.events import AcceptConnection, RejectConnection, RejectData, Request
+from wsproto.utilities import RemoteProtocolError
 
 from ..protocol.errors import Code, CompassError
 from ..protocol.frames import SUBPROTOCOL
-from ..protocol.limits import MAX_MESSAGE_BYTES
 from . import tls
 from .address import Address, parse_url
 from .discovery import LocalServer
-from .errors import ConnectionLost, DialFailed, SendFailed, TokenRefused
-from .heads import CHALLENGE, printable, read_head
+from .errors import DialFailed, LinkError, TokenRefused
+from .heads import CHALLENGE, MAX_HEAD_BYTES, printable
 from .proxy import Proxy, proxy_for
 from .transport import Transport
-from .websocket import QUEUE_SIZE, open_transport
-from .wire import BROKEN, Wire
+from .websocket import open_transport
+from .wire import BROKEN
 
 _PHASE_SECONDS = 10
 _BODY_SECONDS = 1
-_BODY_BYTES = 300
+_BODY_BYTES = 4096
 
 
 @asynccontextmanager
 async def dial(
     url: str,
-    door: str,
+    path: str,
     token: str,
     *,
     keepalive: float = 10,
@@ -74,15 +82,10 @@ async def dial(
                     stream = await tls.start_pinned(stream, local.fingerprint)
                 else:
                     stream = await tls.start(stream, address.host, ssl_context)
-        wire = Wire(stream, ConnectionType.CLIENT, partial(_read_answer, stream, address))
-        handshake = partial(_upgrade, wire, address, door, token)
-        try:
-            transport = await stack.enter_async_context(
-                open_transport(wire, handshake, keepalive=keepalive)
-            )
-        except (ConnectionLost, SendFailed) as error:
-            raise DialFailed(f"cannot open a websocket to {address}: {error}") from None
-        yield transport
+        received = await _upgrade(stream, address, path, token)
+        yield await stack.enter_async_context(
+            open_transport(stream, ConnectionType.CLIENT, received, keepalive=keepalive)
+        )
 
 
 def choose_way(address: Address, *, allow_insecure: bool) -> Proxy | None:
@@ -130,54 +133,61 @@ def _explain(error: BaseException) -> str:
     return str(error) or "the connection broke"
 
 
-async def _upgrade(
-    wire: Wire, address: Address, door: str, token: str, nursery: trio.Nursery
-) -> WebSocketConnection:
+async def _upgrade(stream: trio.abc.Stream, address: Address, path: str, token: str) -> bytes:
+    """Do the websocket handshake, and return what was read beyond it."""
+    handshake = WSConnection(ConnectionType.CLIENT)
+    request = Request(
+        host=str(address),
+        target=address.prefix + path,
+        subprotocols=[SUBPROTOCOL],
+        extra_headers=[(b"Authorization", f"Bearer {token}".encode())],
+    )
+    answer, beyond = None, b""
     with _phase(f"cannot open a websocket to {address}"):
-        socket = await wrap_client_stream(
-            nursery,
-            wire,  # type: ignore[arg-type]  # Any stream will do.
-            str(address),
-            address.prefix + door,
-            subprotocols=[SUBPROTOCOL],
-            extra_headers=[(b"Authorization", f"Bearer {token}".encode())],
-            message_queue_size=QUEUE_SIZE,
-            max_message_size=MAX_MESSAGE_BYTES,
-        )
-    if socket.subprotocol != SUBPROTOCOL:
-        raise DialFailed(f"{address} does not speak {SUBPROTOCOL}; check the URL")
-    return socket
-
-
-async def _read_answer(stream: trio.abc.Stream, address: Address) -> tuple[bytes, bytes]:
-    """Let only a 101 through: trio-websocket hangs on an EOF here, and keeps a body of any size."""
-    http = h11.Connection(h11.CLIENT)
-    # h11 reads a response only after a request like the one that trio-websocket sends.
-    http.send(h11.Request(method="GET", target="/", headers=[("Host", "-"), ("Upgrade", "-")]))
-    http.send(h11.EndOfMessage())
-    try:
-        answer, head, beyond = await read_head(stream, http)
-    except (h11.RemoteProtocolError, *BROKEN):
-        answer = None
-    if not isinstance(answer, h11.InformationalResponse | h11.Response):
+        try:
+            await stream.send_all(handshake.send(request))
+            answer, beyond = await _read_answer(stream, handshake)
+        except BROKEN:
+            pass
+        except (RemoteProtocolError, h11.ProtocolError, UnicodeError) as error:
+            if not isinstance(error.__context__, h11.RemoteProtocolError):  # So it was HTTP.
+                raise DialFailed("the peer does not follow the websocket protocol") from None
+    if isinstance(answer, RejectConnection):
+        raise _refusal(address, answer, await _read_body(stream, handshake, beyond))
+    if not isinstance(answer, AcceptConnection):
         raise DialFailed(f"{address} hung up or did not answer in HTTP; check the scheme and port")
-    if answer.status_code == 101:
-        return head, beyond
-    words = printable(await _read_body(stream, http), _BODY_BYTES)
+    if answer.subprotocol != SUBPROTOCOL:
+        raise DialFailed(f"{address} does not speak {SUBPROTOCOL}; check the URL")
+    return beyond
+
+
+async def _read_answer(stream: trio.abc.Stream, handshake: WSConnection) -> tuple[object, bytes]:
+    """Return the answer and what was read beyond it. It is `None` if cut short or too long."""
+    room = MAX_HEAD_BYTES
+    while room and (data := await stream.receive_some(room)):
+        room -= len(data)
+        # wsproto gets a line at a time, since it would not give back the frames behind the head.
+        for line in (unread := io.BytesIO(data)):
+            handshake.receive_data(line)
+            if answer := next(handshake.events(), None):
+                return answer, unread.read()
+    return None, b""
+
+
+async def _read_body(stream: trio.abc.Stream, handshake: WSConnection, received: bytes) -> bytes:
+    """Return as much of the start of a refusal's body as comes quickly."""
+    size = 0
+    with trio.move_on_after(_BODY_SECONDS), suppress(RemoteProtocolError, *BROKEN):
+        while handshake.state is ConnectionState.REJECTING and size < _BODY_BYTES:
+            data, received = received or bytes(await stream.receive_some(_BODY_BYTES)), b""
+            handshake.receive_data(data)
+            size += len(data)
+    return b"".join(each.data for each in handshake.events() if isinstance(each, RejectData))
+
+
+def _refusal(address: Address, answer: RejectConnection, body: bytes) -> LinkError:
+    status, words = answer.status_code, printable(body)
     detail = f": {words}" if words else ""
-    if answer.status_code == 401 and (b"www-authenticate", CHALLENGE) in answer.headers:
-        raise TokenRefused(f"{address} refused the token{detail}")
-    raise DialFailed(f"{address} answered with HTTP {answer.status_code}, not a websocket{detail}")
-
-
-async def _read_body(stream: trio.abc.Stream, http: h11.Connection) -> bytes:
-    body = b""
-    with trio.move_on_after(_BODY_SECONDS), suppress(h11.RemoteProtocolError, *BROKEN):
-        while len(body) < _BODY_BYTES:
-            if (event := http.next_event()) is h11.NEED_DATA:
-                http.receive_data(bytes(await stream.receive_some()))
-            elif isinstance(event, h11.Data):
-                body += event.data
-            else:
-                break
-    return body
+    if status == 401 and (b"www-authenticate", CHALLENGE) in answer.headers:
+        return TokenRefused(f"{address} refused the token{detail}")
+    return DialFailed(f"{address} answered with HTTP {status}, not a websocket{detail}")

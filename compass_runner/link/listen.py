@@ -1,7 +1,12 @@
-"""The listening end: one HTTP request a connection, answered or upgraded to a websocket.
+"""The listening end. Each connection makes one HTTP request, which is answered or upgraded.
 
-`trio_websocket.serve_websocket` dies whole of one connection's exception, and cannot answer
-plain HTTP.
+h11 reads the request's head, so that the route can answer plain HTTP too. If the route wants a
+websocket, wsproto checks that head and writes the answer, and trio-websocket takes over from there.
+Until then the peer is unknown, so each wait has a deadline and the number of waits has a bound.
+
+trio-websocket's own server is not used. It cannot answer plain HTTP, and one bad request ends it
+for everyone (`test_plain_http_never_reaches_the_handler` and
+`test_a_host_that_is_not_ascii_crashes_the_reader` in `tests/link/test_library.py`).
 """
 
 import errno
@@ -16,18 +21,16 @@ import h11
 import trio
 import wsproto
 from attrs import field, frozen
-from trio_websocket import WebSocketConnection, wrap_server_stream
 from wsproto.events import AcceptConnection
 from wsproto.utilities import LocalProtocolError, RemoteProtocolError
 
 from ..protocol.errors import first_of
 from ..protocol.frames import SUBPROTOCOL
-from ..protocol.limits import MAX_MESSAGE_BYTES
-from .errors import LinkError
+from .errors import LinkError, SendFailed
 from .heads import CHALLENGE, printable, read_head
 from .transport import Transport
-from .websocket import QUEUE_SIZE, open_transport
-from .wire import BROKEN, Wire, linger
+from .websocket import open_transport
+from .wire import BROKEN, linger
 
 log = logging.getLogger(__name__)
 
@@ -146,11 +149,12 @@ class _Server:
             return
         answer = await self._decide(request)
         if isinstance(answer, Upgrade):
-            answer = _refuse_upgrade(head) or answer
-        if isinstance(answer, HttpResponse):
-            await self._respond(stream, answer, with_body=request.method != b"HEAD")
-        else:
-            await self._upgrade(stream, head, beyond, answer)
+            acceptance = _answer_handshake(head)
+            if isinstance(acceptance, bytes):
+                await self._upgrade(stream, acceptance, beyond, answer)
+                return
+            answer = acceptance
+        await self._respond(stream, answer, with_body=request.method != b"HEAD")
 
     async def _decide(self, request: h11.Request) -> HttpResponse | Upgrade:
         scheme, _, token = dict(request.headers).get(b"authorization", b"").partition(b" ")
@@ -189,18 +193,15 @@ class _Server:
             await linger(stream)
 
     async def _upgrade(
-        self, stream: trio.abc.Stream, head: bytes, beyond: bytes, upgrade: Upgrade
+        self, stream: trio.abc.Stream, acceptance: bytes, beyond: bytes, upgrade: Upgrade
     ) -> None:
-        async def replay() -> tuple[bytes, bytes]:
-            return head, beyond
-
-        # The head is whole and was rehearsed, and the wire never blocks, so this cannot hang.
-        async def handshake(nursery: trio.Nursery) -> WebSocketConnection:
-            request = await wrap_server_stream(nursery, wire, QUEUE_SIZE, MAX_MESSAGE_BYTES)
-            return await request.accept(subprotocol=SUBPROTOCOL)
-
-        wire = Wire(stream, wsproto.ConnectionType.SERVER, replay)
-        async with open_transport(wire, handshake, keepalive=self._keepalive) as transport:
+        try:
+            with trio.fail_after(_STEP_SECONDS):
+                await stream.send_all(acceptance)
+        except (trio.TooSlowError, *BROKEN):
+            raise SendFailed("the peer did not take the answer to its handshake") from None
+        side = wsproto.ConnectionType.SERVER
+        async with open_transport(stream, side, beyond, keepalive=self._keepalive) as transport:
             await upgrade.handle(transport)
 
 
@@ -212,19 +213,18 @@ def _source(stream: trio.abc.Stream) -> str:
     return ""
 
 
-def _refuse_upgrade(head: bytes) -> HttpResponse | None:
-    """Rehearse the handshake, since trio-websocket crashes on some bad ones."""
-    rehearsal = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
+def _answer_handshake(head: bytes) -> bytes | HttpResponse:
+    """Return the bytes that accept this request for a websocket, or the response that refuses."""
+    handshake = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
     try:
-        rehearsal.receive_data(head)
-        rehearsal.send(AcceptConnection(subprotocol=SUBPROTOCOL))
+        handshake.receive_data(head)
+        return handshake.send(AcceptConnection(subprotocol=SUBPROTOCOL))
     except RemoteProtocolError as error:
         return _text(426, f"this path takes only a websocket: {printable(str(error).encode())}")
     except LocalProtocolError:
         return _text(400, f"ask for the websocket subprotocol {SUBPROTOCOL}")
     except (UnicodeError, h11.ProtocolError):
         return _text(400, "the websocket request has a malformed header")
-    return None
 
 
 def _text(status: int, line: str) -> HttpResponse:

@@ -5,8 +5,10 @@ import pytest
 import trio
 import trio.testing
 import trustme
+import wsproto
 from hypothesis import given
 from hypothesis import strategies as st
+from wsproto.events import AcceptConnection, TextMessage
 
 from compass_runner.link.address import parse_url
 from compass_runner.link.dial import dial
@@ -17,7 +19,7 @@ from compass_runner.protocol.errors import CompassError
 from .ends import always, background, echo, hang, serving
 
 
-async def knock(url, token="t", **options):
+async def dial_and_echo(url, token="t", **options):
     async with dial(url, "/v1/runner", token, **options) as transport:
         await transport.send(["hi"])
         return await transport.receive()
@@ -58,7 +60,7 @@ def test_a_bad_url_is_refused_with_the_fix(url):
 @pytest.mark.parametrize("token", ["", "a b", "a\r\nX: y", "é", "a\n"])
 async def test_a_token_must_fit_in_a_header(far, token):
     with pytest.raises(CompassError, match=r"INVALID_ARGUMENT.*token"):
-        await knock("ws://127.0.0.1", token)
+        await dial_and_echo("ws://127.0.0.1", token)
 
 
 async def test_the_prefix_and_the_token_reach_the_server():
@@ -67,7 +69,7 @@ async def test_the_prefix_and_the_token_reach_the_server():
         return Upgrade(echo)
 
     async with serving(route) as port:
-        assert await knock(f"http://127.0.0.1:{port}/pre/é/") == "hi"
+        assert await dial_and_echo(f"http://127.0.0.1:{port}/pre/é/") == "hi"
 
 
 async def test_tls_works_and_a_bad_certificate_is_named():
@@ -79,22 +81,22 @@ async def test_tls_works_and_a_bad_certificate_is_named():
     authority.issue_cert("127.0.0.1").configure_cert(server)
     authority.configure_trust(client)
     async with serving(always(Upgrade(echo)), server) as port:
-        assert await knock(f"https://127.0.0.1:{port}", ssl_context=client) == "hi"
+        assert await dial_and_echo(f"https://127.0.0.1:{port}", ssl_context=client) == "hi"
         with pytest.raises(DialFailed, match="certificate is not trusted"):
-            await knock(f"wss://127.0.0.1:{port}")
+            await dial_and_echo(f"wss://127.0.0.1:{port}")
 
 
 async def test_a_refused_connection_is_plain():
     with trio.socket.socket() as deaf:
         await deaf.bind(("127.0.0.1", 0))
         with pytest.raises(DialFailed, match=r"Connection refused$"):
-            await knock(f"ws://127.0.0.1:{deaf.getsockname()[1]}")
+            await dial_and_echo(f"ws://127.0.0.1:{deaf.getsockname()[1]}")
 
 
 async def test_the_servers_401_refuses_the_token_in_safe_words():
     async with serving(always(HttpResponse(401, b"revoked\x1b[2J\n" + b"x" * 9999))) as port:
         with pytest.raises(TokenRefused, match=r"revoked\?\[2J x{1,300}$"):
-            await knock(f"ws://127.0.0.1:{port}")
+            await dial_and_echo(f"ws://127.0.0.1:{port}")
 
 
 @pytest.mark.parametrize(
@@ -111,14 +113,64 @@ async def test_the_servers_401_refuses_the_token_in_safe_words():
 async def test_any_other_answer_fails_the_dial_at_once(far, autojump_clock, answer):
     async with answering(far, answer):
         with pytest.raises(DialFailed):
-            await knock("ws://127.0.0.1")
+            await dial_and_echo("ws://127.0.0.1")
     assert trio.current_time() == 0
+
+
+REFUSED = b'HTTP/1.1 401 No\r\nWWW-Authenticate: Bearer realm="compass"\r\n'
+
+
+@pytest.mark.parametrize(
+    ("rest", "hang_up", "seconds"),
+    [
+        (b"\r\nrevoked", True, 0),
+        (b"\r\nrevoked", False, 1),
+        (b"Content-Length: 99\r\n\r\nrevoked", True, 0),
+        (b"Transfer-Encoding: chunked\r\n\r\n7\r\nrevoked\r\n0\r\n\r\n", False, 0),
+        (b"\r\nrevoked" + b" " * 99_999, False, 0),
+    ],
+    ids=["ended", "stalled", "short", "chunked", "endless"],
+)
+async def test_a_refusal_counts_however_its_body_ends(far, autojump_clock, rest, hang_up, seconds):
+    await far.send_all(REFUSED + rest)
+    if hang_up:
+        await far.send_eof()
+    with pytest.raises(TokenRefused, match=r"token: revoked$"):
+        await dial_and_echo("ws://127.0.0.1")
+    assert trio.current_time() == seconds
+
+
+@pytest.mark.parametrize(
+    ("answer", "problem"),
+    [
+        (b"SSH-2.0\r\n\r\n", "did not answer in HTTP"),
+        (b"HTTP/1.1 101 Yes\r\n" + b"A: b\r\n" * 3000, "did not answer in HTTP"),
+        (b"HTTP/1.1 101 Yes\r\n\r\n", "does not follow the websocket protocol"),
+    ],
+    ids=["ssh", "long", "no-upgrade"],
+)
+async def test_a_bad_answer_is_named(far, autojump_clock, answer, problem):
+    await far.send_all(answer)
+    with pytest.raises(DialFailed, match=problem):
+        await dial_and_echo("ws://127.0.0.1")
+
+
+async def test_a_frame_sent_along_with_the_answer_is_kept(far, autojump_clock):
+    async def accept():
+        server = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
+        server.receive_data(await far.receive_some())
+        head = server.send(AcceptConnection(subprotocol="compass.v1"))
+        await far.send_all(head + server.send(TextMessage("a\r\n\r\nb")))
+
+    async with background(accept):
+        with trio.fail_after(5):
+            assert await dial_and_echo("ws://127.0.0.1") == "a\r\n\r\nb"
 
 
 async def test_connecting_has_a_deadline(monkeypatch, autojump_clock):
     monkeypatch.setattr(trio, "open_tcp_stream", hang)
     with pytest.raises(DialFailed, match=r"connect.*10 s"):
-        await knock("ws://127.0.0.1")
+        await dial_and_echo("ws://127.0.0.1")
 
 
 @pytest.mark.parametrize(("scheme", "phase"), [("wss", "TLS"), ("ws", "websocket")])
@@ -126,7 +178,9 @@ async def test_each_handshake_has_a_deadline_and_closes_the_stream(
     far, autojump_clock, scheme, phase
 ):
     with pytest.raises(DialFailed, match=rf"{phase}.*10 s"):
-        await knock(f"{scheme}://127.0.0.1", ssl_context=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        await dial_and_echo(
+            f"{scheme}://127.0.0.1", ssl_context=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        )
     with pytest.raises(trio.BrokenResourceError):
         await far.send_all(b"x")
 
@@ -134,7 +188,9 @@ async def test_each_handshake_has_a_deadline_and_closes_the_stream(
 @pytest.mark.parametrize("scheme", ["ws", "wss"])
 async def test_cancelling_a_handshake_is_prompt_and_closes_the_stream(far, autojump_clock, scheme):
     with trio.move_on_after(1):
-        await knock(f"{scheme}://127.0.0.1", ssl_context=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        await dial_and_echo(
+            f"{scheme}://127.0.0.1", ssl_context=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        )
     assert trio.current_time() == 1
     with pytest.raises(trio.BrokenResourceError):
         await far.send_all(b"x")
@@ -158,6 +214,6 @@ def test_no_answer_crashes_a_dial(monkeypatch, at, dropped, junk):
         monkeypatch.setattr(trio, "open_tcp_stream", connect)
         async with answering(far, ACCEPTED[:at] + junk + ACCEPTED[at + dropped :]):
             with pytest.raises(DialFailed):
-                await knock("ws://127.0.0.1:1")
+                await dial_and_echo("ws://127.0.0.1:1")
 
     trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))

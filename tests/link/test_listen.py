@@ -82,6 +82,16 @@ async def test_a_head_has_a_deadline(autojump_clock):
         assert trio.current_time() == 10
 
 
+async def test_the_answer_to_a_handshake_has_a_deadline(autojump_clock, caplog):
+    async with serving_in_memory(ECHO) as listener:
+        stream = listener.connect()
+        await stream.send_all(UPGRADE)
+        await trio.sleep(11)
+        with pytest.raises(trio.BrokenResourceError):
+            await stream.send_all(b"x")
+    assert "did not take the answer" in caplog.text
+
+
 async def test_a_route_has_a_deadline(autojump_clock):
     async with serving_in_memory(hang) as listener:
         assert b" 503 " in await ask(listener, GET)

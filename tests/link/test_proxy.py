@@ -15,7 +15,7 @@ from compass_runner.protocol.errors import CompassError
 
 from ..deploy.support import Pki
 from .ends import always, background, echo, serving
-from .test_dial import answering, far, knock
+from .test_dial import answering, dial_and_echo, far
 
 __all__ = ["far"]
 
@@ -64,9 +64,9 @@ async def test_the_proxy_gets_its_credentials_and_never_the_token(pki, monkeypat
     monkeypatch.setattr(tls, "_system_context", lambda: trust)
     async with proxied_echo(pki, secure=scheme == "https") as (url, proxy, heads):
         monkeypatch.setenv("HTTPS_PROXY", f"{scheme}://me:p%40ss@{proxy}/")
-        assert await knock(url, "secret") == "hi"
+        assert await dial_and_echo(url, "secret") == "hi"
         monkeypatch.setenv("NO_PROXY", "localhost")
-        assert await knock(url, "secret") == "hi"
+        assert await dial_and_echo(url, "secret") == "hi"
     target = url.removeprefix("wss://").encode()
     assert heads == [
         b"CONNECT %s HTTP/1.1\r\nHost: %s\r\nProxy-Authorization: Basic %s\r\n\r\n"
@@ -109,13 +109,13 @@ async def test_a_bad_answer_names_the_proxy(far, monkeypatch, answer, problem):
     monkeypatch.setenv("HTTPS_PROXY", "127.0.0.1:3128")
     async with answering(far, answer):
         with pytest.raises(DialFailed, match=f"through the proxy 127.0.0.1:3128: .*{problem}"):
-            await knock("wss://localhost")
+            await dial_and_echo("wss://localhost")
 
 
 async def test_a_silent_proxy_has_a_deadline_and_is_hung_up_on(far, monkeypatch, autojump_clock):
     monkeypatch.setenv("HTTPS_PROXY", "127.0.0.1:3128")
     with pytest.raises(DialFailed, match=r"proxy.*no answer in 10 s"):
-        await knock("wss://[::1]")
+        await dial_and_echo("wss://[::1]")
     assert (await far.receive_some()).startswith(b"CONNECT [::1]:443 ")
     assert await far.receive_some() == b""
 

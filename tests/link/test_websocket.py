@@ -1,15 +1,17 @@
 """The websocket transport against a raw peer, on a virtual clock."""
 
+from contextlib import suppress
+
 import pytest
 import trio
 from hypothesis import given
 from hypothesis import strategies as st
-from trio.testing import wait_all_tasks_blocked
-from wsproto import Connection, ConnectionType
-from wsproto.events import BytesMessage, CloseConnection, Ping, Pong, TextMessage
+from trio.testing import MockClock, wait_all_tasks_blocked
+from wsproto import ConnectionType
+from wsproto.events import CloseConnection, Ping, Pong, TextMessage
 
 from compass_runner.link import errors
-from compass_runner.link.meter import Meter
+from compass_runner.link.websocket import open_transport
 from compass_runner.protocol.limits import MAX_MESSAGE_BYTES, KiB, MiB
 
 from .ends import background, read_all, transport_and_peer
@@ -186,26 +188,85 @@ async def test_an_oversize_message_is_not_sent(autojump_clock):
             await transport.send(["é" * (MAX_MESSAGE_BYTES // 2 + 1)])
 
 
-def test_endless_empty_fragments_are_oversize():
-    meter = Meter()
-    meter.admit(b"\x01\x00" + b"\x00\x00" * 2**17)
-    assert meter.oversize
-
-
-@given(
-    st.lists(st.sampled_from([0, 1, 125, 126, 65535, 65536]), max_size=4),
-    st.lists(st.integers(1, 20), max_size=30),
-    st.sampled_from(ConnectionType),
+@pytest.mark.parametrize(
+    ("frame", "code"), [(b"\x83\x80\0\0\0\0", 1002), (b"\x81\x81\0\0\0\0\xff", 1007)]
 )
-def test_the_meter_counts_messages_however_the_bytes_are_torn(sizes, cuts, side):
-    framer, meter, data = Connection(side), Meter(), b""
-    for size in sizes:
-        for event in BytesMessage(b"a", message_finished=False), Ping(), BytesMessage(bytes(size)):
-            data += framer.send(event)
-    for cut in [*cuts, len(data)]:
-        assert meter.admit(data[:cut]) == data[:cut]
-        data = data[cut:]
-    for _ in sizes:
-        meter.take()
-    with pytest.raises(IndexError):
-        meter.take()
+async def test_a_bad_frame_is_answered_with_its_close_code(autojump_clock, frame, code):
+    async with transport_and_peer() as (transport, peer):
+        await peer.stream.send_all(frame)
+        assert await peer.close_code() == code
+        with pytest.raises(errors.ConnectionLost, match=str(code)):
+            await transport.receive()
+
+
+async def test_an_end_of_stream_is_not_answered_with_a_close_frame(autojump_clock):
+    async with transport_and_peer() as (_, peer):
+        await peer.stream.send_eof()
+        assert await read_all(peer.stream) == b""
+
+
+async def test_the_replies_to_a_burst_share_writes(autojump_clock):
+    async def receive_all(transport):
+        while True:
+            pending.send_nowait(await transport.receive())
+
+    async def reply(transport):
+        async for first in waiting:
+            rest = range(waiting.statistics().current_buffer_used)
+            await transport.send([first, *(waiting.receive_nowait() for _ in rest)])
+
+    pending, waiting = trio.open_memory_channel(320)
+    async with transport_and_peer() as (transport, peer), background(reply, transport) as nursery:
+        nursery.start_soon(receive_all, transport)
+        await peer.say(*[TextMessage("a")] * 320)
+        writes = []
+        while sum(writes) < 320:
+            writes.append(len(await peer.hear()))
+        assert 5 < len(writes) < 15
+
+
+@pytest.mark.parametrize("last", [Ping(), CloseConnection(1000)])
+async def test_a_send_does_not_wait_for_messages_that_nobody_takes(autojump_clock, last):
+    async with transport_and_peer() as (transport, peer), background(read_for_ever, peer):
+        await peer.say(*[TextMessage("a")] * 100, last)
+        await transport.receive()
+        with trio.fail_after(1):
+            await transport.send(["reply"])
+
+
+async def test_two_ends_that_both_write_a_lot_and_ping_do_not_deadlock(autojump_clock):
+    async def talk(stream, side):
+        async with (
+            open_transport(stream, side, b"", keepalive=1) as transport,
+            background(transport.keepalive) as nursery,
+        ):
+            nursery.start_soon(transport.send, ["x" * MiB] * 4)
+            for _ in range(4):
+                await trio.sleep(2)
+                assert len(await transport.receive()) == MiB
+            await trio.sleep(2)
+
+    streams = trio.testing.lockstep_stream_pair()
+    async with trio.open_nursery() as nursery:
+        for stream, side in zip(streams, ConnectionType, strict=True):
+            nursery.start_soon(talk, stream, side)
+
+
+FRAMES = [b"\x81\x01a", b"\x01\x00", b"\x80\x00", b"\x89\x00", b"\x8a\x00", b"\x88\x00"]
+
+
+@given(st.lists(st.sampled_from(FRAMES) | st.binary(max_size=6), max_size=6), st.integers(0, 9))
+def test_no_input_crashes_or_hangs_a_transport(pieces, cut):
+    async def main():
+        near, far = trio.testing.memory_stream_pair()
+        data = b"".join(pieces)
+        await far.send_all(data[cut:])
+        await far.send_eof()
+        with trio.fail_after(5), suppress(errors.ConnectionLost):
+            async with open_transport(near, ConnectionType.CLIENT, data[:cut], keepalive=9) as ours:
+                while True:
+                    message = await ours.receive()
+                    await ours.send([str(message)])
+
+    with suppress(trio.EndOfChannel):
+        trio.run(main, clock=MockClock(autojump_threshold=0))
