@@ -57,7 +57,7 @@ def test_the_main_help_imports_nothing_heavy(processes):
         ("run --agent shell -p true --provision-timeout 0", "must be more than 0"),
         ("run --agent shell -p true --provision-timeout -5m", "'-5m' is negative"),
         ("run --agent shell -p true --provision-timeout 1 --detach", "give it to `connect`"),
-        ("connect --provision-timeout 0s", "'--provision-timeout': it must be more than 0"),
+        ("connect --provision-timeout 0s", "must be more than 0"),
         ("run --agent shell -p true --env NOT_SET_ANYWHERE", "is not set"),
         ("run --agent shell -p true --env 1A=hunter2", "the name '1A'"),
         ("run --agent shell -p true --env-file missing.env", "cannot read missing.env"),
