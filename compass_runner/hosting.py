@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import trio
-from attrs import frozen
+from attrs import evolve, frozen
 from sqlalchemy import Connection
 
 from ._nursery import open_service_nursery
@@ -22,9 +22,11 @@ from .plans.attempt import Attempts
 from .plans.supervisor import open_supervisor
 from .protocol.errors import Code, CompassError
 from .protocol.tokens import new_token
+from .server import transactions
 from .server.endpoints import Endpoints
+from .server.scope import FLEET, NO_WORK, Scope
 from .server.server import Server, open_server
-from .store import plans, scheduling, tokens
+from .store import plans, tokens
 from .store.store import Store, open_store
 from .store.tokens import Identity
 
@@ -50,9 +52,8 @@ class ServerOptions:
     keepalive: float = 10
     lost_after: float = 60
     max_parallel: int = 16
-    # Whose plans it runs: those of the `run` with this runner id; or, if empty, of `serve`.
-    scope: str = ""
-    # False for a server that lives only as long as one command.
+    scope: Scope = FLEET
+    # `lasting=False` is the old spelling of `scope=NO_WORK`.
     lasting: bool = True
     # False for one so brief that it would be gone under any other command that found it.
     advertised: bool = True
@@ -67,12 +68,15 @@ class Hosted:
     url: str
     server: Server
     endpoints: Endpoints
+    store: Store
 
 
 @asynccontextmanager
 async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
     """Leaving the block normally gives running steps a few seconds, and lets go of the rest."""
-    certificate = None
+    if not options.lasting:
+        options = evolve(options, scope=NO_WORK)
+    scope, certificate = options.scope, None
     if options.tls_cert is not None:
         certificate = await trio.to_thread.run_sync(
             tls.load_certificate, options.tls_cert, options.tls_key
@@ -86,8 +90,8 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
             open_server(
                 store,
                 lost_after=options.lost_after,
-                private=not options.lasting,
-                plans=PlanApi(store, options.scope).handle,
+                scope=scope,
+                plans=PlanApi(store, scope.name).handle,
             )
         )
         endpoints = Endpoints(server)
@@ -100,29 +104,29 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
             await enter(
                 _advertising(options, url, certificate.fingerprint if certificate else None)
             )
-        if options.scope:
-            await store.write(plans.interrupt_all, options.scope)
-        if options.scope or options.lasting:
+        if scope.runner_id:
+            await store.write(plans.interrupt_all, scope.name)
+        if scope != NO_WORK:
             await enter(_supervising(store, server, options))
-        yield Hosted(url, server, endpoints)
+        yield Hosted(url, server, endpoints, store)
 
 
 @asynccontextmanager
 async def _supervising(store: Store, server: Server, options: ServerOptions) -> AsyncIterator[None]:
     async with (
-        store.leadership(f"the plans of {options.scope or 'the fleet'}") as leadership,
+        store.leadership(f"the plans of {options.scope.name or 'the fleet'}") as leadership,
         open_supervisor(
             store,
             Attempts(store, server.runners),
             max_parallel=options.max_parallel,
-            scope=options.scope,
-            place=scheduling.place,
+            scope=options.scope.name,
+            place=transactions.place,
             leads=lambda: leadership.held,
         ) as supervisor,
     ):
         yield
         # The runner of a `run` has gone by now, so its workers would wait in vain.
-        await supervisor.drain(0 if options.scope else _DRAIN)
+        await supervisor.drain(0 if options.scope.is_local else _DRAIN)
 
 
 @asynccontextmanager
@@ -135,7 +139,7 @@ async def _advertising(
                 discovery.AddressFile,
                 options.state_dir,
                 url,
-                lasting=options.lasting,
+                lasting=not options.scope.is_local,
                 fingerprint=fingerprint,
             )
         )

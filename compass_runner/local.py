@@ -22,6 +22,7 @@ from .protocol.frames import RUNNER_PATH
 from .runner.folder import claim_folder
 from .runner.options import RunnerOptions
 from .runner.runner import Runner, open_runner
+from .server.scope import Scope
 from .store import plans
 from .store.store import open_store
 from .store.tokens import DEFAULT, Identity
@@ -55,10 +56,10 @@ async def open_local(
     """
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        settings = ServerOptions(state_dir=state_dir, lasting=False, max_parallel=max_parallel)
+        settings = ServerOptions(state_dir=state_dir, max_parallel=max_parallel)
         preferred = await _last_scope(settings.database, origin) if origin else None
         runner_id, folder = await _claim_any(stack, state_dir, preferred)
-        hosted = await enter(host_server(evolve(settings, scope=runner_id)))
+        hosted = await enter(host_server(evolve(settings, scope=Scope.of_run(runner_id))))
         runner = await enter(
             open_runner(
                 evolve(options or RunnerOptions(), runner_id=runner_id),

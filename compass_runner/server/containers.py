@@ -1,18 +1,22 @@
-"""Provision and remove, with the store kept in step."""
+"""Provisions and removes containers for clients, and keeps their rows in the store up to date."""
 
 import logging
 
 import trio
 from attrs import evolve
 
-from ..protocol.commands import Provision, Remove
+from ..protocol.api import NewContainer
+from ..protocol.commands import Provision, Provisioned, Remove
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
-from ..store import placement, scheduling
+from ..store import placement
 from ..store.scheduling import Needs, NoRunner
 from ..store.store import Store
 from ..store.tokens import Identity
+from . import transactions
+from .ordering import RequestTicket
 from .router import Router
+from .scope import Scope
 
 log = logging.getLogger(__name__)
 
@@ -20,45 +24,63 @@ _WAIT_FOR_A_RUNNER = 5
 
 
 class Containers:
-    def __init__(self, store: Store, router: Router, private: bool) -> None:
-        self._private = private
+    """Its methods must not be cancelled halfway, so `ServerApi` runs them as shared calls."""
+
+    def __init__(self, store: Store, router: Router, scope: Scope) -> None:
         self._store = store
         self._router = router
+        self._scope = scope
 
-    async def provision(self, who: Identity, name: str, needs: Needs, request_id: str) -> str:
-        """Make the container where it is placed, placing it first if need be. Returns where."""
+    async def provision(
+        self, who: Identity, new: NewContainer, ticket: RequestTicket
+    ) -> Provisioned:
+        """Make the container that a client has asked for, unless it exists."""
+        needs = Needs(runner_id=new.runner_id, agent=new.agent, labels=new.labels)
+        await self.ensure(who, new.container_name, needs, ticket, ticket.request_id)
+        return Provisioned(new.container_name)
+
+    async def ensure(
+        self, who: Identity, name: str, needs: Needs, ticket: RequestTicket, command_id: str
+    ) -> str:
+        """Make a container where it is placed, placing it first if need be. Returns its runner.
+
+        If no runner fits within a few seconds, this raises `NoRunner`.
+        """
         row = await self._store.read(placement.find_container, who.tenant, name)
-        runner_id = row.runner_id if row else await self._place(who, name, needs)
+        runner_id: str = row.runner_id if row else await self._place(who, name, needs)
         if needs.runner_id not in (None, runner_id):
             raise CompassError(Code.FAILED_PRECONDITION, f"{name} is on runner {runner_id}")
         try:
-            await self._router.call(runner_id, Provision(name), request_id)
+            ticket.about_to_send(runner_id)
+            await self._router.call(runner_id, Provision(name), command_id)
         except CompassError as error:
             if row is None and error.code != Code.UNAVAILABLE:
                 await self._drop(who, name, runner_id)
             raise
-        # A failed provision or a remove just ahead of ours will have dropped the row.
-        await self._store.write(placement.place_container, who, name, runner_id)
-        return str(runner_id)
+        # Through another server, a remove or a failed provision just ahead of ours may have dropped
+        # the row. But a remove that has overtaken us is behind ours at the runner.
+        if ticket.aborted_by != Remove.kind:
+            await self._store.write(placement.place_container, who, name, runner_id, needs.labels)
+        return runner_id
 
     async def _place(self, who: Identity, name: str, needs: Needs) -> str:
+        if self._scope.is_local:
+            needs = evolve(needs, runner_id=needs.runner_id or self._scope.runner_id, private=True)
         give_up = trio.current_time() + _WAIT_FOR_A_RUNNER
         with self._store.changes.watch("runners") as watch:
             while True:
-                if self._private:  # Its runner is chosen only by name.
-                    own = next((route.runner_id for route in self._router if route.peer), None)
-                    needs = evolve(needs, runner_id=needs.runner_id or own, private=True)
                 try:
-                    return await self._store.write(scheduling.place, who, name, needs)
+                    return await self._store.write(transactions.place, who, name, needs)
                 except NoRunner:
                     if trio.current_time() >= give_up:
                         raise
                 await watch.wait()
 
-    async def remove(self, who: Identity, command: Remove, request_id: str) -> Done:
+    async def remove(self, who: Identity, command: Remove, ticket: RequestTicket) -> Done:
+        """Have a container deleted, and drop its row. An unknown container counts as removed."""
         row = await self._store.read(placement.find_container, who.tenant, command.container_name)
         if row is not None:
-            await self._router.call(row.runner_id, command, request_id)
+            await self._router.call(row.runner_id, command, ticket.request_id)
             await self._drop(who, row.name, row.runner_id)
         return Done()
 

@@ -45,12 +45,12 @@ class Endpoints:
             fix = f"make one with `compass-runner token create {flag}`"
             return HttpResponse(401, f"this door needs a valid {kind} token; {fix}\n".encode())
         if request.path.endswith("/metrics"):
-            return HttpResponse(200, await self._server.metrics.page(identity.tenant), CONTENT_TYPE)
-        serve = self._server.serve_runner if for_runner else self._server.serve_client
-        return Upgrade(partial(serve, identity))
+            return HttpResponse(200, await self._server.api.metrics_page(identity), CONTENT_TYPE)
+        links = self._server.links
+        return Upgrade(partial(links.serve_runner if for_runner else links.serve_client, identity))
 
     async def _identify(self, token: str | None) -> Identity | None:
         if not token:
             return None
         guest = self._guests.get(tokens.digest(token))
-        return guest or await self._server.store.read(tokens.identify, token)
+        return guest or await self._server.api.identify(token)

@@ -1,4 +1,4 @@
-"""What clients ask about runners: which there are, and to empty one."""
+"""Lists and drains runners for clients."""
 
 from contextlib import suppress
 
@@ -6,7 +6,7 @@ import trio
 
 from ..protocol import commands, fleet
 from ..protocol.errors import CompassError
-from ..store import scheduling
+from ..store import runners, scheduling
 from ..store.store import Store
 from .router import Router
 
@@ -18,11 +18,14 @@ class Fleet:
         self._store = store
         self._router = router
 
-    async def handle(self, tenant: str, request: fleet.FleetRequest) -> object:
-        if isinstance(request, fleet.ListRunners):
-            return fleet.RunnerList(await self._store.read(scheduling.listed, tenant))
+    async def list_runners(self, tenant: str) -> fleet.RunnerList:
+        """Return the tenant's runners."""
+        return fleet.RunnerList(await self._store.read(scheduling.listed, tenant))
+
+    async def drain(self, tenant: str, request: fleet.DrainRunner) -> fleet.Draining:
+        """Mark a runner as draining, stop its idle sessions, and return how many are left."""
         runner_id = request.runner_id
-        await self._store.write(scheduling.set_draining, tenant, runner_id, not request.undo)
+        await self._store.write(runners.set_draining, tenant, runner_id, not request.undo)
         if not request.undo and self._router.reachable(runner_id):
             with trio.move_on_after(_SWEEP_TIMEOUT), suppress(CompassError):
                 await self._stop_idle(runner_id)

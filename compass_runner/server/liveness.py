@@ -1,29 +1,28 @@
 """Keeps the routes in step with the store, and gives up on runners and servers that are silent.
 
-Every server does this for itself, and silence is timed on its own clock: no two are compared.
+Every server checks the store about once a second. It learns which runners have enrolled elsewhere,
+corrects what the store says about its own links, and writes a heartbeat. It times each silence on
+its own clock, so the clocks of two machines are never compared.
 """
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 
 import trio
 
 from ..protocol.errors import Code, CompassError
 from ..store import presence, relays
-from ..store.prepared import Row
+from ..store.runners import RunnerRecord
 from ..store.store import Store
+from . import policy, transactions
+from .relay import Relay
 from .router import Router
+from .scope import Scope
 
 log = logging.getLogger(__name__)
 
+# Seconds between heartbeats.
 _BEAT = 2
-_SERVER_SILENCE = 15
-# A longer gap between two looks means that the store hung, or we did, and counts only as this.
-_LONGEST_GAP = 2
-
-
-def _is_away(runner: Row) -> bool:
-    return runner.server_id is None and not (runner.lost or runner.private)
 
 
 class LivenessMonitor:
@@ -31,36 +30,38 @@ class LivenessMonitor:
         self,
         store: Store,
         router: Router,
+        relay: Relay,
         server_id: str,
         lost_after: float,
-        relaying: Callable[[], bool],
-        private: bool,
+        scope: Scope,
     ) -> None:
         self._store = store
         self._router = router
+        self._relay = relay
         self._id = server_id
         self._lost_after = lost_after
-        self._relaying = relaying
-        self._private = private
+        self._scope = scope
         self._next_beat = 0.0
         self._others: set[str] = set()
-        self._judged_at = trio.current_time()
-        # For how long we have seen each absent runner at its epoch, and each server at its beat.
-        self._silences: dict[Hashable, float] = {}
+        self._counted_at = trio.current_time()
+        self._silences: policy.Silences = {}
 
-    async def look(self) -> None:
-        # Time in which we cannot see the store is nobody's silence: they could not write either.
+    async def check(self) -> None:
+        """Read the store once, and act on it. If the store fails, this raises its error."""
+        # After a failure every silence begins again, since the others could not write either.
         silences, self._silences = self._silences, {}
         try:
             runners, beats = await self._store.read(presence.survey)
             await self._follow(runners)
-            await self._settle_for_the_gone(beats.keys() - {self._id})
-            await self._beat(judging=not self._private and any(map(_is_away, runners)))
-            self._silences = await self._judge(runners, beats, silences)
+            await self._reconcile_if_a_server_left(beats.keys() - {self._id})
+            timing_runners = not self._scope.is_local and any(map(policy.is_away, runners))
+            await self._beat(timing_runners)
+            self._silences = await self._give_up_on_silent(runners, beats, silences)
         finally:
             self._fail_overdue()
 
-    async def _follow(self, runners: Sequence[Row]) -> None:
+    async def _follow(self, runners: Sequence[RunnerRecord]) -> None:
+        """Update the routes from the store, and the store from the links that we really have."""
         wrong, moved = {}, False
         for row in runners:
             route = self._router.route(row.id)
@@ -84,42 +85,46 @@ class LivenessMonitor:
         if wrong:
             await self._store.write(presence.correct, wrong)
 
-    async def _settle_for_the_gone(self, others: set[str]) -> None:
-        """A server may die between a session's row and its `start`. Only an enroll can tell."""
+    async def _reconcile_if_a_server_left(self, others: set[str]) -> None:
+        """Make runners enroll again if they may hold a session that they have never heard of.
+
+        A server may die between writing a session's row and sending its `start`.
+        """
         if self._others - others:
             for runner_id in await self._store.read(presence.holding_unwritten):
                 if (route := self._router.linked(runner_id)) and route.peer:
                     route.peer.evict(1012, "another server has gone; enroll again")
         self._others = others
 
-    async def _beat(self, judging: bool) -> None:
-        """A judge beats to learn that the store takes writes, without which none can enroll."""
-        needed = judging or self._relaying() or any(route.peer for route in self._router)
+    async def _beat(self, timing_runners: bool) -> None:
+        """Write a heartbeat, if one is due and anything depends on it.
+
+        While a runner is away, the heartbeat shows that the store takes writes. If it did not, the
+        runner could not enroll, and must not be lost for that.
+        """
+        needed = timing_runners or self._relay.in_use or any(route.peer for route in self._router)
         if needed and trio.current_time() >= self._next_beat:
             await self._store.write(presence.beat, self._id)
             self._next_beat = trio.current_time() + _BEAT
 
-    async def _judge(
-        self, runners: Sequence[Row], beats: dict[str, int], before: dict[Hashable, float]
-    ) -> dict[Hashable, float]:
-        now, seen = trio.current_time(), dict[Hashable, float]()
-        gap, self._judged_at = min(now - self._judged_at, _LONGEST_GAP), now
-
-        def silent_for(*key: object) -> float:
-            return seen.setdefault(key, before[key] + gap if key in before else 0)
-
-        for server_id in {*beats, *(row.server_id for row in runners)} - {None, self._id}:
-            if silent_for("server", server_id, beats.get(server_id)) >= _SERVER_SILENCE:
-                await self._store.write(presence.retire, server_id)
-        # A `run` is no judge of a fleet. And its own runner's spool must wait for `--continue`.
-        for row in () if self._private else runners:
-            if _is_away(row) and silent_for("runner", row.id, row.epoch) >= self._lost_after:
-                why = f"runner {row.id} was lost: it was away for {self._lost_after:g} s"
-                if await self._store.write(presence.lose, row.id, row.epoch, why):
+    async def _give_up_on_silent(
+        self, runners: Sequence[RunnerRecord], beats: dict[str, int], before: policy.Silences
+    ) -> policy.Silences:
+        """Retire the dead servers, fence the lost runners, and return the updated silences."""
+        now = trio.current_time()
+        elapsed, self._counted_at = now - self._counted_at, now
+        silences = policy.count_silences(before, elapsed, runners, beats)
+        for server_id in policy.dead_servers(silences, runners, beats) - {self._id}:
+            await self._store.write(presence.retire, server_id)
+        if not self._scope.is_local:
+            for runner in policy.lost_runners(silences, runners, self._lost_after):
+                why = f"runner {runner.id} was lost: it was away for {self._lost_after:g} s"
+                if await self._store.write(transactions.lose, runner.id, runner.epoch, why):
                     log.warning("%s", why)
-        return seen
+        return silences
 
     def _fail_overdue(self) -> None:
+        """Fail the commands that have waited too long for a link, even if the store is away."""
         for route in self._router:
             if route.peer is None and trio.current_time() - route.down_since > self._lost_after:
                 route.calls.fail_all(

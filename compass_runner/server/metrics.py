@@ -10,13 +10,12 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from attrs import Factory, define, frozen
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection
 
 from ..protocol.figures import BOUNDS, Durations, ReportMetrics
 from ..protocol.fleet import RunnerInfo
 from ..store import scheduling
 from ..store.placement import Lease
-from ..store.schema import plans, steps
 from ..store.store import Store
 from .router import Router
 
@@ -76,13 +75,7 @@ class Metrics:
 
 
 def _stored(db: Connection, tenant: str) -> tuple[tuple[RunnerInfo, ...], dict[str, int]]:
-    by_state = (
-        select(steps.c.state, func.count())
-        .join(plans, plans.c.id == steps.c.plan_id)
-        .where(plans.c.tenant == tenant, ~steps.c.free)
-        .group_by(steps.c.state)
-    )
-    return scheduling.listed(db, tenant), dict(db.execute(by_state).all())
+    return scheduling.listed(db, tenant), scheduling.step_counts(db, tenant)
 
 
 @frozen(eq=False)

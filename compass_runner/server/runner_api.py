@@ -1,22 +1,27 @@
 """What code that drives runners, such as a plan's supervisor, may ask of the server."""
 
 from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
 from functools import partial
 
 from ..link.calls import new_id
 from ..protocol import api, commands
+from ..protocol.errors import CompassError
 from ..protocol.fields import R, Request
 from ..store.tokens import Identity
-from .flights import Flights
+from .ordering import RequestTicket
 from .router import Router
 from .sessions import Sessions
+from .shared_calls import SharedCalls
 
 
 class RunnerApi:
-    def __init__(self, router: Router, sessions: Sessions, flights: Flights) -> None:
+    """Its calls join no queue, so the caller orders them by waiting for each."""
+
+    def __init__(self, router: Router, sessions: Sessions, shared: SharedCalls) -> None:
         self._router = router
         self._sessions = sessions
-        self._flights = flights
+        self._shared = shared
 
     async def call(self, runner_id: str, command: Request[R], request_id: str | None = None) -> R:
         """Send a command and return its result. Cancelling leaves the command running."""
@@ -35,18 +40,23 @@ class RunnerApi:
 
         A start that was cancelled halfway would leave a row that nobody releases.
         """
-        start = partial(self._sessions.start, who, new, request_id)
-        return (await self._flights.join(request_id, new, start)).session_id
+        start = partial(self._sessions.start, who, new, RequestTicket(new, request_id))
+        return (await self._shared.join(request_id, None, start)).session_id
 
     async def wait_for_start(self, request_id: str) -> None:
         """Wait until the `start_session` with this id, if one is running, has ended."""
-        if (ended := self._flights.under_way(request_id)) is not None:
-            await ended.wait()
+        with suppress(CompassError):
+            await self._shared.join(request_id, None, _do_nothing)
 
     async def stop_session(self, who: Identity, session_id: str) -> None:
         """Return once the session is stopped. An unknown session counts as stopped."""
-        await self._sessions.stop(who, commands.Stop(session_id), new_id())
+        stop = commands.Stop(session_id)
+        await self._sessions.stop(who, stop, RequestTicket(stop, new_id()))
 
     async def run_shared(self, key: Hashable, work: Callable[[], Awaitable[R]]) -> R:
         """Share one run of `work` among callers with this key. Cancelling leaves it running."""
-        return await self._flights.join(key, None, work)
+        return await self._shared.join(key, None, work)
+
+
+async def _do_nothing() -> None:
+    """Return with no checkpoint, so that no real start can join this call."""

@@ -7,12 +7,14 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
 from ..protocol.figures import ReportMetrics
 from ..protocol.frames import Asked
-from ..store import archive, placement, runners, supplies, transcripts
+from ..store import archive, placement, supplies, transcripts
 from ..store.placement import Lease
 from ..store.store import Store
+from . import transactions
 from .metrics import Metrics
 from .peer import Peer
 from .router import Router
+from .scope import Scope
 from .signals import Signals
 
 FEATURES = ("batch", "secrets", "config", "workspaces", "metrics")
@@ -21,13 +23,13 @@ FEATURES = ("batch", "secrets", "config", "workspaces", "metrics")
 class RunnerHandler:
     def __init__(
         self,
-        peer: Peer,
         store: Store,
         router: Router,
         signals: Signals,
         metrics: Metrics,
         server_id: str,
-        private: bool,
+        scope: Scope,
+        peer: Peer,
     ) -> None:
         self._peer = peer
         self._store = store
@@ -35,7 +37,7 @@ class RunnerHandler:
         self._signals = signals
         self._metrics = metrics
         self._server_id = server_id
-        self._private = private
+        self._scope = scope
         self._enrolling = False
         self.lease: Lease | None = None
 
@@ -82,7 +84,7 @@ class RunnerHandler:
         starting = self._router.starting(hello.runner_id)
         try:
             self.lease, known, disowned = await self._store.write(
-                runners.enroll, identity.tenant, hello, starting, self._server_id, self._private
+                transactions.enroll, identity.tenant, hello, starting, self._server_id, self._scope
             )
         finally:
             self._enrolling = False

@@ -1,4 +1,12 @@
-"""What clients do to sessions. The server sends `start`; only a runner ever binds."""
+"""What clients do to sessions.
+
+The store says where a session is placed and whether a runner holds it. Only that runner knows
+whether it is live, so a method sends its command where the store says, and handles a refusal: a
+prompt wakes a session that has stopped, and a resume provisions a container that has gone. A runner
+records a refusal under the command's id, so each second try has an id derived from the first.
+
+The server sends `start`, and never moves a session itself. Only the runner's bind does that.
+"""
 
 from contextlib import suppress
 from functools import partial
@@ -9,80 +17,98 @@ from sqlalchemy import Connection
 from ..link.calls import new_id
 from ..protocol import api, commands
 from ..protocol.errors import Code, CompassError
-from ..protocol.fields import Done
-from ..store import placement, scheduling, sessions, turns
+from ..protocol.fields import Done, R, Request
+from ..store import placement, runners, sessions, turns
 from ..store.prepared import Row
 from ..store.scheduling import Needs
 from ..store.sessions import derived_id
 from ..store.store import Store
 from ..store.tokens import Identity
+from . import transactions
 from .containers import Containers
-from .flights import Flights
+from .ordering import RequestTicket
 from .router import Router
 
 _WAIT_FOR_RELEASE = 30
 
 
 class Sessions:
-    def __init__(
-        self, store: Store, router: Router, containers: Containers, flights: Flights
-    ) -> None:
+    """Its methods must not be cancelled halfway, so their callers run them as shared calls."""
+
+    def __init__(self, store: Store, router: Router, containers: Containers) -> None:
         self._store = store
         self._router = router
         self._containers = containers
-        self._flights = flights
 
-    async def start(self, who: Identity, new: api.NewSession, request_id: str) -> commands.Started:
-        session_id = sessions.id_for(who.tenant, request_id)
+    async def start(
+        self, who: Identity, new: api.NewSession, ticket: RequestTicket
+    ) -> commands.Started:
+        """Write a new session's row, and have its runner start it. A refusal deletes the row."""
+        session_id = sessions.id_for(who.tenant, ticket.request_id)
         enrolls = self._router.enrolls
         session = await self._store.write(sessions.create, who, session_id, new)
-        # A retry. A restarted runner would not know, and run it again.
+        # This is a retry. A restarted runner would not know that, and would run it again.
         if session.last_seq:
             return commands.Started(session_id)
         start = commands.Start(new.container_name, session_id, agent=new.agent, env=new.env)
         try:
-            started = await self._router.call(session.runner_id, start, request_id)
+            started = await self._send(ticket, session.runner_id, start, ticket.request_id)
         except CompassError as error:
             if error.code != Code.UNAVAILABLE:  # Then it may have started, and enroll will tell.
                 await self._store.write(sessions.drop_unstarted, session_id)
             raise
-        # An enroll lets go of the sessions that its runner has not heard of. We can rule one out
+        # An enroll releases the sessions that its runner has not heard of. We can rule one out
         # only if the runner has had the same link to this server since before the row was written.
         surely_held = session.held and self._router.linked_since(session.runner_id, enrolls)
         if not surely_held:
             with suppress(CompassError):  # It has started, whatever the store says.
-                await self._store.write(sessions.hold_started, session_id)
+                await self._store.write(sessions.hold_new, session.runner_id, session_id)
         return started
 
-    async def resume(self, who: Identity, resume: api.Resume, request_id: str) -> commands.Started:
+    async def resume(
+        self, who: Identity, resume: api.Resume, ticket: RequestTicket
+    ) -> commands.Started:
+        """Begin a session's next lifetime. Raises `ALREADY_RUNNING` if it is live."""
+        return await self._resume(who, resume, ticket, ticket.request_id)
+
+    async def _resume(
+        self, who: Identity, resume: api.Resume, ticket: RequestTicket, command_id: str
+    ) -> commands.Started:
         session = await self._store.read(sessions.get, who.tenant, resume.session_id)
         name = resume.container_name or session.container_name
         owner = Identity(session.tenant, session.account)
         needs = Needs(agent=session.agent, labels=tuple(session.labels))
-        provision = partial(self._containers.provision, owner, name, needs)
+        provision = partial(self._containers.ensure, owner, name, needs, ticket)
         container = await self._store.read(placement.find_container, who.tenant, name)
         if container is not None and container.account != session.account:
             raise CompassError(Code.PERMISSION_DENIED, f"container {name} is another account's")
         if container is not None and await self._store.read(
-            scheduling.is_draining, who.tenant, container.runner_id
+            runners.is_draining, who.tenant, container.runner_id
         ):
-            await self._store.write(scheduling.leave_if_draining, owner, name, needs)
+            await self._store.write(transactions.leave_if_draining, owner, name, needs)
             container = await self._store.read(placement.find_container, who.tenant, name)
         if session.held and (container is None or container.runner_id != session.runner_id):
             await self._wait_for_release(session)
         runner_id = container.runner_id if container else await provision(new_id())
         start = commands.Start(name, None, session.id, session.agent, session.env)
         try:
-            return await self._router.call(runner_id, start, request_id)
+            return await self._send(ticket, runner_id, start, command_id)
         except CompassError as error:
             if error.code != Code.NOT_FOUND:
                 raise
         # The runner refused before it bound, so this one retry binds exactly once.
         runner_id = await provision(new_id())
-        return await self._router.call(runner_id, start, derived_id(request_id, "again"))
+        return await self._send(ticket, runner_id, start, derived_id(command_id, "again"))
+
+    async def _send(
+        self, ticket: RequestTicket, runner_id: str, command: Request[R], command_id: str
+    ) -> R:
+        """Send a command, or raise `ABORTED` if a later request has overtaken this one."""
+        ticket.about_to_send(runner_id)
+        return await self._router.call(runner_id, command, command_id)
 
     async def _wait_for_release(self, session: Row) -> None:
-        """A runner holds a stopped session until its last entry is stored, usually a moment."""
+        """Wait until a stopped session's last entry is stored, which usually takes a moment."""
         if await self._is_live(session):
             raise CompassError(
                 Code.ALREADY_RUNNING, f"session {session.id} is live in {session.container_name}"
@@ -108,7 +134,7 @@ class Sessions:
         return any(status.state != commands.State.ERRORED for status in found.statuses)
 
     async def prompt(
-        self, who: Identity, prompt: commands.Prompt, request_id: str
+        self, who: Identity, prompt: commands.Prompt, ticket: RequestTicket
     ) -> commands.Prompted:
         """Queue a turn, waking the session if it is not live. A retry never makes a second turn.
 
@@ -116,17 +142,17 @@ class Sessions:
         must be woken, which stores all its old entries first, and the turn is found among them.
         """
         # A refusal is recorded under its id, so the try after a wake needs one of its own.
-        ids = (request_id, derived_id(request_id, "woken"))
+        ids = (ticket.request_id, derived_id(ticket.request_id, "woken"))
         session, known = await self._store.read(_look_up, who, prompt.session_id, ids)
         refusal = None
         for turn_id in ids:
             if known is None and (refusal is not None or not session.held):
-                await self._wake(who, session.id)
+                await self._wake(who, session.id, ticket)
                 session, known = await self._store.read(_look_up, who, session.id, ids)
             if known is not None:
                 return commands.Prompted(known)
             try:
-                await self._router.call(session.runner_id, prompt, turn_id)
+                await self._send(ticket, session.runner_id, prompt, turn_id)
             except CompassError as error:
                 if error.code not in (Code.NOT_FOUND, Code.FAILED_PRECONDITION):
                     raise
@@ -138,48 +164,54 @@ class Sessions:
         assert refusal is not None
         raise refusal
 
-    async def _wake(self, who: Identity, session_id: str) -> None:
-        async def wake() -> None:
-            try:
-                await self.resume(who, api.Resume(session_id), new_id())
-            except CompassError as error:
-                session = await self._store.read(sessions.get, who.tenant, session_id)
-                # Someone else may have woken it; or another session may have its container.
-                if error.code != Code.ALREADY_RUNNING or not await self._is_live(session):
-                    raise
+    async def _wake(self, who: Identity, session_id: str, ticket: RequestTicket) -> None:
+        try:
+            await self._resume(who, api.Resume(session_id), ticket, new_id())
+        except CompassError as error:
+            ticket.raise_if_aborted()
+            session = await self._store.read(sessions.get, who.tenant, session_id)
+            # Another server may have woken it, or another session may have its container.
+            if error.code != Code.ALREADY_RUNNING or not await self._is_live(session):
+                raise
 
-        await self._flights.join(("wake", session_id), None, wake)
-
-    async def cancel(self, who: Identity, cancel: commands.Cancel, request_id: str) -> Done:
+    async def cancel(self, who: Identity, cancel: commands.Cancel, ticket: RequestTicket) -> Done:
+        """End a session's running and queued turns. A stopped session has none."""
         session = await self._store.read(sessions.get, who.tenant, cancel.session_id)
         try:
             if session.held:
-                await self._router.call(session.runner_id, cancel, request_id)
+                await self._router.call(session.runner_id, cancel, ticket.request_id)
         except CompassError as error:
-            if error.code != Code.NOT_FOUND:  # Stopped, so there is nothing to cancel.
+            if error.code != Code.NOT_FOUND:
                 raise
         return Done()
 
-    async def stop(self, who: Identity, stop: commands.Stop, request_id: str) -> Done:
+    async def stop(self, who: Identity, stop: commands.Stop, ticket: RequestTicket) -> Done:
+        """Return once a session is stopped. An unknown session counts as stopped."""
         session = await self._store.read(placement.find_session, who.tenant, stop.session_id)
         if session is None:
             return Done()
+        # A resume that we have overtaken may be on its way to a runner that has yet to bind.
+        runner_ids = set(ticket.overtaken_at)
         # Even when it is not held, a resume may be under way, or the runner may list it `ERRORED`.
         if session.held or self._router.reachable(session.runner_id):
-            await self._router.call(session.runner_id, stop, request_id)
+            runner_ids.add(session.runner_id)
+        for runner_id in sorted(runner_ids):
+            await self._router.call(runner_id, stop, ticket.request_id)
         if session.errored:
             with suppress(CompassError):  # It is stopped, whatever the store says.
                 await self._store.write(sessions.clear_error, session.id)
         return Done()
 
     async def reload(
-        self, who: Identity, reload: commands.Reload, request_id: str
+        self, who: Identity, reload: commands.Reload, ticket: RequestTicket
     ) -> commands.Started:
+        """Restart a live session's agent, or resume a session that is not live."""
         session = await self._store.read(sessions.get, who.tenant, reload.session_id)
         if session.held and await self._is_live(session):
-            return await self._router.call(session.runner_id, reload, request_id)
+            return await self._send(ticket, session.runner_id, reload, ticket.request_id)
         # A restarted runner no longer has the session's environment, and a resume brings it.
-        return await self.resume(who, api.Resume(session.id), derived_id(request_id, "resume"))
+        command_id = derived_id(ticket.request_id, "resume")
+        return await self._resume(who, api.Resume(session.id), ticket, command_id)
 
 
 def _look_up(

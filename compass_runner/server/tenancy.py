@@ -1,6 +1,7 @@
-"""What clients do to their tenant as a whole: its config, its secrets, its old sessions."""
+"""What clients do to their tenant as a whole: its config, its secrets and its old sessions."""
 
 import time
+from functools import partial
 
 from ..protocol import api, bundle
 from ..protocol.errors import Code, CompassError
@@ -11,37 +12,47 @@ from .signals import Signals
 
 
 class Tenancy:
+    """A change is signalled before its method returns, and so before the client's next command."""
+
     def __init__(self, store: Store, signals: Signals) -> None:
         self._store = store
         self._signals = signals
 
-    async def handle(self, tenant: str, request: api.TenantRequest) -> object:
-        result: object = Done()
-        match request:
-            case api.ListSecrets():
-                found = await self._store.read(supplies.read_secrets, tenant)
-                return api.SecretNames(tuple(found.secrets))
-            case api.Prune():
-                before, total = time.time() - request.older_than_seconds, 0
-                while deleted := await self._store.write(sessions.prune_some, tenant, before):
-                    total += deleted
-                while await self._store.write(plans.prune_one, tenant, before):
-                    pass
-                return api.Pruned(total)
-            case api.PushConfig():
-                await self._store.run_blocking(
-                    lambda: bundle.unpack(request.archive)
-                )  # Only to check it.
-                version = await self._store.write(supplies.push_config, tenant, request.archive)
-                result = api.Versioned(version)
-            case api.SetSecret(name, value):
-                if not value.strip():
-                    raise CompassError(Code.INVALID_ARGUMENT, f"the value for {name} is empty")
-                result = api.Versioned(
-                    await self._store.write(supplies.set_secret, tenant, name, value)
-                )
-            case api.RemoveSecret():
-                await self._store.write(supplies.remove_secret, tenant, request.name)
-        # Before the reply, so that the signal is ahead of the client's next command.
+    async def push_config(self, tenant: str, archive: str) -> api.Versioned:
+        """Store a config bundle. Raises `INVALID_ARGUMENT` if a runner could not unpack it."""
+        await self._store.run_blocking(partial(bundle.unpack, archive))
+        version = await self._store.write(supplies.push_config, tenant, archive)
         await self._signals.send_due()
-        return result
+        return api.Versioned(version)
+
+    async def set_secret(self, tenant: str, name: str, value: str) -> api.Versioned:
+        """Store a secret. Raises `INVALID_ARGUMENT` if its value is blank."""
+        if not value.strip():
+            raise CompassError(Code.INVALID_ARGUMENT, f"the value for {name} is empty")
+        version = await self._store.write(supplies.set_secret, tenant, name, value)
+        await self._signals.send_due()
+        return api.Versioned(version)
+
+    async def remove_secret(self, tenant: str, name: str) -> Done:
+        """Delete a secret. Raises `NOT_FOUND` if there is none of that name."""
+        await self._store.write(supplies.remove_secret, tenant, name)
+        await self._signals.send_due()
+        return Done()
+
+    async def list_secrets(self, tenant: str) -> api.SecretNames:
+        """Return the names of the secrets."""
+        found = await self._store.read(supplies.read_secrets, tenant)
+        return api.SecretNames(tuple(found.secrets))
+
+    async def prune(self, tenant: str, older_than: float) -> api.Pruned:
+        """Delete the sessions and plans that have been over for this many seconds."""
+        before, total = time.time() - older_than, 0
+        while deleted := await self._store.write(sessions.prune_some, tenant, before):
+            total += deleted
+        while await self._store.write(plans.prune_one, tenant, before):
+            pass
+        return api.Pruned(total)
+
+    async def handle(self, tenant: str, request: api.Prune) -> api.Pruned:
+        """Only a test uses this."""
+        return await self.prune(tenant, request.older_than_seconds)

@@ -1,6 +1,7 @@
 """`fail-closed`: which runner has which container and session, and so what it may do."""
 
 import time
+from collections.abc import Iterable
 
 from attrs import frozen
 from sqlalchemy import Connection, bindparam, delete, select, update
@@ -102,10 +103,30 @@ def bind(db: Connection, lease: Lease, container_name: str, session_id: str) -> 
     announce(db, f"session:{session_id}")
 
 
-def place_container(db: Connection, who: Identity, name: str, runner_id: str) -> None:
-    """Place it here unless it has a place."""
-    _ADD_CONTAINER.run(db, tenant=who.tenant, name=name, account=who.account, runner_id=runner_id)
+def place_container(
+    db: Connection, who: Identity, name: str, runner_id: str, labels: tuple[str, ...] = ()
+) -> None:
+    """Record that a container is on this runner, unless it already has a place."""
+    place_containers(db, who, [name], runner_id, labels)
+
+
+def place_containers(
+    db: Connection,
+    who: Identity,
+    names: Iterable[str],
+    runner_id: str,
+    labels: tuple[str, ...] = (),
+) -> None:
+    """Do as `place_container` for several. This is the only code that adds a container's row."""
+    row = {"tenant": who.tenant, "account": who.account, "runner_id": runner_id, "labels": labels}
+    _ADD_CONTAINER.run_each(db, [{"name": name, **row} for name in names])
 
 
 def drop_container(db: Connection, tenant: str, name: str, runner_id: str) -> None:
+    """Forget a container, unless it has been placed on another runner meanwhile."""
     _DROP_CONTAINER.run(db, t=tenant, n=name, r=runner_id)
+
+
+def drop_containers_of(db: Connection, runner_id: str) -> None:
+    """Forget every container of a runner."""
+    db.execute(delete(containers).where(containers.c.runner_id == runner_id))

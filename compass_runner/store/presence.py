@@ -1,17 +1,15 @@
-"""Which servers are alive, which of them holds each runner's link, and giving up on the silent."""
+"""Which servers are alive, and which of them holds each runner's link."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from sqlalchemy import Connection, bindparam, delete, select, update
 
-from . import transcripts
 from .changes import announce
 from .database import insert
-from .prepared import Prepared, Row
-from .runners import held_by
-from .schema import containers, relays, runners, servers, sessions
+from .prepared import Prepared
+from .runners import RunnerRecord, list_all
+from .schema import relays, runners, servers, sessions
 
-_RUNNERS = Prepared(select(*runners.c["id", "epoch", "boot_id", "server_id", "lost", "private"]))
 _BEATS = Prepared(select(servers.c.id, servers.c.beat))
 _POSTERS = Prepared(select(relays.c.origin).distinct())
 _AT_EPOCH = update(runners).where(
@@ -19,13 +17,13 @@ _AT_EPOCH = update(runners).where(
 )
 
 
-def survey(db: Connection) -> tuple[Sequence[Row], dict[str, int]]:
+def survey(db: Connection) -> tuple[list[RunnerRecord], dict[str, int]]:
     """Every runner, and each server's count of beats."""
     # One that dies between its first post and its first beat leaves only its rows.
     beats = {row.origin: 0 for row in _POSTERS.all(db)} | {
         row.id: row.beat for row in _BEATS.all(db)
     }
-    return _RUNNERS.all(db), beats
+    return list_all(db), beats
 
 
 def holding_unwritten(db: Connection) -> set[str]:
@@ -56,15 +54,14 @@ def retire(db: Connection, server_id: str) -> None:
     announce(db, "runners")
 
 
-def lose(db: Connection, runner_id: str, epoch: int, why: str) -> bool:
-    """Fence a runner, unless it has come back. The new epoch refuses whatever it still sends."""
+def mark_lost(db: Connection, runner_id: str, epoch: int) -> bool:
+    """Mark a runner as lost, or return false if it has come back since this epoch.
+
+    It gets a new epoch, so that whatever it still sends on its old link is refused.
+    """
     away = _AT_EPOCH.where(runners.c.server_id.is_(None))
     lost = {"runner": runner_id, "at": epoch, "epoch": epoch + 1, "lost": True}
     if not db.execute(away, lost).rowcount:
         return False
-    for session in held_by(db, runner_id):
-        transcripts.fence(db, session, why)
-    # So that they can be made elsewhere. If it returns first, its enroll lists them again.
-    db.execute(delete(containers).where(containers.c.runner_id == runner_id))
     announce(db, "runners")
     return True

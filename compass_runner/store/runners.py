@@ -1,33 +1,67 @@
-"""Enrolling a runner: a new epoch, and the store brought into line with what the runner has."""
+"""The rows of runners: what each has said about itself, and its epoch."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
-from sqlalchemy import Connection, select, true, update
+from attrs import fields, frozen
+from sqlalchemy import Connection, bindparam, select, update
 
 from ..protocol.calls import Enroll
-from . import transcripts, turns
+from ..protocol.errors import Code, CompassError
 from .changes import announce
-from .database import insert
-from .placement import CHANGE_SESSION, Lease, denied
-from .prepared import Row
-from .schema import containers, runners, sessions
-from .tokens import DEFAULT
+from .placement import Lease, denied
+from .prepared import Prepared
+from .schema import runners
 
 
-def enroll(
-    db: Connection,
-    tenant: str,
-    hello: Enroll,
-    starting: Collection[str],
-    server_id: str = "",
-    private: bool = False,
-) -> tuple[Lease, bool, tuple[str, ...]]:
-    """The link's lease, whether we knew the runner, and the sessions it must give up.
+@frozen
+class RunnerRecord:
+    """A runner's row. `schema.runners` explains the columns."""
 
-    `starting` are the sessions whose `start` will be sent again if the process is the same.
+    id: str
+    tenant: str = ""
+    boot_id: str = ""
+    epoch: int = 0
+    server_id: str | None = None
+    agents: Sequence[str] | None = None
+    max_sessions: int | None = None
+    labels: Sequence[str] = ()
+    features: Sequence[str] = ()
+    lost: bool = False
+    draining: bool = False
+    private: bool = False
+
+
+_RECORDS = select(*(runners.c[field.name] for field in fields(RunnerRecord)))
+_THIS = runners.c.id == bindparam("runner")
+_ALL = Prepared(_RECORDS)
+_LOCKED = Prepared(_RECORDS.where(_THIS).with_for_update())
+_OF_TENANT = Prepared(_RECORDS.where(runners.c.tenant == bindparam("tenant")))
+_NAMED = Prepared(_RECORDS.where(runners.c.tenant == bindparam("tenant"), _THIS))
+
+
+def list_all(db: Connection) -> list[RunnerRecord]:
+    """Return the runners of every tenant."""
+    return [RunnerRecord(*row) for row in _ALL.all(db)]
+
+
+def of_tenant(db: Connection, tenant: str, runner_id: str | None = None) -> list[RunnerRecord]:
+    """Return a tenant's runners, or only the one that has `runner_id`."""
+    if runner_id is None:
+        rows = _OF_TENANT.all(db, tenant=tenant)
+    else:
+        rows = _NAMED.all(db, tenant=tenant, runner=runner_id)
+    return [RunnerRecord(*row) for row in rows]
+
+
+def begin_epoch(
+    db: Connection, tenant: str, hello: Enroll, server_id: str, *, private: bool
+) -> tuple[Lease, RunnerRecord | None]:
+    """Store an enroll, and return its lease and the runner's earlier record if it had one.
+
+    This raises `PERMISSION_DENIED` if the runner's id belongs to another tenant.
     """
-    this = runners.c.id == hello.runner_id
-    known = db.execute(select(runners).where(this).with_for_update()).first()
+    row = _LOCKED.first(db, runner=hello.runner_id)
+    known = None if row is None else RunnerRecord(*row)
     if known is not None and known.tenant != tenant:
         raise denied()
     lease = Lease(hello.runner_id, tenant, known.epoch + 1 if known else 1)
@@ -45,48 +79,19 @@ def enroll(
     if known is None:
         db.execute(runners.insert().values(id=hello.runner_id, tenant=tenant, **facts))
     else:
-        db.execute(update(runners).where(this).values(facts))
-    if hello.containers:
-        owner = {"tenant": tenant, "account": DEFAULT, "runner_id": hello.runner_id}
-        found = [{"name": name, **owner} for name in hello.containers]
-        db.execute(insert(db, containers).on_conflict_do_nothing(), found)
-    restarted = known is not None and known.boot_id != hello.boot_id
-    disowned = _reconcile(db, hello, () if restarted else starting, restarted)
+        db.execute(update(runners).where(runners.c.id == hello.runner_id).values(facts))
     announce(db, "runners")
-    return lease, known is not None, disowned
+    return lease, known
 
 
-def _reconcile(
-    db: Connection, hello: Enroll, starting: Collection[str], restarted: bool
-) -> tuple[str, ...]:
-    live = {status.session_id for status in hello.sessions if status.state != "ERRORED"}
-    if hello.spooled is None:
-        # We cannot tell what it has yet to send. Only after a restart is silence taken for loss.
-        has = {status.session_id for status in hello.sessions}
-    else:
-        has = live | set(hello.spooled)
-    held = held_by(db, hello.runner_id)
-    for session in held:
-        if session.id in has or session.id in starting or (hello.spooled is None and not restarted):
-            continue
-        if session.last_seq > session.base or turns.unended(db, session.id):
-            transcripts.fence(db, session, "its runner came back without it")
-        else:  # Its start was cancelled before the agent wrote anything.
-            CHANGE_SESSION.run(db, session=session.id, held=False, errored=True)
-            announce(db, f"session:{session.id}")
-    # A stopped session's tape is left to its commits: it may lack only the last acknowledgement.
-    unheld = sorted(live.difference(session.id for session in held))
-    return tuple(each for each in unheld if not _take_back(db, hello.runner_id, each))
+def is_draining(db: Connection, tenant: str, runner_id: str) -> bool:
+    """Return whether a runner is closed to new work."""
+    return any(each.draining for each in of_tenant(db, tenant, runner_id))
 
 
-def _take_back(db: Connection, runner_id: str, session_id: str) -> bool:
-    """An earlier reconcile may have let go of a new session just before its `start` was sent."""
-    unwritten = update(sessions).where(
-        sessions.c.id == session_id, sessions.c.runner_id == runner_id, sessions.c.last_seq == 0
-    )
-    return db.execute(unwritten.values(held=True, errored=False)).rowcount > 0
-
-
-def held_by(db: Connection, runner_id: str) -> list[Row]:
-    query = select(sessions).where(sessions.c.runner_id == runner_id, sessions.c.held == true())
-    return list(db.execute(query.order_by(sessions.c.id).with_for_update()))
+def set_draining(db: Connection, tenant: str, runner_id: str, draining: bool) -> None:
+    """Close a runner of the fleet to new work, or open it. Raises `NOT_FOUND` for any other."""
+    this = runners.c.id == runner_id, runners.c.tenant == tenant, ~runners.c.private
+    if not db.execute(runners.update().where(*this).values(draining=draining)).rowcount:
+        raise CompassError(Code.NOT_FOUND, f"no runner {runner_id}; `runners` lists them")
+    announce(db, "runners")

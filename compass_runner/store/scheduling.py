@@ -1,41 +1,39 @@
-"""Choosing a runner for a new container, or saying why there is none."""
+"""What work needs of a runner, and how much work each runner has."""
 
-import math
 from collections import Counter
-from collections.abc import Callable
 
 from attrs import frozen
 from sqlalchemy import Connection, bindparam, func, select, true, union
 
 from ..protocol.errors import Code, CompassError
 from ..protocol.fleet import RunnerInfo
-from . import placement, sessions
-from .changes import announce
+from . import placement, runners
 from .database import exclusive
-from .prepared import Prepared, Row
-from .schema import claims, containers, runners
+from .prepared import Prepared
+from .schema import claims, containers, plans, steps
 from .schema import sessions as session_rows
 from .tokens import Identity
 
 
 @frozen(kw_only=True)
 class Needs:
+    """What a runner must have or be in order to get a container."""
+
     runner_id: str | None = None
     agent: str | None = None
     labels: tuple[str, ...] = ()
     workspaces: bool = False
-    # Work of a `run`, which goes to the private runner that it names. No other work does.
+    # A local server's work goes to the runner that it names, which takes no other work.
     private: bool = False
 
 
 class NoRunner(CompassError):
+    """No runner can take the work at present. The message says why."""
+
     def __init__(self, why: str) -> None:
         super().__init__(Code.UNAVAILABLE, why)
 
 
-_RUNNERS = select(runners).where(runners.c.tenant == bindparam("tenant"))
-_OF_TENANT = Prepared(_RUNNERS)
-_NAMED = Prepared(_RUNNERS.where(runners.c.id == bindparam("runner")))
 # A step counts from its claim, before it has a session and between its turn and its check.
 _IN_USE = union(
     select(session_rows.c.runner_id, session_rows.c.container_name).where(
@@ -54,107 +52,57 @@ _CONTAINERS = Prepared(
     .where(containers.c.tenant == bindparam("tenant"))
     .group_by(containers.c.runner_id)
 )
-_ADD = Prepared(containers.insert())
 
 
-def _by_runner(db: Connection, counts: Prepared, tenant: str) -> Counter[str]:
-    return Counter({row.runner_id: row.number for row in counts.all(db, tenant=tenant)})
+def lock(db: Connection) -> None:
+    """Keep the loads from rising until this transaction ends. Claims take the same lock."""
+    exclusive(db, "plans")
 
 
 def loads(db: Connection, tenant: str) -> Counter[str]:
-    return _by_runner(db, _LOADS, tenant)
+    """Count each runner's containers that hold a session or belong to a running step."""
+    return Counter({row.runner_id: row.number for row in _LOADS.all(db, tenant=tenant)})
 
 
-def _eligible(db: Connection, tenant: str, runner_id: str | None, private: bool) -> list[Row]:
-    if runner_id is None and not private:
-        rows = _OF_TENANT.all(db, tenant=tenant)
-    else:
-        rows = _NAMED.all(db, tenant=tenant, runner=runner_id)
-    return [row for row in rows if private or not row.private]
+def container_counts(db: Connection, tenant: str) -> Counter[str]:
+    """Count each runner's containers, whether they are in use or not."""
+    return Counter({row.runner_id: row.number for row in _CONTAINERS.all(db, tenant=tenant)})
+
+
+def step_counts(db: Connection, tenant: str) -> dict[str, int]:
+    """Count the steps in each state, apart from those that were ticked in their plan's file."""
+    by_state = (
+        select(steps.c.state, func.count())
+        .join(plans, plans.c.id == steps.c.plan_id)
+        .where(plans.c.tenant == tenant, ~steps.c.free)
+        .group_by(steps.c.state)
+    )
+    return dict(db.execute(by_state).all())
 
 
 def agents_on_offer(db: Connection, tenant: str, runner_id: str | None) -> set[str] | None:
-    """`None` if that is not known. Runners that are only away count: work can wait for them."""
-    rows = _eligible(db, tenant, runner_id, private=runner_id is not None)
-    offers = [row.agents for row in rows if not row.lost]
-    if None in offers or all(row.server_id is None for row in rows):
+    """Return the agents of one runner or of the fleet, or `None` if they are not known.
+
+    A runner that is only away counts, since work can wait for it.
+    """
+    found = [r for r in runners.of_tenant(db, tenant, runner_id) if runner_id or not r.private]
+    offers = [each.agents for each in found if not each.lost]
+    if None in offers or all(each.server_id is None for each in found):
         return None
-    return set().union(*offers)
-
-
-def _choose(db: Connection, tenant: str, needs: Needs) -> str:
-    eligible = _eligible(db, tenant, needs.runner_id, needs.private)
-    fit = [row for row in eligible if row.server_id is not None]
-    if not fit:
-        raise NoRunner(
-            f"no {'such ' if needs.runner_id else ''}runner is connected; start one with"
-            " `compass-runner connect URL`"
-        )
-
-    def narrow(keep: Callable[[Row], bool], otherwise: str) -> None:
-        fit[:] = filter(keep, fit)
-        if not fit:
-            raise NoRunner(otherwise)
-
-    labels = ", ".join(needs.labels)
-    narrow(lambda r: set(needs.labels) <= set(r.labels), f"no runner has the labels {labels}")
-    narrow(
-        lambda r: None in (needs.agent, r.agents) or needs.agent in r.agents,
-        f"no runner {f'with {labels} ' if labels else ''}offers the agent {needs.agent}",
-    )
-    narrow(lambda r: not needs.workspaces or "workspaces" in r.features, "no runner can use git")
-    narrow(lambda r: not r.draining, "every runner that fits is draining")
-    if len(fit) == 1 and fit[0].max_sessions is None:
-        return str(fit[0].id)
-    load = loads(db, tenant)
-    narrow(
-        lambda r: load[r.id] < (r.max_sessions or math.inf),
-        "every runner that fits has its --max-sessions",
-    )
-    # The most free places, where no limit is the most of all; then the least to do.
-    made = _by_runner(db, _CONTAINERS, tenant)
-    best = min(
-        fit, key=lambda r: (load[r.id] - (r.max_sessions or math.inf), load[r.id], made[r.id])
-    )
-    return str(best.id)
+    return {agent for agents in offers for agent in agents or ()}
 
 
 def place(db: Connection, who: Identity, name: str, needs: Needs) -> str:
-    """The runner that has this container, or is to make it. Raises `NoRunner` before any write."""
-    exclusive(db, "plans")  # The lock that claims take, since they are counted.
-    if (row := placement.find_container(db, who.tenant, name)) is not None:
-        return str(row.runner_id)
-    runner_id = _choose(db, who.tenant, needs)
-    owner = {"tenant": who.tenant, "account": who.account}
-    _ADD.run(db, name=name, runner_id=runner_id, labels=needs.labels, **owner)
-    return runner_id
-
-
-def leave_if_draining(db: Connection, who: Identity, name: str, needs: Needs) -> None:
-    """Place an unused container anew, if its runner is draining. Its files stay behind."""
-    exclusive(db, "plans")
-    row = placement.find_container(db, who.tenant, name)
-    if row is None or sessions.held_in(db, who.tenant, name):
-        return
-    if is_draining(db, who.tenant, row.runner_id):
-        placement.drop_container(db, who.tenant, name, row.runner_id)
-        place(db, who, name, needs)
-
-
-def is_draining(db: Connection, tenant: str, runner_id: str) -> bool:
-    row = _NAMED.first(db, tenant=tenant, runner=runner_id)
-    return row is not None and row.draining
-
-
-def set_draining(db: Connection, tenant: str, runner_id: str, draining: bool) -> None:
-    this = runners.c.id == runner_id, runners.c.tenant == tenant, ~runners.c.private
-    if not db.execute(runners.update().where(*this).values(draining=draining)).rowcount:
-        raise CompassError(Code.NOT_FOUND, f"no runner {runner_id}; `runners` lists them")
-    announce(db, "runners")
+    """Only a test uses this. It places a container on the runner that `needs` names."""
+    for runner in runners.of_tenant(db, who.tenant, needs.runner_id):
+        if runner.server_id is not None:
+            placement.place_container(db, who, name, runner.id)
+            return runner.id
+    raise NoRunner("no such runner is connected")
 
 
 def stoppable(db: Connection, runner_id: str) -> set[str]:
-    """The sessions on a runner that are no step's."""
+    """Return the sessions that a runner holds and that belong to no step."""
     query = select(session_rows.c.id).where(
         session_rows.c.runner_id == runner_id,
         session_rows.c.held == true(),
@@ -164,22 +112,23 @@ def stoppable(db: Connection, runner_id: str) -> set[str]:
 
 
 def listed(db: Connection, tenant: str) -> tuple[RunnerInfo, ...]:
+    """Return the fleet's runners as clients see them, in the order of their ids."""
     load = loads(db, tenant)
     return tuple(
         RunnerInfo(
-            row.id,
-            _state(row),
-            load[row.id],
-            row.max_sessions,
-            None if row.agents is None else tuple(row.agents),
-            tuple(row.labels),
+            runner.id,
+            _state(runner),
+            load[runner.id],
+            runner.max_sessions,
+            None if runner.agents is None else tuple(runner.agents),
+            tuple(runner.labels),
         )
-        for row in sorted(_OF_TENANT.all(db, tenant=tenant), key=lambda row: row.id)
-        if not row.private
+        for runner in sorted(runners.of_tenant(db, tenant), key=lambda each: each.id)
+        if not runner.private
     )
 
 
-def _state(row: Row) -> str:
-    if row.server_id is None:
-        return "lost" if row.lost else "away"
-    return "draining" if row.draining else "connected"
+def _state(runner: runners.RunnerRecord) -> str:
+    if runner.server_id is None:
+        return "lost" if runner.lost else "away"
+    return "draining" if runner.draining else "connected"

@@ -2,12 +2,13 @@
 
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection, bindparam, delete, false, select, true, update
 
 from ..protocol.api import NewSession
 from ..protocol.errors import Code, CompassError
+from .changes import announce
 from .database import insert
 from .placement import CHANGE_SESSION, find_container, find_session
 from .prepared import Prepared, Row
@@ -64,10 +65,35 @@ def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> R
     return _ADD.first(db, **row) or get(db, who.tenant, session_id)
 
 
-def hold_started(db: Connection, session_id: str) -> None:
-    """Undo the release by a reconcile that ran before the runner had heard of this session."""
-    unwritten = update(sessions).where(sessions.c.id == session_id, sessions.c.last_seq == 0)
-    db.execute(unwritten.values(held=True, errored=False))
+def held_by(db: Connection, runner_id: str) -> list[Row]:
+    """Lock and return the sessions that a runner holds."""
+    query = select(sessions).where(sessions.c.runner_id == runner_id, sessions.c.held == true())
+    return list(db.execute(query.order_by(sessions.c.id).with_for_update()))
+
+
+def containers_of(db: Connection, tenant: str, session_ids: Collection[str]) -> dict[str, str]:
+    """Return the container in which each of these sessions is placed. Unknown ones are left out."""
+    query = select(sessions.c.id, sessions.c.container_name)
+    query = query.where(sessions.c.tenant == tenant, sessions.c.id.in_(session_ids))
+    return dict(db.execute(query).all())
+
+
+def hold_new(db: Connection, runner_id: str, session_id: str) -> bool:
+    """Let a runner hold a session of its own that has no entries. Returns whether it is one.
+
+    An enroll releases a new session if it runs before the runner has heard of that session. This
+    undoes the release, once the runner turns out to have started it.
+    """
+    new = update(sessions).where(
+        sessions.c.id == session_id, sessions.c.runner_id == runner_id, sessions.c.last_seq == 0
+    )
+    return db.execute(new.values(held=True, errored=False)).rowcount > 0
+
+
+def release_errored(db: Connection, session_id: str) -> None:
+    """End a runner's hold on a session whose lifetime failed before it wrote anything."""
+    CHANGE_SESSION.run(db, session=session_id, held=False, errored=True)
+    announce(db, f"session:{session_id}")
 
 
 def drop_unstarted(db: Connection, session_id: str) -> None:

@@ -19,8 +19,9 @@ from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.plans import PlanOptions
 from compass_runner.runner.options import RunnerOptions
+from compass_runner.server import transactions
+from compass_runner.server.scope import FLEET, Scope
 from compass_runner.server.server import open_server
-from compass_runner.store import scheduling
 from compass_runner.store.database import Database
 from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
@@ -94,7 +95,7 @@ class Node:
                     open_server(
                         self.store,
                         lost_after=LOST_AFTER,
-                        private=bool(self._scope),
+                        scope=Scope.of_run(self._scope) if self._scope else FLEET,
                         plans=PlanApi(self.store, self._scope).handle,
                     )
                 )
@@ -104,7 +105,7 @@ class Node:
                         Attempts(self.store, server.runners),
                         max_parallel=self._max_parallel,
                         scope=self._scope,
-                        place=scheduling.place,
+                        place=transactions.place,
                         leads=lambda: self.leads,
                     )
                 )
@@ -113,13 +114,18 @@ class Node:
                 task_status.started()
                 await trio.sleep_forever()
 
+    @property
+    def router(self):
+        """For tests of the relay, which queue commands and look at routes directly."""
+        return self.server.runners._router
+
     def kill(self):
         self.alive, self.store.failing = False, ("read", "write")
         self._life.cancel()
 
     def accept(self, runner=None):
         ours, theirs = memory_pair()
-        serve = self.server.serve_runner if runner else self.server.serve_client
+        serve = self.server.links.serve_runner if runner else self.server.links.serve_client
 
         async def served():
             try:
@@ -203,7 +209,7 @@ class Machine(Bench):
         self.unplug()
         self.node = node
         await trio.sleep(0.01)
-        await until(partial(node.server.router.linked, self._options.runner_id))
+        await until(partial(node.server.runners.is_linked, self._options.runner_id))
 
 
 class Fleet:

@@ -48,7 +48,7 @@ async def test_a_waiting_step_holds_up_none_that_fit_elsewhere(tmp_path, autojum
         await fleet.runner("plain", a)
         coder = await fleet.runner("coder", b, agents=["coder"])
         coder.unplug()
-        await until(lambda: not a.server.router.reachable("coder"))
+        await until(lambda: not a.server.runners.is_reachable("coder"))
         plan = await a.submit(markdown="- exit 0\n  agent: coder\n- One\n  run: `sleep 1`")
         await until(lambda: a.told(plan, "step.done"), LOST_AFTER / 2)
         await coder.move(b)

@@ -34,7 +34,7 @@ async def test_relayed_commands_keep_their_order(tmp_path, autojump_clock):
     async with open_fleet(tmp_path) as (fleet, a, b):
         await fleet.runner("r1", b)
         session, texts = await a.session("c"), [f"echo {n}" for n in range(12)]
-        calls = a.server.router.route("r1").calls
+        calls = a.router.route("r1").calls
         for pending in [calls.submit(Prompt(session, text)) for text in texts]:
             await pending.result()
         await a.say(session, "true")
@@ -48,7 +48,7 @@ async def test_order_holds_if_a_link_attaches_while_rows_are_taken(tmp_path, aut
     async with open_fleet(tmp_path) as (fleet, a, b):
         await fleet.runner("r1", b)
         await fleet.runner("r2", b)
-        session, router = await a.session("c", runner="r1"), b.server.router
+        session, router = await a.session("c", runner="r1"), b.router
         linked, call, attached = router.linked, router.call, {"r2"}
 
         async def attach_and_call(*args):
@@ -60,7 +60,7 @@ async def test_order_holds_if_a_link_attaches_while_rows_are_taken(tmp_path, aut
         b.store.failing = ("read",)
         posts = [Prompt(session, "echo 1"), Status(), Prompt(session, "echo 2")]
         for runner, command in zip(("r1", "r2", "r1"), posts, strict=True):
-            last = a.server.router.route(runner).calls.submit(command)
+            last = a.router.route(runner).calls.submit(command)
             await trio.sleep(1.1)
         b.store.failing = ()
         await last.result()
@@ -75,7 +75,7 @@ async def test_a_command_runs_once_while_its_runner_moves(tmp_path, autojump_clo
         runner = await fleet.runner("r1", nodes[path[0]])
         session = await a.session("c")
         swallowed = swallow_replies(runner.link)
-        pending = a.server.router.route("r1").calls.submit(Prompt(session, "echo once"))
+        pending = a.router.route("r1").calls.submit(Prompt(session, "echo once"))
         await until(swallowed.is_set)
         await runner.move(nodes[path[1]])
         assert (await a.client.wait(session, (await pending.result()).turn_id)).ok
@@ -89,7 +89,7 @@ async def test_a_relayed_command_fails_if_its_runner_restarts(tmp_path, autojump
     async with open_fleet(tmp_path) as (fleet, a, b):
         runner = await fleet.runner("r1", b)
         gate = runner.hold("create")
-        pending = a.server.router.route("r1").calls.submit(Provision("c"))
+        pending = a.router.route("r1").calls.submit(Provision("c"))
         await gate.reached()
         runner.unplug()
         await runner.kill()
@@ -106,7 +106,7 @@ async def test_a_row_for_an_earlier_boot_is_never_run(tmp_path, autojump_clock):
     async with open_fleet(tmp_path) as (fleet, a, b):
         runner = await fleet.runner("r1", b)
         gate = runner.hold("create")
-        a.server.router.route("r1").calls.submit(Provision("c"))
+        a.router.route("r1").calls.submit(Provision("c"))
         await gate.reached()
         a.kill()
         runner.unplug()
@@ -122,7 +122,7 @@ async def test_a_row_for_an_earlier_boot_is_never_run(tmp_path, autojump_clock):
 async def test_a_dead_server_is_retired_and_its_runner_then_lost(tmp_path, autojump_clock):
     async with open_fleet(tmp_path) as (fleet, a, b):
         await fleet.runner("r1", b)
-        await until(lambda: fleet.rows(schema.servers))
+        [dead] = await until(lambda: fleet.rows(schema.servers))
         b.kill()
         for state in ("away", "lost"):
 
@@ -130,7 +130,7 @@ async def test_a_dead_server_is_retired_and_its_runner_then_lost(tmp_path, autoj
                 return await a.states() == {"r1": state}
 
             await until(reached)
-        assert b.server._id not in [row.id for row in await fleet.rows(schema.servers)]
+        assert dead.id not in [row.id for row in await fleet.rows(schema.servers)]
 
 
 @pytest.mark.slow
@@ -139,7 +139,7 @@ async def test_a_server_retired_by_mistake_takes_its_runner_back(tmp_path, autoj
         await fleet.runner("r1", b)
         session = await a.session("c")
         b.store.failing = ("read", "write")
-        await until(lambda: not a.server.router.reachable("r1"))
+        await until(lambda: not a.router.reachable("r1"))
         b.store.failing = ()
         assert (await a.say(session, "true")).ok
         assert await a.states() == {"r1": "connected"}
@@ -150,7 +150,7 @@ async def test_a_server_that_died_before_its_first_beat_leaves_no_rows(tmp_path,
         runner = await fleet.runner("r1", b)
         runner.unplug()
         post = {"seq": 1, "frame": "{}", "runner_id": "r1", "boot_id": "old"}
-        await until(lambda: not b.server.router.linked("r1"))
+        await until(lambda: not b.router.linked("r1"))
         await fleet.store.write(relays.exchange, "dead", [post], (), {})
         assert await fleet.rows(schema.relays)
         await no_rows_left(fleet)

@@ -1,6 +1,7 @@
 """The real server, store and two runners on memory links, with faults to arm between them."""
 
 import json
+import random
 import shutil
 import tempfile
 from collections import Counter
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import outcome
 import trio
 from trio.testing import wait_all_tasks_blocked
 
@@ -57,9 +59,9 @@ class Witness:
 
 
 class Cluster:
-    def __init__(self, server, nursery, folder):
+    def __init__(self, server, store, nursery, folder):
         self.server = server
-        self.store = server.store
+        self.store = store
         self.witness = Witness()
         self.benches = {}
         #: How often each fault has struck, and each kind of write has been asked for.
@@ -113,7 +115,7 @@ class Cluster:
             ours.send = partial(self._send_or_lose, runner, "request_id", ours.send)
             theirs.send = partial(self._send_or_lose, runner, "call_id", theirs.send)
             identity = Identity(runner_id=runner)
-            self._nursery.start_soon(_serve, self.server.serve_runner, identity, theirs)
+            self._nursery.start_soon(_serve, self.server.links.serve_runner, identity, theirs)
             with suppress(LinkError):
                 await self.benches[runner].runner.serve(ours)
             ours.cut()
@@ -149,7 +151,7 @@ class Cluster:
         ours, theirs = memory_pair()
         self._links["client"] = ours
         theirs.send = partial(self._send_or_lose, "client", "request_id", theirs.send)
-        self._nursery.start_soon(_serve, self.server.serve_client, Identity(), theirs)
+        self._nursery.start_soon(_serve, self.server.links.serve_client, Identity(), theirs)
         yield ours
 
     async def uploaded(self):
@@ -157,11 +159,47 @@ class Cluster:
         for _ in range(600):
             await trio.sleep(0.1)
             if all(
-                self.server.router.linked(name) and not bench.runner.statistics().unsent_entries
+                self.server.runners.is_linked(name) and not bench.runner.statistics().unsent_entries
                 for name, bench in self.benches.items()
             ):
                 return
         raise AssertionError("a runner never finished uploading")
+
+
+def uneven(seed, longest=0):
+    """Return a `run_blocking` whose calls take unequal times, as calls in threads do.
+
+    Each takes some scheduler ticks, and now and then up to `longest` seconds. The time may pass
+    before or after the work.
+    """
+    dice = random.Random(seed)
+
+    async def pause():
+        for _ in range(dice.choice([0, 0, 1, 2, 7])):
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        if longest and dice.random() < 0.1:
+            with trio.CancelScope(shield=True):  # A thread cannot be cancelled either.
+                await trio.sleep(dice.uniform(0, longest))
+
+    async def run_blocking(work):
+        await trio.lowlevel.checkpoint()
+        await pause()
+        result = outcome.capture(work)
+        await pause()
+        return result.unwrap()
+
+    return run_blocking
+
+
+async def pipeline(client, *requests):
+    """Send requests in this order without waiting, and return each one's result or error."""
+    outcomes = []
+    for pending in [client._calls.submit(each) for each in requests]:
+        try:
+            outcomes.append(await pending.result())
+        except CompassError as error:
+            outcomes.append(error)
+    return outcomes
 
 
 async def _serve(serve, identity, transport):
@@ -170,17 +208,17 @@ async def _serve(serve, identity, transport):
 
 
 @asynccontextmanager
-async def open_cluster(empty_database):
+async def open_cluster(empty_database, run_blocking=inline):
     """Containers `a` and `b` are on `r1`, and `c` and `d` on `r2`."""
     with tempfile.TemporaryDirectory(prefix="compass-model-") as folder:
         async with (
-            open_store(Path(shutil.copy(empty_database, folder)), run_blocking=inline) as store,
+            open_store(Path(shutil.copy(empty_database, folder)), run_blocking) as store,
             open_server(store) as server,
             open_service_nursery() as nursery,
         ):
             # With no threads the pool has one connection, and here nothing cuts the power.
             await store.read(lambda db: db.exec_driver_sql("PRAGMA synchronous = OFF").close())
-            cluster = Cluster(server, nursery, Path(folder))
+            cluster = Cluster(server, store, nursery, Path(folder))
             for runner in RUNNERS:
                 await cluster.boot(runner)
             async with client_over(cluster.dial) as cluster.client:

@@ -39,7 +39,7 @@ def test_a_move_that_overtakes_the_last_acknowledgement_sets_nothing_aside(empty
             cluster.lose_reply("commit_transcript", 2)
             await cluster.client.stop(session)
             await cluster.client.resume(session, container="c")
-            assert not cluster.server.router.linked("r1")
+            assert not cluster.server.runners.is_linked("r1")
             await cluster.uploaded()
             assert not [path for path in cluster.benches["r1"].spool.rglob("*") if path.is_file()]
             assert not caplog.records

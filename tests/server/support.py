@@ -51,6 +51,9 @@ class Plain:
         reply = await self.call("commit_transcript", session_id=session, entries=entries)
         assert "error" not in reply, reply
 
+    async def end_lifetime(self, session):
+        await self.commit(session, wire_entry(1, "lifetime_end", life="first"))
+
     async def expect(self, kind):
         frame = self.unread.pop(0) if self.unread else await self.receive()
         assert kind in frame, frame
@@ -70,14 +73,16 @@ class Plain:
 
 
 class World:
-    def __init__(self, server, nursery):
+    def __init__(self, server, store, nursery):
         self.server = server
-        self.store = server.store
+        self.store = store
         self.nursery = nursery
 
     def link(self, identity):
         ours, theirs = memory_pair()
-        serve = self.server.serve_runner if identity.runner_id else self.server.serve_client
+        serve = (
+            self.server.links.serve_runner if identity.runner_id else self.server.links.serve_client
+        )
 
         async def run():
             with suppress(LinkError):
@@ -86,9 +91,12 @@ class World:
         self.nursery.start_soon(run)
         return Plain(ours, "call_id" if identity.runner_id else "request_id")
 
+    def client_link(self):
+        return self.link(Identity())
+
     @asynccontextmanager
     async def dial(self):
-        yield self.link(Identity()).transport
+        yield self.client_link().transport
 
     async def runner(self, name="r1", *, boot="b1", tenant="default", **has):
         runner = self.link(Identity(tenant, runner_id=name))
@@ -119,7 +127,7 @@ class World:
         await runner.answer(start, session_id=start["start"]["session_id"])
         session = await started()
         if stopped:
-            await runner.commit(session, wire_entry(1, "lifetime_end", life="first"))
+            await runner.end_lifetime(session)
         return session
 
 
@@ -130,7 +138,7 @@ async def world(store):
         open_server(store, plans=PlanApi(store).handle) as server,
         trio.open_nursery() as nursery,
     ):
-        made = World(server, nursery)
+        made = World(server, store, nursery)
         async with client_over(made.dial) as made.client:
             yield made
         nursery.cancel_scope.cancel()

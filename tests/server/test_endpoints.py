@@ -67,7 +67,7 @@ async def test_files_are_private_and_the_database_holds_no_token(tmp_path):
 
 @pytest.mark.parametrize("door", ["runner", "client"])
 async def test_revoking_a_token_closes_its_links(hosted, tmp_path, door):
-    store, secret = hosted.server.store, token(tmp_path, door)
+    store, secret = hosted.store, token(tmp_path, door)
     identity = await store.read(tokens.identify, secret)
     with pytest.raises(TokenRefused, match="revoked"), trio.fail_after(30):
         async with dial(hosted.url, f"/v1/{door}", secret) as transport:

@@ -9,7 +9,7 @@ from ..store.support import enroll, refused
 
 
 async def provision(world, name, request_id=None):
-    return await world.begin(world.server.router.call, "r1", Provision(name), request_id)
+    return await world.begin(world.server.runners.call, "r1", Provision(name), request_id)
 
 
 async def test_results_are_matched_in_any_order(world, autojump_clock):
@@ -32,13 +32,13 @@ async def test_an_id_cannot_stand_for_two_commands(world, autojump_clock):
     await world.runner()
     await provision(world, "a", "id")
     with refused("INVALID_ARGUMENT"):
-        await world.server.router.call("r1", Provision("b"), "id")
+        await world.server.runners.call("r1", Provision("b"), "id")
 
 
 async def test_a_callers_timeout_leaves_the_command_running(world, autojump_clock):
     runner = await world.runner()
     with trio.move_on_after(1):
-        await world.server.router.call("r1", Provision("a"), "id")
+        await world.server.runners.call("r1", Provision("a"), "id")
     frame = await runner.expect("provision")
     retry = await provision(world, "a", "id")
     assert await runner.hears_nothing()
@@ -73,7 +73,7 @@ async def test_commands_fail_and_are_not_resent_to_a_restarted_runner(world, aut
 async def test_commands_wait_a_minute_for_a_runner_that_has_gone(world, autojump_clock):
     (await world.runner()).transport.cut()
     with refused("UNAVAILABLE", "not connected|is lost"):
-        await world.server.router.call("r1", Provision("a"))
+        await world.server.runners.call("r1", Provision("a"))
     assert 60 <= trio.current_time() <= 62
 
 

@@ -44,6 +44,9 @@ async def test_a_repeated_start_does_not_run_again_on_a_restarted_runner(world, 
     await runner.commit(reply["start"]["session_id"], wire_entry(1))
     restarted = await world.runner(boot="b2")
     assert await client.call("start", container_name="c") == reply
+    # Like a second server, this way in has no record of the first reply.
+    again = await world.server.runners.start_session(Identity(), NewSession("c"), "c")
+    assert again == reply["start"]["session_id"]
     assert await restarted.hears_nothing()
 
 
@@ -52,7 +55,7 @@ async def test_a_start_that_a_reconcile_overtook_is_held(world, autojump_clock):
     session = id_for("default", "id")
     await world.store.write(sessions.create, Identity(), session, NewSession("c"))
     runner = await world.runner(spooled=[])
-    started = await world.begin(world.server.sessions.start, Identity(), NewSession("c"), "id")
+    started = await world.begin(world.server.api.start, Identity(), NewSession("c"), "id")
     await runner.answer(await runner.expect("start"), session_id=session)
     await started()
     assert (await row(world.store, session)).held

@@ -10,7 +10,8 @@ import trio
 from compass_runner.protocol.api import NewSession
 from compass_runner.protocol.calls import Enroll, NewEntry
 from compass_runner.protocol.errors import CompassError
-from compass_runner.store import archive, placement, runners, sessions, transcripts
+from compass_runner.server import transactions
+from compass_runner.store import archive, placement, sessions, transcripts
 from compass_runner.store.database import Database
 from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
@@ -59,7 +60,7 @@ def entry(seq, type="output", *, life="a", checkpoint=False, **fields):
 async def enroll(store, runner="r1", *, tenant="default", boot="b1", starting=(), **has):
     """Gives the lease, whether the runner was known, and the sessions that it must give up."""
     hello = Enroll(runner, boot, (), **{"containers": (), "sessions": (), **has})
-    return await store.write(runners.enroll, tenant, hello, starting, "server")
+    return await store.write(transactions.enroll, tenant, hello, starting, "server")
 
 
 async def begin(store, lease, session="s", container="c", account="default"):

@@ -10,7 +10,8 @@ from sqlalchemy import text
 
 from compass_runner.protocol.calls import Enroll
 from compass_runner.protocol.errors import CompassError
-from compass_runner.store import placement, runners, supplies, tokens, transcripts
+from compass_runner.server import transactions
+from compass_runner.store import placement, supplies, tokens, transcripts
 from compass_runner.store.database import exclusive
 
 from ..waiting import eventually
@@ -67,7 +68,9 @@ def appending(lease, *entries):
 
 
 def enrolling(runner):
-    return lambda db: runners.enroll(db, "default", Enroll(runner, "b1", (), (), ()), (), "server")
+    return lambda db: transactions.enroll(
+        db, "default", Enroll(runner, "b1", (), (), ()), (), "server"
+    )
 
 
 async def test_a_bind_counts_the_append_that_it_overlaps(one, two, lease):
