@@ -9,9 +9,11 @@ from .protocol.limits import MAX_CONFIG_BYTES, MAX_CONFIG_FILES
 
 
 def read_folder(folder: Path) -> dict[str, File]:
-    """Every file but those in `.git`. Stops just past a limit, which `pack` then reports.
+    """Return every file under `folder`, apart from those in `.git`. This blocks.
 
-    A link is followed only to a file inside the folder, so nothing is sent by surprise.
+    A link is followed only to a file inside the folder, so nothing is sent by surprise. Anything
+    else raises `INVALID_ARGUMENT`, as does a file that cannot be read. Reading stops just past the
+    limits on a bundle's size, and `bundle.pack` then reports which was exceeded.
     """
     files: dict[str, File] = {}
     room = MAX_CONFIG_BYTES + 1

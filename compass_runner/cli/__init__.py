@@ -1,8 +1,14 @@
-"""The command line. A command's module is imported only when it is used, so `--help` is fast."""
+"""The command line. It parses arguments, calls the client and prints the answer.
+
+`commands` has a module for each command or group, and `views` has all that renders. The modules
+beside this one hold what they share: options, signals, logging, output and exit codes. A command's
+module is imported only when that command is used, so that `--help` is fast.
+"""
 
 import difflib
 import gc
 import importlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +16,13 @@ import click
 
 from . import this_process
 
-# Section, then command: its module and its line in `--help`.
+# For each section of `--help`, this gives each command's module and its one-line summary.
 _COMMANDS = {
     "Run work": {
         "run": ("run", "Run a Markdown plan, or prompts, through to checked and merged work."),
         "plan": ("plan", "List, show and cancel plans, or kill a step."),
-        "serve": ("serve", "Be the server."),
-        "connect": ("connect", "Be a runner for a server."),
+        "serve": ("serve", "Run the server."),
+        "connect": ("connect", "Start a runner, and connect it to a server."),
     },
     "Act on a server": {
         "provision": ("sessions", "Make a container."),
@@ -63,11 +69,13 @@ _LOG_FORMAT = click.Option(
     callback=_note_log_format,
     help="With json, each log line is one JSON object.",
 )
-# These take it after their names too.
+# These commands also take `--log-format` after their own names.
 _SERVICES = ("serve", "connect")
 
 
 class _LazyGroup(click.Group):
+    """A group that lists its commands from `_COMMANDS`, and imports only the one that is run."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -122,9 +130,12 @@ def program(verbose: int) -> None:
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    """Run the program. This always ends by raising `SystemExit`."""
+    if sys.platform == "win32":
+        sys.exit("Error: the compass-runner command does not run on Windows; run it in WSL")
     this_process.fill_closed_streams()
     this_process.collect_less_often()
     try:
         program.main(args, prog_name="compass-runner")
     finally:
-        gc.freeze()  # Or the collector would walk everything once more, on the way out.
+        gc.freeze()  # Otherwise the collector would walk every object once more at exit.

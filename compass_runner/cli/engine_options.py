@@ -1,4 +1,4 @@
-"""What a runner works with, whether `connect` or `run` starts it."""
+"""The options that choose a runner's engine and agents, for `connect`, `run` and `doctor`."""
 
 import functools
 import os
@@ -33,9 +33,11 @@ FLAGS = ("agents", "allow_commands", "engine", *_PODMAN_ONLY)
 
 @frozen(kw_only=True)
 class EngineOptions:
+    """What the user chose, and the methods that make an engine and agents from it."""
+
     # With an image the engine is Podman, and without one it is processes.
     image: str | None
-    # Those of `PodmanOptions` that were given.
+    # These are the fields of `PodmanOptions` that the user gave.
     limits: dict[str, Any]
     agents_file: Path | None
     allow_commands: bool
@@ -44,6 +46,7 @@ class EngineOptions:
         return ProcessEngine(root) if self.image is None else self._podman(root)
 
     async def check_engine(self, root: Path) -> None:
+        """Raise `CompassError` if the engine is Podman and it cannot run a container."""
         if self.image is not None:
             await self._podman(root).check()
 
@@ -53,11 +56,12 @@ class EngineOptions:
         return PodmanEngine(root, PodmanOptions(str(self.image), **self.limits))
 
     def definitions(self) -> dict[str, Definition]:
-        usual = _default_agents_file()
-        return definitions.load(self.agents_file or (usual if os.path.lexists(usual) else None))
+        """Return the built-in agents' definitions, and those in the agents file. This blocks."""
+        default = _default_agents_file()
+        return definitions.load(self.agents_file or (default if os.path.lexists(default) else None))
 
     async def offered(self, defined: Mapping[str, Definition], root: Path) -> dict[str, Definition]:
-        """All but the built-in agents whose program is missing."""
+        """Return `defined` without the built-in agents whose program is not installed."""
         programs = {each.command[0] for each in defined.values() if each.built_in}
         if self.image is None:
             found = await trio.to_thread.run_sync(lambda: set(filter(shutil.which, programs)))
@@ -71,10 +75,12 @@ class EngineOptions:
         }
 
     def choices(self, agents: Mapping[str, Agent]) -> str:
+        """Return the advice for a user who named an agent that is not among `agents`."""
         file = self.agents_file or _default_agents_file()
         return f"choose from {', '.join(agents)}, or define another in {file}"
 
     def agents(self, defined: Mapping[str, Definition]) -> dict[str, Agent]:
+        """Make the `shell` agent, and an agent for each definition."""
         return {"shell": ShellAgent()} | {
             name: DefinedAgent(definition, os.environ, allow_commands=self.allow_commands)
             for name, definition in defined.items()

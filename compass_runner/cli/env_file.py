@@ -1,4 +1,4 @@
-"""`--env-file`: dotenv syntax without `$` expansion, as any editor saves it."""
+"""Reads an `--env-file`: dotenv syntax without `$` expansion, in UTF-8 or UTF-16."""
 
 import codecs
 import io
@@ -13,12 +13,16 @@ from ..protocol.limits import MiB
 from .values import text
 
 _LIMIT = 4 * MiB
-# What a word processor makes of quotes. They would end up in the value, unnoticed.
+# A word processor turns quotes into these, which would end up in the value unnoticed.
 _CURLY = re.compile(r"[ \t]*[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
 
 
 def read_env_file(path: str) -> dict[str, str]:
-    """A bare `NAME` takes our own value. Errors give a line's number but never its text."""
+    """Return the file's variables. A bare `NAME` takes its value from our own environment.
+
+    Raises `click.BadParameter` with the number of a bad line, but never with its text, which may
+    hold a secret.
+    """
     env = {}
     for binding in parse_stream(io.StringIO(_read(path), newline=None)):
         key, value, source = binding.key, binding.value, binding.original

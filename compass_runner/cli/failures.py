@@ -1,4 +1,4 @@
-"""Every error becomes one plain message and an exit code: 1 for failed work, 2 for bad input."""
+"""Turns every error into one message and an exit code: 1 for failed work, 2 for bad input."""
 
 import io
 import logging
@@ -21,17 +21,18 @@ class Failed(Exception):
 
 
 class Refused(click.ClickException):
-    """Bad input that the command's usage would not explain."""
+    """The input is bad, in a way that printing the command's usage would not explain."""
 
     exit_code = 2
 
 
 class Interrupted(Exception):
-    """A signal cut the work short."""
+    """A signal stopped the work before it was done."""
 
 
 @contextmanager
 def reported(settings: Mapping[str, object]) -> Iterator[None]:
+    """Print any error from the block to stderr, and raise `SystemExit` with its exit code."""
     try:
         yield
     except click.ClickException as error:
@@ -46,7 +47,7 @@ def reported(settings: Mapping[str, object]) -> Iterator[None]:
         with suppress(OSError):
             if log.isEnabledFor(logging.DEBUG):
                 write(STDERR, "".join(traceback.format_exception(error)))
-            if not isinstance(cause, BrokenPipeError):  # As after `| head`, which is no news.
+            if not isinstance(cause, BrokenPipeError):  # That is normal after `| head`.
                 write(STDERR, format_line(settings, "Error", _explain(cause)))
         bad_input = isinstance(cause, CompassError) and cause.code == Code.INVALID_ARGUMENT
         raise SystemExit(2 if bad_input else 1) from None

@@ -1,4 +1,4 @@
-"""Runs a plan to its end, and feeds a view with its events and its turns' output."""
+"""Follows a plan to its end, and gives a view its events and its turns' output."""
 
 import os
 from collections.abc import Awaitable, Callable
@@ -29,15 +29,19 @@ def choose_view(console: Console, *, prompts: int, as_json: bool) -> View:
 async def follow_plan(
     client: Client, submit: Callable[[], Awaitable[PlanInfo]], view: View, signals: ShutdownSignals
 ) -> str:
-    """Return the plan's id once it has stopped. A signal, or a reader that leaves, cancels it."""
+    """Submit a plan, show it in `view`, and return its id once it has stopped.
+
+    The first signal cancels the plan, and this still waits for it to stop. So does a failure to
+    write the output, as when a pipe's reader exits; that `OSError` is then raised.
+    """
     submitted, shown = trio.Event(), trio.Event()
     plan_id = ""
-    broken: BaseException | None = None
+    write_error: BaseException | None = None
 
-    # A task of its own: a signal must neither lose the id of a plan that is on its way to the
-    # server, nor stop the view while the plan winds down.
+    # This has its own task, because a signal must neither lose the id of a plan that is on its way
+    # to the server, nor stop the view while the plan is stopping.
     async def show() -> None:
-        nonlocal plan_id, broken
+        nonlocal plan_id, write_error
         info = await submit()
         plan_id = info.plan_id
         submitted.set()
@@ -45,27 +49,28 @@ async def follow_plan(
             async with view.showing(client, info):
                 await _follow(client, info, view)
         except* OSError as errors:
-            broken = first_of(errors)
+            write_error = first_of(errors)
         shown.set()
 
     async with open_service_nursery() as nursery:
         nursery.start_soon(show)
         with signals.until_first():
             await shown.wait()
-        if broken or not shown.is_set():
+        if write_error or not shown.is_set():
             await submitted.wait()
             if (await client.list_plans(plan_id))[0].state == "running":
                 await client.cancel_plan(plan_id)
                 view.cancelling()
             await shown.wait()
-    if broken:
+    if write_error:
         async for _ in client.plan_events(plan_id, follow=True):
             pass
-        raise broken
+        raise write_error
     return plan_id
 
 
 async def _follow(client: Client, info: PlanInfo, view: View) -> None:
+    """Give the view each event of this run of the plan, and start a task for each turn."""
     # A turn is announced again when another worker takes its step over.
     followed: set[tuple[str, str]] = set()
     async with trio.open_nursery() as nursery:

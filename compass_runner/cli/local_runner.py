@@ -1,4 +1,4 @@
-"""The server and runner that `run` starts for itself, checked before any step is launched."""
+"""Starts the server and the runner that `run` uses when it is given no server."""
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -28,6 +28,11 @@ async def open_local_runner(
     max_parallel: int,
     origin: str | None,
 ) -> AsyncIterator[Client]:
+    """Give a client of a server and a runner in this process, which end with the block.
+
+    The engine and the agents that `plan` uses are tried first, so that a problem is reported once
+    and before any step. Raises `CompassError` for the engine, and `Failed` for an agent.
+    """
     engines: list[Engine] = []
 
     def make_engine(root: Path) -> Engine:
@@ -48,6 +53,7 @@ async def open_local_runner(
 async def _require(
     client: Client, engine: Engine, agents: Mapping[str, Agent], env: Mapping[str, str]
 ) -> None:
+    """Raise `Failed` if one of `agents` cannot start."""
     # A stored secret may be the login, and only a real session gets it.
     has_secrets = bool(await client.secret_names())
     problems = [

@@ -1,4 +1,4 @@
-"""Logging to stderr, through a thread, so that a stalled reader cannot stop the event loop."""
+"""Logs to stderr through a thread, so that a stalled reader cannot stop the event loop."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ _ours = logging.getLogger("compass_runner")
 
 
 def format_line(settings: Mapping[str, object], level: str, message: str) -> str:
-    """A log line of the program's own, which comes from no logger."""
+    """Format a message that comes from no logger as a log line, in the chosen format."""
     if settings.get("log_format") == "json":
         return _as_json(time.time(), level, _ours.name, message)
     return f"{level}: {message}\n"
@@ -32,6 +32,8 @@ def _as_json(when: float, level: str, logger: str, message: str, **more: str) ->
 
 
 class _Handler(logging.Handler):
+    """Queues lines for the writing thread. If the queue is full, it drops and counts them."""
+
     def __init__(self, settings: Mapping[str, object]) -> None:
         super().__init__()
         self._settings = settings
@@ -41,7 +43,7 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not _ours.isEnabledFor(logging.INFO) and not record.name.startswith(_ours.name):
-            return  # What libraries log on the way to an error, we report in our own words.
+            return  # Libraries log errors that we go on to report in our own words.
         line = self._line(record)
         if self._dropped:
             gap = f"{self._dropped} log lines were dropped"
@@ -69,13 +71,14 @@ class _Handler(logging.Handler):
 
 
 def raise_verbosity(steps: int) -> None:
+    """Lower the log level by one step for each `-v`."""
     if steps:
         _ours.setLevel(max(logging.DEBUG, _ours.level - 10 * steps))
 
 
 @contextmanager
 def redirect_logs(show: Callable[[str], None]) -> Iterator[None]:
-    """Have the logging thread hand its lines to `show`, while something else draws on stderr."""
+    """Have the logging thread pass its lines to `show`, while something else draws on stderr."""
     [handler] = [each for each in logging.root.handlers if isinstance(each, _Handler)]
     before, handler.show = handler.show, show
     try:
@@ -86,7 +89,10 @@ def redirect_logs(show: Callable[[str], None]) -> Iterator[None]:
 
 @contextmanager
 def logging_to_stderr(verbosity: int, settings: Mapping[str, object]) -> Iterator[None]:
-    """`settings` is read for each line, since a command's own options are parsed later."""
+    """Send log lines to stderr during the block, and wait briefly for the last ones after it.
+
+    `settings` is read again for each line, since a command's own options are parsed later.
+    """
     handler = _Handler(settings)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     writer = threading.Thread(target=handler.write_all, name="log", daemon=True)

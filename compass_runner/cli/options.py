@@ -20,7 +20,7 @@ Decorator = Callable[[Command], Command]
 
 
 def setting(flag: str, *name: str, **attributes: Any) -> Decorator:
-    """An option that the environment can give too: `--state-dir` is `COMPASS_STATE_DIR`."""
+    """Return an option that a variable can also set: `--state-dir` is `COMPASS_STATE_DIR`."""
     attributes.setdefault("envvar", "COMPASS_" + flag[2:].upper().replace("-", "_"))
     return click.option(flag, *name, show_envvar=True, show_default=True, **attributes)
 
@@ -122,6 +122,7 @@ def runner(command: Command) -> Command:
 
 
 def given_token(file: Path | None) -> str | None:
+    """Return the token in `--token-file`, or else in `COMPASS_TOKEN`, or else None."""
     if file is None:
         return os.environ.get("COMPASS_TOKEN", "").strip() or None
     if not (token := discovery.read_token(file)):
@@ -130,7 +131,7 @@ def given_token(file: Path | None) -> str | None:
 
 
 def target(command: Command) -> Command:
-    """The options that say which server to act on. The command gets them as `target`."""
+    """Add the options that say which server to act on, passed on as `target`."""
 
     @setting(
         "--server",
@@ -159,14 +160,14 @@ def target(command: Command) -> Command:
     return with_target
 
 
-# For commands that can also work on the state folder when no server is running.
+# This is for commands that can also work on the state folder when no server is running.
 target_or_folder = _together(
     target, _db(help="The database to open if no server is running, if not the state folder's.")
 )
 
 
 def env(command: Command) -> Command:
-    """`--env` and `--env-file`. The command gets them merged, as `env`."""
+    """Add `--env` and `--env-file`, which are merged and passed on as `env`."""
 
     @click.option(
         "--env",

@@ -1,4 +1,4 @@
-"""Standard output and error. A pipe gets the exact text; a terminal gets no escape sequences."""
+"""Writes to stdout and stderr. A pipe gets the exact text, and a terminal no escape sequences."""
 
 import locale
 import os
@@ -15,17 +15,23 @@ _CONTROLS = {
 
 
 def escape_controls(text: str) -> str:
-    """Control characters spelled out. It keeps no state, so a split sequence cannot slip by."""
+    """Spell out control characters, such as `\\x1b`.
+
+    Each is handled alone, so an escape sequence that is split between two writes is disabled too.
+    """
     return text.translate(_CONTROLS)
 
 
 def write(fd: int, text: str) -> None:
-    """Blocks. It bypasses `sys.stdout`, whose lock a stuck thread would still hold at exit."""
+    """Write `text`, with its control characters escaped if `fd` is a terminal. This blocks.
+
+    It bypasses `sys.stdout`, whose lock a stuck thread would still hold at exit.
+    """
     write_raw(fd, escape_controls(text) if os.isatty(fd) else text)
 
 
 def write_raw(fd: int, text: str) -> None:
-    """For text whose escape sequences are our own."""
+    """Write `text` without escaping it, for escape sequences that are our own. This blocks."""
     encoding = locale.getpreferredencoding(False) if os.isatty(fd) else "utf-8"
     rest = memoryview(text.encode(encoding, "backslashreplace"))
     while rest:
@@ -36,20 +42,21 @@ def write_raw(fd: int, text: str) -> None:
 
 
 class Console:
-    """Writes from tasks. A reader that has stopped holds up only them, and they can be cancelled.
+    """Writes for Trio tasks. A reader that has stopped delays only the tasks that write.
 
-    Both streams take turns under one lock, since `2>&1` would otherwise mix their lines.
+    Both streams share one lock, since `2>&1` would otherwise mix their lines.
     """
 
     def __init__(self) -> None:
         self._lock = trio.Lock()
 
     async def write(self, fd: int, text: str) -> None:
+        """Write `text` in a thread. If this is cancelled, that thread may still write it."""
         if text:
             async with self._lock:
                 await trio.to_thread.run_sync(write, fd, text, abandon_on_cancel=True)
 
 
 def print_line(text: object) -> None:
-    """For when no event loop is running."""
+    """Write a line to stdout. This blocks, so use it only when no event loop is running."""
     write(STDOUT, f"{text}\n")

@@ -1,4 +1,4 @@
-"""The work that `run` was given, read and checked before anything starts."""
+"""Reads and checks the plan file or the prompts that `run` was given, before anything starts."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -17,6 +17,8 @@ _LIMIT = 8 * MiB
 
 @frozen
 class PlanInput:
+    """A parsed plan, and the Markdown or the prompts that are sent to the server for it."""
+
     name: str
     plan: Plan
     markdown: str | None = None
@@ -26,7 +28,11 @@ class PlanInput:
 def read_plan(
     path: Path | None, prompts: tuple[str, ...], agent: str | None, offered: Collection[str] | None
 ) -> PlanInput:
-    """`offered` is `None` when the runners are a server's, whose agents we do not know."""
+    """Parse the plan at `path`, or else make one from `prompts`. This blocks.
+
+    `offered` names the agents that steps may use. It is None for a server's runners, whose agents
+    we do not know. Raises `Refused` or `CompassError` for bad input.
+    """
     if path is None:
         plan = parser.assign_agents(parser.from_prompts(prompts), agent, offered, "prompts")
         return PlanInput("prompts", plan, prompts=prompts)

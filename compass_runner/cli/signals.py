@@ -1,4 +1,4 @@
-"""Ctrl-C, TERM and HUP. The first lets a command wind down; the second stops it at once."""
+"""Handles Ctrl-C, TERM and HUP. The first lets a command clean up; a second stops it at once."""
 
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class ShutdownSignals:
+    """Turns signals into cancellations. `first` is the first signal, or None until one comes."""
+
     def __init__(self) -> None:
         self.first: int | None = None
         self._command_scope = trio.CancelScope()
@@ -21,9 +23,9 @@ class ShutdownSignals:
 
     @contextmanager
     def until_first(self) -> Iterator[None]:
-        """The first signal cancels only this block, so that the code after it can wind down.
+        """Let the first signal cancel only this block, so that the code after it can clean up.
 
-        Before the block there is nothing to wind down, and any signal cancels the whole command.
+        Before the block there is nothing to clean up, and any signal cancels the whole command.
         """
         with trio.CancelScope() as self._first_scope:
             yield
@@ -38,12 +40,15 @@ class ShutdownSignals:
 
 
 def run_command(command: Callable[[ShutdownSignals], Awaitable[T]]) -> T:
-    """Run a command under Trio. One that a signal cuts short has failed."""
+    """Run `command` under Trio, and return its result.
+
+    Raises `Interrupted` if a signal cancels it.
+    """
 
     async def supervise() -> T:
         signals = ShutdownSignals()
         wanted = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
             wanted.append(signal.SIGHUP)
         with trio.open_signal_receiver(*wanted) as receiver:
             async with open_service_nursery() as nursery:
@@ -56,6 +61,6 @@ def run_command(command: Callable[[ShutdownSignals], Awaitable[T]]) -> T:
 
 
 def run_service(service: Callable[[ShutdownSignals], Awaitable[None]]) -> None:
-    """Run a command whose normal end is a signal."""
+    """Run a command that normally ends by a signal, so that this is not an error."""
     with suppress(Interrupted):
         run_command(service)

@@ -1,4 +1,4 @@
-"""The server that a command acts on."""
+"""Finds and connects to the server that a command acts on."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 @frozen
 class Target:
+    """The options that name a server. With no `url`, it is found through the state folder."""
+
     url: str | None
     token: str | None = field(repr=False)
     state_dir: Path
@@ -37,7 +39,7 @@ class Target:
 
     @asynccontextmanager
     async def open_or_embed(self) -> AsyncIterator[Client]:
-        """With no server named or running, host one on the state folder for the time being."""
+        """Give a client. If no server is named or running, host one for the length of the block."""
         running = await trio.to_thread.run_sync(discovery.running_servers, self.state_dir)
         if self.url or running:
             async with self.open() as client:
@@ -57,7 +59,11 @@ class Target:
             yield client
 
     def require_persistent_server(self) -> None:
-        """The server of a `run` ends with it, and would take a plan left there along."""
+        """Raise `Refused` unless a server is named, or `serve` is running in the state folder.
+
+        The server of another `run` does not count: it ends with that `run`, and a plan left with it
+        would end too.
+        """
         if self.url is None and not discovery.running_servers(self.state_dir, lasting=True):
             raise Refused(
                 f"--detach needs a server, and none is running in {self.state_dir};"
@@ -65,7 +71,11 @@ class Target:
             )
 
     def require_history(self) -> None:
-        """For commands that add nothing: a mistyped folder is not to be made and found empty."""
+        """Raise `Failed` if the state folder is empty or missing and nothing else is named.
+
+        Commands that add nothing call this, so that they do not create a mistyped folder and then
+        report that it is empty.
+        """
         if not (self.url or self.db or any(self.state_dir.glob("*"))):
             raise Failed(
                 f"nothing has run in {self.state_dir}; start with `compass-runner run` or `serve`,"
@@ -73,7 +83,7 @@ class Target:
             )
 
     def ask(self, request: Callable[[Client], Awaitable[T]], *, embed: bool = False) -> T:
-        """Connect, make the request, and return its answer."""
+        """Connect, make the request, and return its answer. `embed` allows `open_or_embed`."""
 
         async def command(signals: ShutdownSignals) -> T:
             async with self.open_or_embed() if embed else self.open() as client:

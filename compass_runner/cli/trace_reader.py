@@ -16,12 +16,14 @@ _CHUNK = 1 << 16
 
 @define
 class Recorded:
+    """The commands in a trace, and how many more its writer had to drop."""
+
     spans: list[Span] = Factory(list)
     dropped: int = 0
 
 
 def read(path: Path) -> Recorded:
-    """Raises `Refused` for anything but a trace, whole or cut short."""
+    """Read a trace, whole or cut short. This blocks, and raises `Refused` for any other file."""
     recorded = Recorded()
     tracks: dict[object, Span] = {}
     try:
@@ -42,7 +44,7 @@ def read(path: Path) -> Recorded:
 
 
 def _events(file: TextIO) -> Iterator[Any]:
-    """The array's items, without holding its text."""
+    """Yield the array's items, without holding all of its text in memory."""
     text = file.read(_CHUNK)
     if not (start := re.match(r'\s*(\{\s*"traceEvents"\s*:\s*)?\[', text)):
         raise ValueError("it is not a JSON array" if text else "it is empty")
@@ -67,6 +69,7 @@ def _events(file: TextIO) -> Iterator[Any]:
 
 
 def _apply(event: Any, tracks: dict[object, Span], recorded: Recorded) -> None:
+    """Add one event to `recorded`. `tracks` holds the command that is open on each track."""
     match event:
         case {"ph": "M"}:
             return

@@ -1,6 +1,8 @@
-"""Traces on disk, in the Trace Event format: an array of begin and end events, one a line.
+"""Writes a trace in the Trace Event format: a JSON array of begin and end events, one a line.
 
-The format lets the closing bracket be missing, so what a killed runner leaves is still a trace.
+Tasks only append events to a list. One writer task passes them to a thread in batches, so a slow
+disk never delays a command. The format lets the closing bracket be missing, so what a killed runner
+leaves is still a trace.
 """
 
 import fcntl
@@ -31,7 +33,11 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 @asynccontextmanager
 async def recording(path: Path | None) -> AsyncIterator[None]:
-    """Trace the block into `path`, if given. A slow or full disk costs events, and never work."""
+    """Trace the block into `path`, if it is given. Raises `Refused` if the file cannot be used.
+
+    A slow or full disk loses events, but never delays or fails the work. If the block is cancelled,
+    the last events still get `CLOSE_TIMEOUT` seconds to be written.
+    """
     if path is None:
         yield
         return
@@ -49,7 +55,10 @@ async def recording(path: Path | None) -> AsyncIterator[None]:
 
 
 def _create(path: Path) -> int:
-    """Only an earlier trace is replaced: `run --trace plan.md` is an easy slip."""
+    """Open and lock the file, write its first event, and return its descriptor.
+
+    Only an earlier trace is replaced, because `run --trace plan.md` is an easy mistake to make.
+    """
     fd = None
     try:
         fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666)
@@ -77,14 +86,17 @@ def _write_all(fd: int, data: bytes) -> None:
 
 
 class _Writer:
-    """A command has a track to itself while it lasts, so its events nest as viewers require."""
+    """Turns spans into events.
+
+    A command has a track to itself while it lasts, so that its events nest as viewers require.
+    """
 
     def __init__(self, fd: int, path: Path) -> None:
         self._fd = fd
         self._path = path
         self._origin = trio.current_time()
-        self._tracks: dict[int, int] = {}  # By the `id` of an open span.
-        self._free: deque[tuple[float, int]] = deque()  # Since when, and which.
+        self._tracks: dict[int, int] = {}  # The keys are the `id`s of open spans.
+        self._free: deque[tuple[float, int]] = deque()  # Each is (free since, track).
         self._unwritten: list[str] = []
         self._dropped = 0
         self._has_events = trio.Event()
@@ -93,6 +105,7 @@ class _Writer:
         self._shield = trio.CancelScope(shield=True)
 
     def note(self, span: Span, wait: Wait | None) -> None:
+        """Queue the event for the start or the end of a command, or of one of its waits."""
         if self._stopped:
             return
         if wait is None and span.ended is None:
@@ -129,7 +142,10 @@ class _Writer:
         self._has_events.set()
 
     async def run(self) -> None:
-        """Outlives a cancellation, until `finish` has had its time, to write the last events."""
+        """Write events until after `finish`.
+
+        This is shielded until the deadline that `finish` sets, so that it writes the last events.
+        """
         with self._shield:
             await self._write_batches()
             self._stopped = True
@@ -153,6 +169,7 @@ class _Writer:
                 return
 
     def finish(self) -> None:
+        """Have `run` write what is left and return, within `CLOSE_TIMEOUT` seconds."""
         self._finishing = True
         self._has_events.set()
         self._shield.deadline = trio.current_time() + CLOSE_TIMEOUT

@@ -1,4 +1,4 @@
-"""What users type, checked before anything runs. Each parser is a click `type`."""
+"""Parsers for what users type. Each is a click `type`, and raises `click.BadParameter`."""
 
 import math
 import os
@@ -14,7 +14,11 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def text(value: str) -> str:
-    """Python keeps bytes that the locale cannot decode as surrogates. They may yet be UTF-8."""
+    """Accept UTF-8 text.
+
+    Python keeps bytes that the locale cannot decode as surrogates, but they may still be valid
+    UTF-8.
+    """
     try:
         return value.encode(errors="surrogateescape").decode()
     except UnicodeError:
@@ -34,14 +38,14 @@ def label(value: str) -> str:
 
 
 def non_empty(value: str) -> str:
-    """For options where falling back to the default would act on the wrong thing."""
+    """Refuse an empty value, where falling back to the default would act on the wrong thing."""
     if not value.strip():
         raise click.BadParameter("it is empty; if it comes from a variable, is that set?")
     return value
 
 
 def word(value: str) -> str:
-    """It becomes an argument of another program, which must not take it for an option."""
+    """Accept an argument for another program, which must not take it for an option."""
     if not re.fullmatch(r"[^\s-]\S*", non_empty(value)):
         raise click.BadParameter(f"{value!r} must have no spaces and not begin with a dash")
     return value
@@ -52,17 +56,17 @@ def path(value: str) -> Path:
 
 
 def folder(value: str) -> Path:
-    """It need not exist yet."""
+    """Accept the path of a folder, which need not exist yet."""
     if os.path.exists(found := path(value)) and not os.path.isdir(found):
         raise click.BadParameter(f"{found} is not a folder")
     return found
 
 
 def memory(value: str) -> str:
-    """`512m`, `1.5G` or `4GiB`, as whole mebibytes in Podman's notation."""
+    """Turn a size such as `512m`, `1.5G` or `4GiB` into whole mebibytes, in Podman's notation."""
     found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mg])(?:i?b?)", value.strip().lower())
     mebibytes = int(float(found[1]) * {"m": 1, "g": 1024}[found[2]]) if found else 0
-    if mebibytes < 6:  # Podman's own minimum.
+    if mebibytes < 6:  # This is Podman's own minimum.
         raise click.BadParameter(f"{value!r} is not a size of 6m or more, such as 512m or 4g")
     return f"{mebibytes}m"
 
@@ -76,7 +80,7 @@ def variable(value: str) -> str:
 
 
 def assignment(value: str) -> tuple[str, str]:
-    """`NAME=VALUE`, or `NAME` for its value in our own environment."""
+    """Parse `NAME=VALUE`, or a bare `NAME`, which takes its value from our own environment."""
     key, equals, given = value.partition("=")
     variable(key)
     if not equals and key not in os.environ:
@@ -85,7 +89,7 @@ def assignment(value: str) -> tuple[str, str]:
 
 
 def seconds(value: str) -> float:
-    """`90`, `1.5s`, `10m`, `12h`, `30d` or `2w`."""
+    """Turn a time such as `90`, `1.5s`, `10m`, `12h`, `30d` or `2w` into seconds."""
     if re.match(r"\s*-\.?\d", value):
         raise click.BadParameter(f"{value!r} is negative; give a time such as 90s, 10m or 30d")
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([smhdw]?)", value.strip())
@@ -102,7 +106,7 @@ def positive_seconds(value: str) -> float:
 
 
 def age(value: str) -> float:
-    """Like `seconds`, but whoever types 30 may mean days, so the unit is not guessed."""
+    """Parse a time that must have a unit, because someone who types 30 may mean days."""
     if (total := seconds(value)) and value.strip()[-1] not in _UNITS:
         raise click.BadParameter(f"{value!r} needs a unit: s, m, h, d or w, as in 30d")
     return total
@@ -115,6 +119,7 @@ def amount(value: str) -> float:
 
 
 def address(value: str) -> tuple[str, int]:
+    """Parse `HOST:PORT`, `[IPV6]:PORT` or a port alone, which means loopback."""
     found = re.fullmatch(r"(?:\[([^\]]+)\]:|([^:\[\]]*):)?(\d{1,5})", value)
     if not found or int(found[3]) > 65535:
         raise click.BadParameter(f"{value!r} is not HOST:PORT, such as 127.0.0.1:7433 or [::1]:0")
@@ -122,6 +127,7 @@ def address(value: str) -> tuple[str, int]:
 
 
 def read_stdin(limit: int) -> str:
+    """Return standard input as text. It must be UTF-8 within `limit` bytes."""
     data = sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
     if len(data) > limit:
         raise click.UsageError(f"standard input is over the limit of {limit} bytes")

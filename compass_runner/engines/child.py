@@ -1,4 +1,4 @@
-"""A child of the runner, with three pipes and a tag, as an engine's `Process`."""
+"""Adapts a tagged child process with three pipes to the `Process` protocol."""
 
 import struct
 from contextlib import suppress
@@ -30,6 +30,8 @@ class _Output:
 
 
 class Child:
+    """A child of the runner. The `Process` protocol says what each method does."""
+
     def __init__(self, child: trio.Process, tag: int) -> None:
         self._child = child
         self._tags = range(tag, tag + 1)

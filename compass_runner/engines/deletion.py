@@ -1,6 +1,7 @@
-"""Delete a tree that an agent made. It may be read-only, endlessly deep and full of links.
+"""Deletes a tree that an agent made, which may be read-only, very deep and full of links.
 
-`shutil.rmtree` recurses, and holds a descriptor for each level. This holds one folder at a time.
+`shutil.rmtree` recurses and holds a descriptor for each level, so a deep tree exhausts one or the
+other. This walk holds one folder open at a time, and climbs back through `..`.
 """
 
 import errno
@@ -11,7 +12,7 @@ from pathlib import Path
 
 
 def delete(path: Path) -> None:
-    """Delete `path`, whatever it is, and nothing outside it. Blocks. A missing path is fine."""
+    """Delete `path`, if it exists, and nothing outside it. This blocks, and may raise `OSError`."""
     if not hasattr(os, "O_PATH"):
         # No built-in engine runs on such a system, but a runner with another engine does.
         if path.is_dir() and not path.is_symlink():
@@ -24,7 +25,7 @@ def delete(path: Path) -> None:
     except FileNotFoundError:
         return
     names = [path.name]
-    # For each folder above `here`: what it is, and the names in it that are still to go.
+    # For each folder above `here`: its identity, and the names in it that are still to delete.
     above: list[tuple[os.stat_result, list[str]]] = []
     try:
         while names or above:
@@ -45,7 +46,7 @@ def delete(path: Path) -> None:
 
 
 def _remove(name: str, folder: int) -> bool:
-    """False for a folder that must be emptied first."""
+    """Remove `name` from `folder`. Return False if it is a folder that must be emptied first."""
     try:
         try:
             os.unlink(name, dir_fd=folder)
@@ -62,13 +63,17 @@ def _remove(name: str, folder: int) -> bool:
 
 
 def _change_folder(folder: int, name: str) -> int:
-    """Trade `folder` for the folder `name` in it. O_PATH needs no permission on the latter."""
+    """Open the folder `name` in `folder`, and close `folder`.
+
+    With O_PATH, this needs no permission on the folder that it opens.
+    """
     entered = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
     os.close(folder)
     return entered
 
 
 def _unlock_and_list(folder: int) -> list[str]:
+    """Give the owner full access to `folder`, and return the names in it."""
     # An O_PATH descriptor can be neither changed nor read, except by its name in /proc.
     path = f"/proc/self/fd/{folder}"
     if os.fstat(folder).st_mode & stat.S_IRWXU != stat.S_IRWXU:

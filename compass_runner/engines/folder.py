@@ -1,7 +1,8 @@
-"""A container's place on disk: `<name>/{workspace,home,files}` and a small record.
+"""A container's files on disk: `<name>/{workspace,home,files}` and a small record.
 
-The record is `pending.json` while the container is being made or destroyed, and `container.json`
-in between. Only a folder that says it is pending is ever deleted unasked.
+The record is called `pending.json` while the container is being made or destroyed, and
+`container.json` in between, so one rename commits a container or marks it for deletion. After a
+restart, only a folder whose record says that it is pending is deleted automatically.
 """
 
 import json
@@ -30,18 +31,22 @@ _COMMITTED = "container.json"
 
 
 class Folder:
-    """An operation that has begun runs to its end and returns, even if it is cancelled."""
+    """One container's folder.
+
+    Its operations run one at a time in a thread. One that has begun runs to its end and returns
+    normally, even if its caller is cancelled.
+    """
 
     def __init__(self, path: Path, borrowed: Path | None = None) -> None:
         self.path = path
-        # Someone else's folder that serves as the workspace. It is never deleted.
+        # This folder of someone else's serves as the workspace, and is never deleted.
         self._borrowed = borrowed
         self.home = path / "home"
         self.files = path / "files"
-        # Random, and stored: an engine marks what it starts with it, to find it after a restart.
+        # An engine marks its processes with this stored number, to find them after a restart.
         self.tag = secrets.randbits(TAG_BITS)
         self.committed = False
-        # Not Trio's shared limiter, which a few huge deletions could fill.
+        # A few huge deletions could fill Trio's shared limiter, so each folder has its own.
         self._thread = trio.CapacityLimiter(1)
 
     @property
@@ -50,6 +55,10 @@ class Folder:
 
     @classmethod
     async def create(cls, root: Path, name: str, borrowed: Path | None = None) -> Self:
+        """Make the pending folder `root / name`. If that fails, nothing is left.
+
+        Raises `INVALID_ARGUMENT` for a bad name, and `FAILED_PRECONDITION` if the path exists.
+        """
         if not NAME.allows(name):
             raise CompassError(Code.INVALID_ARGUMENT, f"a container's name is {NAME.expected}")
         folder = cls(root.absolute() / name, borrowed)  # noqa: ASYNC240 - no disk is touched
@@ -58,7 +67,7 @@ class Folder:
 
     @classmethod
     async def find_all(cls, root: Path) -> list[Self]:
-        """The folders under `root`. One that cannot be used is reported and left as it is."""
+        """Return the folders under `root`. One that cannot be used is logged and left as it is."""
 
         def find() -> list[Self]:
             found = []
@@ -84,9 +93,9 @@ class Folder:
         await self._in_thread(lambda: _replace_tree(_within(self.files, name), files))
 
     async def share_with_workspace_owner(self) -> tuple[int, int]:
-        """Give `home` and `files` to the workspace's user and group, and return these.
+        """Give `home` and `files` to the workspace's user and group, and return those two ids.
 
-        Only root can. The workspace itself is not touched.
+        Only root can do this. The workspace itself is not touched.
         """
 
         def share() -> tuple[int, int]:
@@ -98,11 +107,13 @@ class Folder:
         return await self._in_thread(share)
 
     async def commit(self) -> None:
+        """Mark the container as complete, so that a restart keeps it."""
         if not self.committed:
             await self._in_thread(lambda: os.rename(self.path / _PENDING, self.path / _COMMITTED))
             self.committed = True
 
     async def delete(self) -> None:
+        """Delete the folder and all that is in it. A borrowed workspace is left alone."""
         await self._in_thread(self._delete)
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
@@ -131,7 +142,7 @@ class Folder:
             raise
 
     def _load(self) -> bool:
-        """Read the record, mending it if need be. False if there was only an empty folder."""
+        """Read the record, and replace a damaged one. Return False if the folder was empty."""
         names = os.listdir(self.path)
         if not names:
             self.path.rmdir()
@@ -159,6 +170,7 @@ class Folder:
 
 
 def _read_record(record: Path) -> tuple[int, Path | None] | None:
+    """Return the tag and the borrowed folder, or None if the record is missing or damaged."""
     try:
         fields = json.loads(record.read_bytes())
     except (FileNotFoundError, ValueError, RecursionError):
@@ -177,7 +189,7 @@ def _read_record(record: Path) -> tuple[int, Path | None] | None:
 
 
 def _within(folder: Path, name: str) -> Path:
-    """The path for `name`, with the folders between made."""
+    """Return the path of `name` inside `folder`, after making the folders on the way to it."""
     *between, last = parts = name.split("/")
     if "\0" in name or any(part in ("", ".", "..") for part in parts):
         raise CompassError(Code.INVALID_ARGUMENT, f"{name!r} is not a plain relative path")
@@ -189,7 +201,7 @@ def _within(folder: Path, name: str) -> Path:
 
 
 def _inherit_owner(path: Path) -> None:
-    """What root puts in another user's folder must be readable by that user."""
+    """If we are root, give `path` to the owner of its folder, who must be able to read it."""
     if os.geteuid() == 0 and (parent := path.parent.stat()).st_uid != 0:
         os.chown(path, parent.st_uid, parent.st_gid, follow_symlinks=False)
 
@@ -220,7 +232,10 @@ def _replace(path: Path, data: bytes) -> None:
 
 
 def _replace_tree(path: Path, files: Mapping[str, File]) -> None:
-    """A folder cannot be renamed over another, so `path` is a link and the link is replaced."""
+    """Replace the folder at `path` atomically.
+
+    A folder cannot be renamed over another, so `path` is a link, and the link is replaced.
+    """
     tree, link = _temporary_name(path), _temporary_name(path)
     old = os.readlink(path) if path.is_symlink() else ""
     try:
@@ -229,7 +244,7 @@ def _replace_tree(path: Path, files: Mapping[str, File]) -> None:
         for name, file in files.items():
             mode = 0o700 if file.executable else 0o600
             _write(_within(tree, name), file.data, os.O_CREAT | os.O_EXCL, mode)
-        # Relative, so that it also holds where the folder is mounted under another path.
+        # The link is relative, so that it also works where the folder is mounted elsewhere.
         link.symlink_to(tree.name)
         link.replace(path)
     except (OSError, CompassError):

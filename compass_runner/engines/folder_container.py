@@ -1,4 +1,4 @@
-"""What the engines' containers have in common: all that lasts of them is a folder."""
+"""The part of a container that both built-in engines share: its folder and its tags."""
 
 import abc
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ from .folder import Folder
 
 
 class FolderContainer(abc.ABC):
+    """A container whose only persistent state is a folder. A subclass runs its processes."""
+
     def __init__(self, folder: Folder) -> None:
         self.name = folder.path.name
         self.workspace = folder.workspace

@@ -1,6 +1,7 @@
-"""What the runner needs from an engine.
+"""The protocols that an engine implements.
 
-An engine refuses with a `CompassError`; an `OSError` is translated by the runner.
+An engine refuses a request by raising `CompassError`. It may also let an `OSError` escape, which
+the runner translates.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ class Paths:
 
     workspace: PurePosixPath
     home: PurePosixPath
-    # What the runner hands in: scripts, history, config, secrets. Not for the agent to write.
+    # The runner puts scripts, history, config and secrets here. The agent should only read them.
     files: PurePosixPath
 
 
@@ -27,10 +28,13 @@ class Output(Protocol):
     """The reading end of a process's stdout or stderr."""
 
     async def receive_some(self, max_bytes: int) -> bytes:
-        """The next bytes, or `b""` once every writer has gone. Cancelling it loses nothing."""
+        """Return the next bytes, or `b""` once every writer has closed the pipe.
+
+        If this is cancelled, no bytes are lost.
+        """
 
     def unread(self) -> int:
-        """How many bytes can be received without waiting."""
+        """Return how many bytes can be received without waiting."""
 
 
 class Process(Protocol):
@@ -46,10 +50,13 @@ class Process(Protocol):
     def stderr(self) -> Output: ...
 
     async def wait(self) -> int:
-        """Wait for the process, not for its children. Death by signal N is `-N`."""
+        """Wait for the process, but not for its children, and return its exit code.
+
+        Death by signal N is returned as `-N`.
+        """
 
     async def end(self, grace: float) -> None:
-        """End it and everything it started: TERM, then KILL after `grace` seconds."""
+        """End the process and all that it started: TERM, then KILL after `grace` seconds."""
 
     def close(self) -> None:
         """Close our ends of its pipes."""
@@ -75,22 +82,22 @@ class Container(Protocol):
         """
 
     async def put(self, name: str, data: bytes) -> None:
-        """Replace the file `paths.files / name` in one step."""
+        """Create or replace the file `paths.files / name` atomically."""
 
     async def append(self, name: str, data: bytes) -> None:
-        """Add to the end of a file that was `put`."""
+        """Add `data` to the end of a file that `put` wrote."""
 
     async def put_tree(self, name: str, files: Mapping[str, File]) -> None:
-        """Replace the folder `paths.files / name` in one step."""
+        """Create or replace the folder `paths.files / name` atomically."""
 
     async def commit(self) -> None:
-        """Provision is complete: from now on `Engine.recover` keeps this container."""
+        """Mark the provision as complete. From now on, `Engine.recover` keeps this container."""
 
     async def end_processes(self, grace: float) -> None:
         """End every process: TERM, then KILL after `grace` seconds. The container stays usable."""
 
     async def destroy(self) -> None:
-        """Kill every process, then delete everything inside and nothing outside."""
+        """Kill every process, then delete everything inside the container and nothing outside."""
 
 
 class Engine(Protocol):
@@ -103,4 +110,7 @@ class Engine(Protocol):
         """
 
     async def recover(self) -> Sequence[Container]:
-        """End an earlier runner's processes, delete its half-made containers, return the rest."""
+        """Return the committed containers that an earlier runner left.
+
+        First end all of that runner's processes, and delete the containers that it did not commit.
+        """

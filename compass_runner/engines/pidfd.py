@@ -1,4 +1,4 @@
-"""Signals that reach one process, and never another that has since been given its PID."""
+"""Sends signals that reach one process, and never another that has since been given its PID."""
 
 import ctypes
 import os
@@ -21,6 +21,10 @@ def _system_call(*arguments: int) -> int:
 
 @contextmanager
 def signaller(pid: int) -> Iterator[Callable[[int], object]]:
+    """Give a function that signals the process that has `pid` now.
+
+    Opening and signalling both raise `ProcessLookupError` if that process has gone.
+    """
     wrapped = hasattr(os, "pidfd_open") and hasattr(signal, "pidfd_send_signal")
     fd = os.pidfd_open(pid) if wrapped else _system_call(_OPEN, pid, 0)
     try:

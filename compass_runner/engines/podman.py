@@ -1,8 +1,8 @@
 """The Podman engine: a container is a folder, mounted into a confined Podman container.
 
-All that lasts is in the folder. The Podman container has a read-only root and is disposable: to
-end every process we remove it, and the next spawn makes another. So a reboot, a prune and a
-change of options need no code of their own.
+All persistent state is in the folder. The Podman container has a read-only root and is disposable:
+to end every process we remove it, and the next spawn makes another. So a reboot, a `podman prune`
+and a change of options need no code of their own.
 """
 
 import hashlib
@@ -58,16 +58,17 @@ class PodmanEngine:
         self._id = hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:16]
 
     async def check(self) -> None:
-        """Try a container, and raise `FAILED_PRECONDITION` with the fix if that fails."""
+        """Run a trial container. Raises `FAILED_PRECONDITION`, with the fix, if that fails."""
         await require_image(self._options.image)
         flags = confinement(self._options, (0, 0) if os.geteuid() == 0 else None)
         trial = ("--", self._options.image, "-c", "sleep 0")
         done = await podman("run a container", "run", "--rm", _label(self._id), *flags, *trial)
-        # Such as that it cannot apply the limits.
+        # Podman may warn, for example, that it cannot apply the limits.
         if warning := done.stderr.decode(errors="replace").strip():
             logger.warning("Podman says: %s", warning)
 
     async def create(self, name: str, borrowed: Path | None = None) -> Container:
+        """Make and start a container. If this fails or is cancelled, nothing is left."""
         await require_image(self._options.image)
         folder = await Folder.create(self._root, name, borrowed)
         container = _PodmanContainer(folder, self._options, self._id)
@@ -85,6 +86,11 @@ class PodmanEngine:
         return container
 
     async def recover(self) -> Sequence[Container]:
+        """Remove an earlier runner's Podman containers, and return its committed containers.
+
+        Each gets a new Podman container at its next spawn. What cannot be cleaned up is logged.
+        """
+
         async def end_orphans(folder: Folder) -> None:
             try:
                 async with _start_lock(folder):
@@ -128,9 +134,11 @@ def _try_lock(fd: int) -> bool:
 
 @asynccontextmanager
 async def _start_lock(folder: Folder) -> AsyncIterator[int]:
-    """Lock the folder. `podman run` gets the descriptor as its stdin, and so holds the lock too.
+    """Lock the folder, and give the descriptor that holds the lock.
 
-    It outlives a killed runner. Without the lock, the next one could look before it has finished.
+    `podman run` gets that descriptor as its stdin, and so holds the lock too. It outlives a killed
+    runner. Without the lock, the next runner could list containers before it had finished, and miss
+    one.
     """
     fd = await trio.to_thread.run_sync(os.open, folder.path, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -155,11 +163,12 @@ class _PodmanContainer(FolderContainer):
         self._env = {"HOME": str(_PATHS.home), "COMPASS_CONTAINER": self.name}
         self._owner: tuple[int, int] | None = None
         self._processes: set[Exec] = set()
-        # Held to start a process or to end them all, so that none slips through.
+        # This is held to start a process or to end them all, so that no new process is missed.
         self._lock = trio.Lock()
         self._may_exist = False
 
     async def start(self) -> None:
+        """Start the Podman container, replacing any that has its name."""
         folder = self._folder
         if not await trio.Path(folder.workspace).is_dir():
             raise CompassError(
@@ -203,6 +212,7 @@ class _PodmanContainer(FolderContainer):
         return process
 
     async def _open(self) -> Exec:
+        """Open a process, after starting the Podman container if it is not running."""
         tag = self._take_tag()
         if self._may_exist:
             try:
@@ -216,13 +226,13 @@ class _PodmanContainer(FolderContainer):
 
     async def end_processes(self, grace: float) -> None:
         if self._may_exist and grace:
-            # Outside the lock, so that a caller with less patience need not wait for this one.
+            # This waits outside the lock, so that a caller with a shorter grace is not delayed.
             await tags.end(self._tags, grace)
         async with self._lock:
             if self._may_exist:
                 await tags.end(self._tags, 0)
                 while self._processes:
                     await self._processes.pop().wait_for_client()
-                # This also ends a process that has shed its tag.
+                # This also ends a process that has removed its tag.
                 await remove(self._podman_name)
                 self._may_exist = False

@@ -1,4 +1,4 @@
-"""What we ask of the `podman` program, and what its failures mean."""
+"""Builds and runs `podman` commands, and explains their failures."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from attrs import frozen
 
 from ..protocol.errors import Code, CompassError
 
-# Long, since the first use of an image under a new user mapping may copy all of it.
+# This is long, since the first use of an image under a new user mapping may copy all of it.
 TIMEOUT = 600
 USER = 1000
 _BUSY_PAUSES = (0.1, 0.5)
@@ -19,7 +19,8 @@ _HARDENING = (
     "--read-only --tmpfs=/tmp:rw,exec,nosuid,nodev,mode=1777 --pid=private "
     # SELinux would have us relabel the mounts, and a borrowed folder is not ours to change.
     "--security-opt=label=disable "
-    # Nothing comes in unasked: no image, no proxy password, no volume, no command of the image's.
+    # Podman must not pull an image, pass on a proxy's password, or use the image's own volumes
+    # and commands.
     "--pull=never --http-proxy=false --image-volume=ignore --no-healthcheck --entrypoint=/bin/sh "
     "--log-driver=none --stop-signal=KILL"
 )
@@ -42,9 +43,10 @@ class PodmanOptions:
 
 
 def confinement(options: PodmanOptions, owner: tuple[int, int] | None) -> list[str]:
-    """Arguments for `podman run`. Outside, `USER` is `owner`, or else the runner's own user.
+    """Return the arguments for `podman run` that confine a container.
 
-    So both sides own the same files, and nothing in the workspace is ever chowned.
+    The container's `USER` is mapped to `owner` outside, or else to the runner's own user. So both
+    sides own the same files, and nothing in the workspace is ever chowned.
     """
     arguments = _HARDENING.split()
     if owner is None:
@@ -64,17 +66,24 @@ def confinement(options: PodmanOptions, owner: tuple[int, int] | None) -> list[s
 
 
 def mount(source: PurePath, target: PurePath, *flags: str) -> str:
-    """`--volume` splits at colons and cannot quote. `--mount` is a line of CSV."""
+    """Return a `--mount` argument. It is CSV and can quote a path, which `--volume` cannot.
+
+    `--volume` would split a path at its colons.
+    """
     quoted = str(source).replace('"', '""')
     return ",".join(["--mount=type=bind", f'"source={quoted}"', f"target={target}", *flags])
 
 
 def environment() -> Mapping[str, str]:
-    """Podman's helpers outlive the runner, and have no use for its token."""
+    """Return our environment without `COMPASS_*`.
+
+    Podman's helper processes outlive the runner, and have no use for its token.
+    """
     return {name: value for name, value in os.environ.items() if not name.startswith("COMPASS_")}
 
 
 def podman_error(doing: str, output: bytes) -> CompassError:
+    """Return the error for a failure of Podman, which printed `output` on its stderr."""
     text = output.decode(errors="replace").strip()[-2000:]
     if "no space left on device" in text.lower():
         return CompassError(Code.RESOURCE_EXHAUSTED, f"Podman could not {doing}: {text}")
@@ -88,7 +97,12 @@ def podman_error(doing: str, output: bytes) -> CompassError:
 async def podman(
     doing: str, *args: str, stdin: int = subprocess.DEVNULL, ok_codes: tuple[int, ...] = (0,)
 ) -> subprocess.CompletedProcess[bytes]:
-    """Run a command to its end even if cancelled: one cut short leaves mounts and processes."""
+    """Run `podman` with `args`. Raises `CompassError` unless it exits with one of `ok_codes`.
+
+    `doing` completes the message "Podman could not ...". Once begun, the command runs to its end or
+    to `TIMEOUT` even if the caller is cancelled, because an interrupted Podman leaves mounts and
+    processes behind.
+    """
     await trio.lowlevel.checkpoint_if_cancelled()
     with trio.move_on_after(TIMEOUT, shield=True):
         try:
@@ -99,7 +113,7 @@ async def podman(
                 capture_stderr=True,
                 check=False,
                 env=environment(),
-                # Its helpers write a file named `oom` where they stand, and hold the folder busy.
+                # Its helpers write a file named `oom` in their current folder, and keep it busy.
                 cwd="/",
                 start_new_session=True,
             )
@@ -115,6 +129,7 @@ async def podman(
 
 
 async def require_image(image: str) -> None:
+    """Raise `FAILED_PRECONDITION` unless `image` is on this machine."""
     found = await podman("look for the image", "image", "exists", "--", image, ok_codes=(0, 1))
     if found.returncode and found.stderr.strip():
         # Podman also exits with 1 when it cannot read its own configuration.
@@ -128,7 +143,10 @@ async def require_image(image: str) -> None:
 
 
 async def remove(*containers: str) -> None:
-    """On a loaded machine Podman can find a mount of the container busy. To ask again is safe."""
+    """Remove these Podman containers, whether they are running, stopped or already gone.
+
+    On a loaded machine Podman can find one of a container's mounts busy. It is safe to retry.
+    """
     arguments = ("rm", "--force", "--ignore", "--time=0", "--", *containers)
     for pause in _BUSY_PAUSES:
         try:

@@ -1,10 +1,11 @@
-"""Start a process in a running Podman container.
+"""Starts a process in a running Podman container.
 
-Plain `podman exec` relays the streams and cuts them when the process exits, which loses what its
-children write later; and killing it leaves the process running. So our own pipes are handed in
-as descriptors 3 to 5, and the process takes a tag, by which `tags` ends it from outside.
+Plain `podman exec` relays the streams and closes them when the process exits, which loses what its
+children write later. Killing it also leaves the process running. So our own pipes are passed in as
+descriptors 3 to 5, and the process takes a tag, by which `tags` ends it from outside.
 
-Its arguments and variables travel as the first line on its stdin, and so show up nowhere.
+Its arguments and variables travel as the first line on its stdin, so that they appear in no command
+line of Podman's and not in `podman inspect`.
 """
 
 import os
@@ -34,7 +35,10 @@ _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 def command_line(argv: Sequence[str], env: Mapping[str, str]) -> bytes:
-    """One line of `sh` that sets `env` and becomes `argv`."""
+    """Return one line of `sh` that exports `env` and executes `argv`.
+
+    Raises `INVALID_ARGUMENT` for a NUL, or for a variable's name that `sh` would not accept.
+    """
     for name in env:
         if not _VARIABLE.fullmatch(name):
             raise CompassError(Code.INVALID_ARGUMENT, f"{name!r} cannot be a variable's name")
@@ -47,11 +51,14 @@ def command_line(argv: Sequence[str], env: Mapping[str, str]) -> bytes:
 
 
 class Exec(Child):
-    """The child is Podman's client, which only waits for the process and reports its exit."""
+    """A process in a container. Our child is Podman's client, which only reports its exit."""
 
     @classmethod
     async def open(cls, container: str, tag: int, owner: tuple[int, int] | None) -> "Exec":
-        """Return once the process is tagged. It then waits for its `command_line` on stdin."""
+        """Start a shell in the container, and return once it is tagged.
+
+        It then waits for its `command_line` on stdin. If this fails or is cancelled, nothing runs.
+        """
         fallback = [f"--env={name}={value}" for name, value in tags.environment(tag).items()]
         inside = ["/bin/sh", "-c", _INSIDE, "sh", "0" if fallback else str(tag), "\n"]
         client = await trio.lowlevel.open_process(
@@ -66,7 +73,7 @@ class Exec(Child):
         process = cls(client, tag)
         try:
             if owner is not None:
-                for pipe in process.pipes:  # Or it could not open /dev/stdout.
+                for pipe in process.pipes:  # Otherwise it could not open /dev/stdout.
                     os.fchown(pipe.fileno(), *owner)
             output = f"no answer in {_START_SECONDS} s".encode()
             with trio.move_on_after(_START_SECONDS):
@@ -93,7 +100,10 @@ class Exec(Child):
         await self.wait_for_client()
 
     async def wait_for_client(self) -> None:
-        """The process is ending. Give the client time to learn how, even if cancelled."""
+        """Give the client time to learn how the process ended, and then kill it.
+
+        This goes on for a few seconds even if the caller is cancelled.
+        """
         with trio.move_on_after(_EXIT_SECONDS, shield=True):
             await self._child.wait()
         self._child.kill()
@@ -101,6 +111,6 @@ class Exec(Child):
             await self._child.wait()
 
     async def abandon(self) -> None:
-        """Give up on a process that has not had its whole command line."""
+        """Give up on a process that has not received its whole command line."""
         self.close()
         await self.wait_for_client()

@@ -22,7 +22,7 @@ from .linux import require_linux
 logger = logging.getLogger(__name__)
 
 _INHERITED = ("PATH", "LANG", "LANGUAGE", "TZ", "USER", "LOGNAME", "SHELL", "TMPDIR")
-# Holds a child until it is tagged. If the runner dies first, the read fails and nothing runs.
+# A child waits here until it is tagged. If the runner dies first, the read fails and nothing runs.
 _WAIT_FOR_TAG = ("/bin/sh", "-c", 'read -r _ && exec "$@"', "sh")
 
 
@@ -49,9 +49,15 @@ class ProcessEngine:
         }
 
     async def create(self, name: str, borrowed: Path | None = None) -> Container:
+        """Make a container. If this fails or is cancelled, nothing is left."""
         return _ProcessContainer(await Folder.create(self._root, name, borrowed), self._inherited)
 
     async def recover(self) -> Sequence[Container]:
+        """End an earlier runner's processes, and return its committed containers.
+
+        The others are deleted. What cannot be cleaned up is logged.
+        """
+
         async def clean_up(folder: Folder) -> None:
             try:
                 await tags.end(tags.of_container(folder.tag), tags.ORPHAN_GRACE)
@@ -88,7 +94,7 @@ class _ProcessContainer(FolderContainer):
                 stderr=subprocess.PIPE,
                 cwd=self._folder.workspace,
                 env={**self._env, **_as_utf8(env), **tags.environment(tag)},
-                # Off the runner's terminal, whose Ctrl-C is for the runner alone.
+                # A Ctrl-C on the runner's terminal must reach only the runner.
                 start_new_session=True,
             )
         except ValueError as error:
@@ -127,7 +133,10 @@ class _ProcessContainer(FolderContainer):
 
 
 def _as_utf8(env: Mapping[str, str]) -> dict[str, str]:
-    """Python encodes an environment by the locale, which may not have these characters."""
+    """Return `env` in a form that the child receives as UTF-8.
+
+    Python encodes an environment by the locale, which may not have these characters.
+    """
     return {
         name: os.fsdecode(value.encode(errors="surrogateescape")) for name, value in env.items()
     }

@@ -8,7 +8,7 @@ from ..protocol.errors import Code, CompassError
 
 
 async def find_source(source: Path | None) -> Path:
-    """The real path of the folder that the operator named."""
+    """Return the source folder's real path, or raise `FAILED_PRECONDITION` if there is none."""
     if source is None:
         raise CompassError(
             Code.FAILED_PRECONDITION,

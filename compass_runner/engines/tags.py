@@ -1,9 +1,10 @@
-"""Find and end a container's processes without saving a PID.
+"""Finds and ends a container's processes without saving a PID.
 
-Process groups and sessions are left with one call, and a saved PID may be a stranger's by the
-time it is used. So each process carries a tag: its soft RLIMIT_LOCKS, which Linux ignores and
-which survives fork, exec, setsid and `env -i`. The high bits name the container and the low bits
-the spawn. A process that changes the limit is still found through its parent or its session.
+A process can leave its group and its session with one call, and a saved PID may belong to an
+unrelated process by the time it is used. So each process carries a tag: its soft RLIMIT_LOCKS,
+which Linux ignores and which survives fork, exec, setsid and `env -i`. The high bits name the
+container and the low bits the spawn. A process that changes the limit is still found through its
+parent or its session.
 
 Where a hard limit leaves no room for a tag, the tag goes in the environment instead.
 """
@@ -22,25 +23,25 @@ from . import pidfd
 with suppress(ImportError):  # Without it, `require_linux` refuses to make an engine.
     import resource
 
-# Between TERM and KILL, for what an earlier runner left running.
+# The seconds between TERM and KILL for what an earlier runner left running.
 ORPHAN_GRACE = 2
 
 _RLIMIT_LOCKS = 10  # The resource module has no name for it.
 _VARIABLE = "COMPASS_PROCESS_TAG"
 _SPAWN_BITS = 20
-_BASE = 1 << 62  # Far above any limit that is meant as one.
+_BASE = 1 << 62  # This is far above any real limit.
 _KILL_SECONDS = 5
 _MAX_LISTINGS = 20
 
 
 def of_container(container: int) -> range:
-    """The tags that a container's spawns may have."""
+    """Return the tags that a container's spawns may have."""
     first = _BASE | container << _SPAWN_BITS
     return range(first, first + (1 << _SPAWN_BITS))
 
 
 def environment(tag: int) -> dict[str, str]:
-    """What a new process needs in its environment to carry `tag`."""
+    """Return the variables that a new process needs to carry `tag`. Usually there are none."""
     _, hard = resource.getrlimit(_RLIMIT_LOCKS)
     return {} if hard == resource.RLIM_INFINITY else {_VARIABLE: str(tag)}
 
@@ -68,23 +69,24 @@ def _read(pid: int, name: str) -> bytes:
 
 
 def _entry(pid: int) -> _Entry | None:
+    """Read a row of the process table, or return None if the process has gone or is hidden."""
     try:
         # The name comes first, and may itself hold spaces and brackets.
         fields = _read(pid, "stat").rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
-    # A process whose main thread has left looks like a zombie while its other threads run.
+    # A process whose main thread has exited looks like a zombie while its other threads run.
     dead = fields[0] in b"ZX" and int(fields[17]) <= 1
     return _Entry(int(fields[19]), pid, int(fields[1]), int(fields[3]), dead)
 
 
 def _tag(pid: int) -> int | None:
-    """0 for a process without a tag, and None for one that has gone."""
+    """Return a process's tag: 0 if it has none, and None if the process has gone."""
     try:
         try:
             soft, hard = resource.prlimit(pid, _RLIMIT_LOCKS)
         except PermissionError:
-            # Another user's, which only root could signal.
+            # It is another user's process, which only root could signal.
             if os.geteuid() != 0:
                 return 0
             limits = _read(pid, "limits").partition(b"Max file locks")[2].split()[:2]
@@ -107,11 +109,14 @@ def _pids() -> set[int]:
 
 
 def _find(tags: range, children: Collection[int], known: set[_Entry]) -> set[_Entry]:
-    """The tagged processes, `children`, those still `known`, and the relatives of all these."""
+    """Return the tagged processes, `children`, those still `known`, and all their relatives.
+
+    A relative is a descendant, or a process in the same session.
+    """
     pids: set[int] = set()
     found: set[_Entry] = set()
     for _ in range(_MAX_LISTINGS):
-        # One that died since the listing may have forked first, so then we list again.
+        # A process that died since the listing may have forked first, so then we list again.
         complete = True
         for pid in _pids() - pids:
             pids.add(pid)
@@ -141,7 +146,7 @@ def _find(tags: range, children: Collection[int], known: set[_Entry]) -> set[_En
 
 
 def _signal(entries: Iterable[_Entry], *signals: signal.Signals) -> None:
-    # Oldest first: a shell that saw its child die would go on to its next command.
+    # The oldest goes first, since a shell that saw its child die would run its next command.
     for entry in sorted(entries):
         with suppress(ProcessLookupError, PermissionError), pidfd.signaller(entry.pid) as send:
             # A pidfd stays with one process, so this check cannot go stale.
@@ -151,6 +156,7 @@ def _signal(entries: Iterable[_Entry], *signals: signal.Signals) -> None:
 
 
 def _sweep(tags: range, children: Collection[int], known: set[_Entry], kill: bool) -> set[_Entry]:
+    """Find the processes, send them KILL or else TERM, and return them. This blocks."""
     found = _find(tags, children, known)
     alive = {entry for entry in found if not entry.dead}
     if kill:
@@ -169,7 +175,8 @@ def _sweep(tags: range, children: Collection[int], known: set[_Entry], kill: boo
 async def end(tags: range, grace: float, children: Collection[trio.Process] = ()) -> None:
     """End the processes with these tags: TERM, then KILL after `grace` seconds.
 
-    `children` are those among them that we spawned. Cancelling this leaves the rest running.
+    `children` are those among them that we spawned. Raises `FAILED_PRECONDITION` if any survives
+    KILL. If this is cancelled, those that have not ended yet are left running.
     """
     kill_at = trio.current_time() + grace
     give_up_at = None
@@ -198,7 +205,7 @@ async def end(tags: range, grace: float, children: Collection[trio.Process] = ()
 
 
 def _reap(found: set[_Entry], children: Collection[trio.Process]) -> None:
-    """Orphans become ours to reap when the runner is PID 1, as it may be in a container."""
+    """Reap dead orphans, which become ours when the runner is PID 1, as in a container."""
     running = {child.pid for child in children if child.poll() is None}
     for entry in found:
         if entry.dead and entry.parent == os.getpid() and entry.pid not in running:

@@ -47,16 +47,19 @@ def hide_credentials(text: str) -> str:
 
 @frozen
 class GitResult:
+    """A git command's exit code and output, decoded as file names are."""
+
     code: int
     out: str
     err: str
 
     @property
     def fields(self) -> list[str]:
-        """The output of `-z`."""
+        """The fields of output that was asked for with `-z`."""
         return self.out.split("\0")[:-1]
 
     def error(self, doing: str) -> CompassError:
+        """Return the error that says `doing` failed, with what git printed and no credentials."""
         output = readable(hide_credentials(self.err).strip()[-2000:])
         full = "No space left on device" in output
         code = Code.RESOURCE_EXHAUSTED if full else Code.FAILED_PRECONDITION
@@ -65,10 +68,10 @@ class GitResult:
 
 @frozen
 class Git:
-    """Git in the folder `cwd`.
+    """Runs git in the folder `cwd`, with `env` added to its environment.
 
-    The user's config holds what it takes to reach a repository, but also filters and drivers,
-    which an agent's `.gitattributes` could call on. So it is read only `as_user`.
+    The user's config holds what it takes to reach a repository, but also filters and drivers, which
+    an agent's `.gitattributes` could invoke. So git reads it only if `as_user` is true.
     """
 
     cwd: Path
@@ -76,10 +79,15 @@ class Git:
     as_user: bool = False
 
     async def __call__(self, *args: str, stdin: bytes = b"") -> str:
-        """The output of a command that must succeed, less its last newline."""
+        """Run a command that must succeed, and return its output without the last newline."""
         return (await self.run(*args, stdin=stdin)).out.removesuffix("\n")
 
     async def run(self, *args: str, stdin: bytes = b"", check: bool = True) -> GitResult:
+        """Run a command. With `check`, raise `CompassError` unless it exits with 0.
+
+        Raises `GitMissing` if there is no git, and `ABORTED` after `TIMEOUT` seconds. If this is
+        cancelled, git's process group is ended first.
+        """
         if self.as_user:
             env = {name: value for name, value in os.environ.items() if _INHERITED.match(name)}
         else:
@@ -128,7 +136,7 @@ async def check_version() -> str:
 
 
 async def _terminate(process: trio.Process) -> None:
-    # TERM first, on which git removes its lock files.
+    # TERM comes first, so that git can remove its lock files.
     for number in (signal.SIGTERM, signal.SIGKILL):
         if process.returncode is None:
             with suppress(ProcessLookupError):

@@ -11,7 +11,10 @@ from ..protocol.errors import Code, CompassError
 
 
 def plain_paths(names: Iterable[str]) -> tuple[str, ...]:
-    """Paths to copy, spelled as git spells them."""
+    """Return the paths to copy, spelled as git spells them.
+
+    Raises `INVALID_ARGUMENT` for one that is absolute or empty, or that contains `..` or `.git`.
+    """
     paths = [PurePosixPath(name) for name in names]
     for path in paths:
         if not path.parts or path.is_absolute() or {"..", ".git"}.intersection(path.parts):
@@ -23,7 +26,11 @@ def plain_paths(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def copy_in(source: Path, names: Iterable[str], workspace: Path) -> None:
-    """Copy `plain_paths` over whatever the workspace has there. Blocks."""
+    """Copy `names`, which come from `plain_paths`, over whatever the workspace has there.
+
+    This blocks. Raises `FAILED_PRECONDITION` if a name is missing, or if a link would make it read
+    outside `source` or write outside `workspace`.
+    """
     for name in names:
         origin, target = Path(os.path.realpath(source / name)), workspace / name
         if not origin.is_relative_to(source):
@@ -46,6 +53,7 @@ def copy_in(source: Path, names: Iterable[str], workspace: Path) -> None:
 
 
 def _special_files(folder: str, names: list[str]) -> list[str]:
+    """Return the names that `copytree` must skip, such as sockets and named pipes."""
     plain = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
     return [name for name in names if stat.S_IFMT(Path(folder, name).lstat().st_mode) not in plain]
 

@@ -1,9 +1,9 @@
-"""Read and write a workspace that an agent has had its hands on.
+"""Reads and writes a workspace that an agent may have changed in any way.
 
-The tempting way is to run git in the workspace. But its `.git` may be gone, or name hooks and
-filters of the agent's. So git runs on the mirror, with an index of ours, and the workspace is only
-its work tree. Even so `git add` would run `git status` in nested repositories, on their config,
-which is why paths are handed to `update-index` one by one.
+It is tempting to run git in the workspace. But its `.git` may be gone, or may name the agent's own
+hooks and filters. So git runs on the mirror, with an index of ours, and the workspace is only its
+work tree. Even then, `git add` would run `git status` in nested repositories, with their config.
+That is why paths are listed first and then given to `update-index`.
 """
 
 import os
@@ -28,11 +28,18 @@ _SUBMODULE = "160000"
 
 @frozen
 class MergeConflict:
+    """The paths that could not be merged."""
+
     paths: tuple[str, ...]
 
 
 class Worktree:
-    """`folder` is ours alone. `copied` paths are neither read nor written."""
+    """A workspace, used as a work tree of the mirror.
+
+    Our indexes are kept in `folder`, which is outside the container. The `copied` paths are neither
+    read nor written. Each operation starts from a clean scratch folder, so it can be repeated after
+    a cancellation.
+    """
 
     def __init__(
         self,
@@ -46,20 +53,20 @@ class Worktree:
         self._workspace = workspace
         self._copied = frozenset(copied)
         self._user_config = user_config
-        # As of the first checkout. With its file times, untouched files need not be read again.
+        # The first checkout's index has file times, so untouched files need not be read again.
         self._first_index = folder / "index"
         self._scratch = folder / "scratch"
         self._git = self._git_with("index", workspace)
 
     async def fill(self, branch: str, commit: str) -> None:
-        """Make the empty workspace a clone."""
+        """Make the empty workspace a clone, with `branch` checked out at `commit`."""
         await trio.to_thread.run_sync(self._reset)
         await self._git("read-tree", "--reset", "-u", commit)
         await trio.to_thread.run_sync(shutil.copy2, self._scratch / "index", self._first_index)
         await self._replace_git_folder(branch, commit)
 
     async def snapshot(self, base: str) -> str:
-        """The tree of what is in the workspace, which was filled from `base`."""
+        """Return the tree of what is in the workspace, which was filled from `base`."""
         await trio.to_thread.run_sync(self._reset)
         if not await trio.Path(self._first_index).exists():
             await self._git("read-tree", base)
@@ -67,7 +74,7 @@ class Worktree:
         return await self._git("write-tree")
 
     async def submodules(self, base: str) -> dict[str, str]:
-        """The tree of the files in each submodule that has any. No snapshot holds them."""
+        """Return the tree of each submodule that has files. A snapshot leaves those files out."""
         trees = {}
         for entry in (await self._mirror.git.run("ls-tree", "-rdz", base)).fields:
             path = entry.partition("\t")[2]
@@ -88,7 +95,10 @@ class Worktree:
         return trees
 
     async def merge(self, base: str, tip: str, work: str) -> str | MergeConflict:
-        """The tree of `tip` with the changes from `base` to `work`. The workspace is not used."""
+        """Return the tree of `tip` with the changes from `base` to `work`, or the conflict.
+
+        The workspace is neither read nor changed.
+        """
         await trio.to_thread.run_sync(self._reset)
         git = self._git_with("merging", self._scratch / "empty")
         await git("read-tree", tip)
@@ -101,7 +111,7 @@ class Worktree:
         return MergeConflict(tuple(sorted({entry.partition("\t")[2] for entry in unmerged})))
 
     async def move_to(self, branch: str, commit: str) -> None:
-        """Make the workspace a clean clone at `commit`, but for ignored and copied files."""
+        """Make the workspace a clean clone at `commit`, keeping its ignored and copied files."""
         await trio.to_thread.run_sync(self._reset)
         await self._scan()
         tree = commit
@@ -120,7 +130,7 @@ class Worktree:
         return Git(work_tree, {**self._mirror.git.env, **env})
 
     def _reset(self) -> None:
-        """Start afresh, whatever an operation that was cut short has left."""
+        """Make a new scratch folder, in place of whatever an interrupted operation left."""
         if self._workspace.is_symlink() or not self._workspace.is_dir():
             raise CompassError(
                 Code.FAILED_PRECONDITION, "the workspace was deleted or replaced; run it again"
@@ -136,7 +146,7 @@ class Worktree:
             shutil.copy2(self._first_index, self._scratch / "index")
 
     def _is_folder(self, path: str) -> bool:
-        """Whether it is one, and is reached through no link."""
+        """Return whether `path` is a folder that is reached through no link."""
         parts = [self._workspace / part for part in prefixes(path)]
         return all(part.is_dir() and not part.is_symlink() for part in parts)
 
@@ -144,7 +154,7 @@ class Worktree:
         return not self._copied.isdisjoint(prefixes(path))
 
     async def _scan(self) -> None:
-        """Bring the index up to the workspace."""
+        """Update the index to match the workspace."""
         git = self._git
         staged = (await git.run("ls-files", "-z", "--stage")).fields
         files, gone = await trio.to_thread.run_sync(self._split_tracked, staged)
@@ -156,7 +166,7 @@ class Worktree:
         while True:
             others = (await git.run("ls-files", "-z", "--others", *excludes)).fields
             others = [path for path in others if not self._is_copied(path)]
-            nested = [f"{path}.compass-decoy" for path in others if path.endswith("/")]
+            nested = [f"{path}.compass-placeholder" for path in others if path.endswith("/")]
             if not (nested := [path for path in nested if path not in placeholders]):
                 break
             placeholders += nested
@@ -168,12 +178,12 @@ class Worktree:
         await git(*update, stdin=nul_terminated(files + others))
 
     def _split_tracked(self, staged: Iterable[str]) -> tuple[list[str], list[str]]:
-        """The tracked paths that are still files or links, and those that are gone."""
+        """Return the tracked paths that are still files or links, and those that are gone."""
 
         @cache
         def kind(path: str) -> int | None:
             parent = path.rpartition("/")[0]
-            if parent and kind(parent) != stat.S_IFDIR:  # What lies behind a link is not ours.
+            if parent and kind(parent) != stat.S_IFDIR:  # A link may lead out of the workspace.
                 return None
             try:
                 return stat.S_IFMT((self._workspace / path).lstat().st_mode)

@@ -1,4 +1,4 @@
-"""What `run` settles before anything starts."""
+"""What `run` checks before anything starts."""
 
 import json
 import os

@@ -47,14 +47,14 @@ def test_the_runner_after_a_killed_one_ends_its_orphans(processes):
     runner.end(signal.SIGKILL)
     assert all(map(is_running, orphans))
 
-    # No PID is saved, so a recycled one cannot mislead. This is as alike as a stranger gets.
-    with subprocess.Popen(["sleep", "100"], cwd=workspace, start_new_session=True) as stranger:
+    # No PID is saved, so a recycled one cannot mislead. This one looks just like ours.
+    with subprocess.Popen(["sleep", "100"], cwd=workspace, start_new_session=True) as unrelated:
         try:
             enrolled(processes.connect())
             assert not any(map(is_running, orphans))
-            assert stranger.poll() is None
+            assert unrelated.poll() is None
         finally:
-            stranger.kill()
+            unrelated.kill()
 
     assert prompt.wait(PATIENCE) == 1
     await_entries(processes, session, "lifetime_end")

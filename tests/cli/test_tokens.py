@@ -11,14 +11,14 @@ def test_tokens_are_private_and_stored_only_as_digests(site):
         assert path.read_bytes().strip() not in database
 
 
-def test_the_client_door_refuses_a_runner_token(site, here):
+def test_the_client_endpoint_refuses_a_runner_token(site, here):
     token = site.state_dir / "runner.token"
     printed = here("status", "--server", site.url, "--token-file", token, code=1)
     assert "needs a valid client token" in printed.err
     assert token.read_text().strip() not in printed.err
 
 
-def test_the_runner_door_refuses_a_client_token(site, processes):
+def test_the_runner_endpoint_refuses_a_client_token(site, processes):
     token = site.state_dir / "client.token"
     done = processes.run("connect", site.url, "--token-file", token, code=1)
     assert "needs a valid runner token" in done.stderr

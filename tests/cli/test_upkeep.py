@@ -14,8 +14,8 @@ FIRST, SECOND = 'first "made-up" välue', "second-made-up-value"
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """Not the package's: these commands reach every session. Both ends log all they can."""
-    with open_processes(tmp_path_factory.mktemp("upkeep")) as site:
+    """A separate server and runner that log all they can. These commands reach every session."""
+    with open_processes(tmp_path_factory.mktemp("admin")) as site:
         site.serve("-vv")
         runner = site.connect("-v")
         until(lambda: "enrolled" in runner.errors)

@@ -7,7 +7,7 @@ import shlex
 import click
 import pytest
 
-from compass_runner.cli import options, program
+from compass_runner.cli import main, options, program
 from compass_runner.runner.options import RunnerOptions
 
 
@@ -34,6 +34,12 @@ def test_the_runner_flags_have_the_defaults_of_the_library():
         [], standalone_mode=False
     )
     assert seen["runner_options"] == RunnerOptions()
+
+
+def test_on_windows_the_program_says_where_it_does_run(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="run it in WSL"):
+        patch.setattr("sys.platform", "win32")
+        main(["status"])
 
 
 def test_the_main_help_imports_nothing_heavy(processes):

@@ -14,7 +14,7 @@ from .repos import BRANCH, files, repo, sh, site  # noqa: F401
 # ruff: noqa: F811 - the fixtures are imported
 
 
-async def test_a_clone_stands_alone(site, repo):
+async def test_a_clone_is_self_contained(site, repo):
     sh(repo, "git tag -am One v1; git config user.name 'A \"B\" C'; git config user.email a@b")
     look = "git remote; git status -s; find . -type f -links +1 -o -name alternates; git describe"
     assert await site.work("a", look) == "v1"

@@ -134,7 +134,7 @@ def command_lines():
 
 
 @slow
-async def test_stop_reaches_a_process_that_shed_its_tag(container):
+async def test_stop_reaches_a_process_that_removed_its_tag(container):
     script = "ulimit -S -x unlimited; env -i setsid sh -c 'echo up; sleep 60' &"
     with closing(await start(container, script)) as process:
         await process.wait()

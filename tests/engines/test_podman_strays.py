@@ -44,9 +44,9 @@ def running(*words):
 
 
 @pytest.fixture
-def stranger(podman_image):
+def unrelated(podman_image):
     """A container that is not ours. It must still run, never restarted, when the test ends."""
-    name = f"compass-stranger-{os.urandom(4).hex()}"
+    name = f"compass-unrelated-{os.urandom(4).hex()}"
     flags = (f"--name={name}", "--network=none", "--label=compass-runner.owner=another")
     podman("run", "--detach", *flags, podman_image, "sleep", "300")
     look = ("inspect", "--format={{.State.Status}} {{.State.Pid}}", name)
@@ -85,7 +85,7 @@ PHASES = {
 
 @pytest.mark.parametrize("phase", PHASES)
 async def test_a_cancelled_provision_leaves_nothing(
-    podman_image, stranger, tmp_path, monkeypatch, mark, phase
+    podman_image, unrelated, tmp_path, monkeypatch, mark, phase
 ):
     repo, root = make_repository(tmp_path / "repo"), tmp_path / "root"
     pause = PHASES[phase] and Pause(tmp_path, monkeypatch, *PHASES[phase])
@@ -103,7 +103,7 @@ async def test_a_cancelled_provision_leaves_nothing(
         nursery.cancel_scope.cancel()
         if pause:
             pause.go.touch()
-    assert containers_of(podman_image) == [stranger]
+    assert containers_of(podman_image) == [unrelated]
     assert not list(root.glob("*"))
     # Podman's monitor of a container ends just after it.
     await eventually(lambda: not running(mark), 10)
@@ -119,28 +119,28 @@ def enrolled(runner):
     return runner
 
 
-def test_the_runner_after_a_killed_one_reclaims_its_own(processes, podman_image, stranger, mark):
+def test_the_runner_after_a_killed_one_reclaims_its_own(processes, podman_image, unrelated, mark):
     processes.serve()
     runner = enrolled(connect(processes, podman_image))
     session = processes.ask(start_one)
     script = f"echo kept > f; trap '' TERM; setsid env -i sleep {mark} & sleep {mark}"
     processes.ask(lambda client: client.prompt(session, script))
     until(lambda: len(running(mark)) == 2)
-    [ours] = set(containers_of(podman_image)) - {stranger}
+    [ours] = set(containers_of(podman_image)) - {unrelated}
     runner.end(signal.SIGKILL)
     assert len(running(mark)) == 2
 
     runner = enrolled(connect(processes, podman_image))
-    assert (containers_of(podman_image), running(mark)) == ([stranger], [])
+    assert (containers_of(podman_image), running(mark)) == ([unrelated], [])
     until(lambda: not running(ours))
     processes.run("resume", session)
     assert say(processes, session, "cat f") == "kept\n"
     assert runner.end() == 0
-    assert containers_of(podman_image) == [stranger]
+    assert containers_of(podman_image) == [unrelated]
 
 
 def test_a_container_that_starts_after_its_runner_died_is_reclaimed(
-    processes, podman_image, stranger, tmp_path, monkeypatch
+    processes, podman_image, unrelated, tmp_path, monkeypatch
 ):
     pause = Pause(tmp_path, monkeypatch, "podman", "--replace")
     pause.reached.mkdir()  # Not the runner's trial container.
@@ -154,7 +154,7 @@ def test_a_container_that_starts_after_its_runner_died_is_reclaimed(
     until(lambda: "waiting for Podman" in runner.errors)
     pause.go.touch()
     enrolled(runner)
-    assert containers_of(podman_image) == [stranger]
+    assert containers_of(podman_image) == [unrelated]
 
 
 def test_a_git_plan_lands_from_containers(processes, podman_image):

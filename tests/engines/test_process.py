@@ -51,22 +51,22 @@ def alive(pid):
 async def test_recover_ends_a_killed_runners_orphans_only(make_engine, tmp_path, before):
     code, orphan = await run_runner(tmp_path, before, "os.kill(os.getpid(), 9)")
     assert code == -9 and alive(orphan)
-    stranger = await trio.lowlevel.open_process(
+    unrelated = await trio.lowlevel.open_process(
         ["sleep", "60"], cwd=tmp_path / "root/box/workspace"
     )
     try:
         assert [box.name for box in await make_engine().recover()] == ["box"]
-        assert not alive(orphan) and alive(stranger.pid)
+        assert not alive(orphan) and alive(unrelated.pid)
     finally:
-        stranger.kill()
-        await stranger.wait()
+        unrelated.kill()
+        await unrelated.wait()
 
 
 async def test_a_reused_pid_gets_no_signal():
-    stranger = await trio.lowlevel.open_process(["sleep", "60"])
-    tags._signal([attrs.evolve(tags._entry(stranger.pid), started=0)], 9)
-    stranger.terminate()
-    assert await stranger.wait() == -15
+    unrelated = await trio.lowlevel.open_process(["sleep", "60"])
+    tags._signal([attrs.evolve(tags._entry(unrelated.pid), started=0)], 9)
+    unrelated.terminate()
+    assert await unrelated.wait() == -15
 
 
 async def test_adopted_orphans_are_reaped(tmp_path):

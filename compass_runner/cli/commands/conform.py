@@ -1,4 +1,4 @@
-"""`conform`."""
+"""The `conform` command."""
 
 import shutil
 import time
@@ -77,6 +77,7 @@ def conform(
 
 
 def _select(wanted: tuple[str, ...]) -> list[str]:
+    """Return the rules that `--rule` names, or all. Raises `Refused` for an unknown name."""
     names = {rule: {rule, rule.partition("/")[0]} for rule in RULES}
     for name in wanted:
         if not any(name in known for known in names.values()):

@@ -1,4 +1,4 @@
-"""`connect`."""
+"""The `connect` command."""
 
 import logging
 import signal
@@ -91,7 +91,7 @@ def connect(
     drain_timeout: float,
     once: bool,
 ) -> None:
-    """Be a runner for the server at URL (or COMPASS_URL), redialling whenever the link breaks.
+    """Start a runner for the server at URL (or COMPASS_URL). It redials if the link breaks.
 
     The token comes from COMPASS_TOKEN or --token-file. On the server's own machine, neither it
     nor the URL is needed. HTTPS_PROXY and NO_PROXY are honoured.
@@ -145,7 +145,7 @@ def connect(
             link_ended = trio.Event()
             failure: LinkError | CompassError | None = None
 
-            # A task of its own, so that transcripts are still uploaded during the drain.
+            # The link has its own task, so that transcripts are still uploaded during the drain.
             async def stay_linked() -> None:
                 nonlocal failure
                 try:

@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""The `doctor` command."""
 
 import os
 import shutil
@@ -113,6 +113,7 @@ async def _check_engine_and_agents(
     *,
     required: bool,
 ) -> list[Finding]:
+    """Try the engine, and then each agent. A missing agent fails only if it is `required`."""
     engine, broken = engine_options.make_engine(root), None
     try:
         await engine_options.check_engine(root)

@@ -1,4 +1,4 @@
-"""`runners` and `drain`."""
+"""The `runners` and `drain` commands."""
 
 import click
 import trio
@@ -55,6 +55,7 @@ def drain(target: Target, runner: str, undo: bool) -> None:
 
 
 async def _report_progress(client: Client, runner: str) -> None:
+    """Say what the drain is waiting for whenever that changes, until cancelled."""
     console, last_line = Console(), ""
     while True:
         for each in await client.runners():

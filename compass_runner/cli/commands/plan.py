@@ -1,4 +1,4 @@
-"""`plan`."""
+"""The `plan` commands."""
 
 import json
 
@@ -17,6 +17,7 @@ _plan_id = click.argument("plan_id", type=values.name, required=False, metavar="
 
 
 async def _find(client: Client, plan_id: str | None) -> PlanInfo:
+    """Return the plan with this id, or else the newest."""
     if not (found := await client.list_plans(plan_id)):
         raise Failed("there are no plans yet; start one with `compass-runner run PLAN.md`")
     return found[-1]
@@ -76,7 +77,7 @@ def show(target: Target, plan_id: str | None, as_json: bool) -> None:
 @options.as_json
 @options.target
 def cancel(target: Target, plan_id: str | None, as_json: bool) -> None:
-    """Have a plan, by default the newest, begin no more steps and stop those that run.
+    """Cancel a plan, by default the newest: stop its running steps, and begin no more.
 
     \b
     Example:
@@ -125,6 +126,7 @@ def kill(target: Target, step: str, plan_id: str | None, as_json: bool) -> None:
 
 
 async def _plan_running(client: Client, step: str) -> str:
+    """Return the id of the one plan in which `step` is running."""
     found = [
         info.plan_id
         for info in await client.list_plans()

@@ -1,4 +1,4 @@
-"""`prompt`."""
+"""The `prompt` command."""
 
 import click
 import trio
@@ -51,7 +51,8 @@ def prompt(target: Target, session: str, text: str, no_wait: bool, checkpoint: b
                     raise Failed(f"the turn did not end well: {transcript.describe_end(end)}")
                 return
             with trio.move_on_after(_CANCEL_TIMEOUT):
-                # The cancel must not overtake a prompt still on its way. A repeat joins it.
+                # The cancel must not overtake a prompt still on its way. Sent again with the same
+                # request id, the prompt waits for that one and does not run twice.
                 await submit(client)
                 await client.cancel(session)
                 raise Failed("interrupted; the turn was cancelled")

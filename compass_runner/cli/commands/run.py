@@ -1,4 +1,9 @@
-"""`run`. Prompts are a plan of parallel steps, so both take one path."""
+"""The `run` command.
+
+It reads and checks its input, chooses the workspace, and then submits a plan to a server: the one
+that the user named, or one that it starts in this process with a runner. Prompts are a plan of
+parallel steps, so they take the same path as a plan file.
+"""
 
 import json
 from collections.abc import AsyncIterator
@@ -27,8 +32,8 @@ from ..views.preview import preview
 from ..views.summary import PlanSummary
 from ..workspace import local_workspace, server_workspace
 
-# What only a runner of our own can be told.
-_RUNNER_SIDE = ("in_place", "copy", "setup", "provision_timeout", "stop_grace", "trace", *FLAGS)
+# These options apply only to a runner that `run` starts itself.
+_LOCAL_ONLY = ("in_place", "copy", "setup", "provision_timeout", "stop_grace", "trace", *FLAGS)
 
 
 @click.command()
@@ -46,7 +51,7 @@ _RUNNER_SIDE = ("in_place", "copy", "setup", "provision_timeout", "stop_grace", 
     "--agent",
     type=values.name,
     metavar="NAME",
-    help="Who runs the prompts, and the steps that name nobody; `shell` for commands.",
+    help="The agent for the prompts, and the steps that name no agent; `shell` for commands.",
 )
 @click.option(
     "--max-parallel",
@@ -61,7 +66,7 @@ _RUNNER_SIDE = ("in_place", "copy", "setup", "provision_timeout", "stop_grace", 
     "--continue",
     "continued",
     is_flag=True,
-    help="Go on with this plan's last run, without repeating its finished steps.",
+    help="Continue this plan's last run, without repeating its finished steps.",
 )
 @click.option("--in-place", is_flag=True, help="Work in this folder itself, and not in clones.")
 @click.option(
@@ -232,6 +237,7 @@ def run(
 
 
 def _check_usage(ctx: click.Context, remote: bool) -> None:
+    """Raise a usage error for flags that do not go together."""
     given = ctx.params
     if (given["path"] is None) == (not given["prompts"]):
         ctx.fail("give either a plan file or -p TEXT")
@@ -243,7 +249,7 @@ def _check_usage(ctx: click.Context, remote: bool) -> None:
         ctx.fail("--repo goes with --server or --detach; without them, run in the repository")
     if given["labels"] and not remote:
         ctx.fail("--label chooses among a server's runners; add --server or --detach")
-    for name in _RUNNER_SIDE if remote else ():
+    for name in _LOCAL_ONLY if remote else ():
         if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             fix = "use --repo" if name in ("in_place", "copy") else "give it to `connect`"
             ctx.fail(

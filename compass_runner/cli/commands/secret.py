@@ -13,7 +13,7 @@ from ..target import Target
 
 log = logging.getLogger(__name__)
 
-_SHORT = 6  # Characters.
+_SHORT = 6  # A value of fewer characters gets a warning.
 
 
 @click.group()
@@ -26,12 +26,12 @@ def secret() -> None:
     """
 
 
-# Left to click, a value given as an argument would be repeated in the error.
+# Click would repeat an unexpected argument in its error, and that argument may be the secret.
 @secret.command("set", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 @click.argument("name", type=values.variable)
 @options.target_or_folder
 def set_(target: Target, name: str) -> None:
-    """Set NAME to standard input, less one final newline. A terminal is asked, with no echo.
+    """Set NAME to standard input, without one final newline. A terminal prompts, with no echo.
 
     \b
     Example:

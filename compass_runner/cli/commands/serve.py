@@ -1,4 +1,4 @@
-"""`serve`."""
+"""The `serve` command."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from ..this_process import importing, raise_open_files_limit
     "--tls-cert",
     type=values.path,
     metavar="FILE",
-    help="Speak wss:// with this PEM certificate chain, the server's own first.",
+    help="Serve wss:// with this PEM certificate chain, the server's own first.",
 )
 @options.setting(
     "--tls-key",
@@ -59,7 +59,7 @@ def serve(
     state_dir: Path,
     db: str | None,
 ) -> None:
-    """Be the server, until a signal ends it. Prints its URL when it is ready.
+    """Run the server, until a signal ends it. Prints its URL when it is ready.
 
     For other machines, give it --tls-cert or put a TLS proxy in front of it. Its first start
     leaves client.token and runner.token in the state folder, where other commands find them.

@@ -1,4 +1,4 @@
-"""Commands that make and end containers and sessions."""
+"""The commands that make and end containers and sessions."""
 
 import logging
 
@@ -64,7 +64,7 @@ def start(target: Target, container: str, agent: str, env: dict[str, str]) -> No
 @options.session
 @options.target
 def cancel(target: Target, session: str) -> None:
-    """End the running and the queued turns of SESSION, which lives on.
+    """End the running and the queued turns of SESSION, which stays live.
 
     \b
     Example:
@@ -86,7 +86,8 @@ def stop(target: Target, session: str) -> None:
 
     async def request(client: Client) -> None:
         await client.stop(session)
-        # Stopping an unknown session succeeds, which would hide a slip such as a container's name.
+        # Stopping an unknown session succeeds, which would hide a mistake such as giving a
+        # container's name.
         try:
             await client.status(session)
         except CompassError as error:
@@ -116,7 +117,7 @@ def reload(target: Target, session: str) -> None:
 )
 @options.target
 def resume(target: Target, session: str, container: str | None) -> None:
-    """Start a stopped SESSION again, with its history. A missing container is made anew.
+    """Start a stopped SESSION again, with its history. A missing container is made again.
 
     \b
     Example:

@@ -1,4 +1,4 @@
-"""`status` and `logs`."""
+"""The `status` and `logs` commands."""
 
 import click
 
@@ -38,7 +38,7 @@ def status(target: Target, session: str | None, recent: int, as_json: bool) -> N
 
 @click.command()
 @options.session
-@click.option("-f", "--follow", is_flag=True, help="Go on until the session stops.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the session stops.")
 @click.option(
     "--after",
     type=click.IntRange(0, 2**53 - 1),

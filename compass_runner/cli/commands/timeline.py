@@ -1,4 +1,4 @@
-"""`timeline`."""
+"""The `timeline` command."""
 
 import shutil
 from pathlib import Path

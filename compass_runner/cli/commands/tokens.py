@@ -1,4 +1,4 @@
-"""`token`. It works on the database itself, so it needs neither a server nor a token."""
+"""The `token` commands. They open the database themselves, so they need no server or token."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 
 def _transact(state_dir: Path, db: str | None, query: Callable[..., T], *args: Any) -> T:
+    """Open the database, run `query` in one transaction, and return its result."""
     from ...hosting import ServerOptions
     from ...store.store import open_store
 

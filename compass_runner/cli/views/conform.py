@@ -1,4 +1,4 @@
-"""What `conform` prints."""
+"""Formats what `conform` prints."""
 
 import json
 import textwrap

@@ -1,4 +1,4 @@
-"""What `doctor` prints."""
+"""Formats what `doctor` prints."""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""The live view of a plan on a terminal. Tasks keep the rows, and a thread draws a copy of some."""
+"""The live view of a plan on a terminal.
+
+Tasks update a row for each step as events and output arrive. Five times a second, one task picks
+the rows that fit on the screen and has a thread draw them, so a stalled terminal never blocks the
+event loop. Rows are immutable, which is what lets that thread read them.
+"""
 
 import io
 import itertools
@@ -28,9 +33,9 @@ from .text import duration, strip_colours
 
 log = logging.getLogger(__name__)
 
-_FRAME = 0.2  # Seconds.
-_LAST_DRAW = 2
-_TAIL = 1000  # Characters.
+_FRAME_SECONDS = 0.2
+_LAST_DRAW_TIMEOUT = 2
+_TAIL_CHARACTERS = 1000
 _STYLES = {
     "running": "cyan",
     "checking": "cyan",
@@ -47,16 +52,18 @@ _ENDS = ("done", "failed", "skipped", "cancelled")
 
 @frozen
 class StepRow:
+    """What is shown for one step. `text` is its title, its latest output or its last message."""
+
     step: str
     state: str
-    # On our monotonic clock, since the server's may differ.
+    # This is on our monotonic clock, since the server's may differ.
     began: float | None = None
     took: float | None = None
     text: str = ""
 
 
 class StepBoard:
-    """Every step's row, kept so that a frame costs the same however many steps there are."""
+    """Every step's row, indexed by state so that a frame costs the same for any size of plan."""
 
     def __init__(self, rows: Iterable[StepRow] = ()) -> None:
         self.rows: dict[str, StepRow] = {}
@@ -75,7 +82,11 @@ class StepBoard:
         return +Counter({state: len(steps) for state, steps in self._by_state.items()})
 
     def pick(self, room: int) -> list[StepRow]:
-        """All in the plan's order if they fit; or else the busy, the failed and the latest."""
+        """Return at most `room` rows.
+
+        If all fit, they are in the plan's order. Otherwise the busy steps come first, then the
+        failed ones, then those that ended last.
+        """
         if len(self.rows) <= room:
             return list(self.rows.values())
         ranked = (
@@ -87,7 +98,7 @@ class StepBoard:
 
 
 def draw(title: str, counts: Counter[str], rows: list[StepRow], width: int) -> rich.console.Group:
-    """Users' text goes in only as `Text`, in which rich looks for no markup."""
+    """Lay out one frame. Users' text goes in only as `Text`, in which rich looks for no markup."""
     names = [_plain(row.step) for row in rows]
     table = Table(
         Column(width=min(max((n.cell_len for n in names), default=1), width // 3), no_wrap=True),
@@ -105,12 +116,14 @@ def draw(title: str, counts: Counter[str], rows: list[StepRow], width: int) -> r
         table.add_row(name, Text(row.state, _STYLES[row.state]), Text(shown), _plain(row.text))
     tally = ", ".join(f"{count} {state}" for state, count in counts.items())
     hidden = counts.total() - len(rows)
-    # Even if empty: after a full row, the terminal's echo of ^C would wrap and shift the frame.
+    # The last line is there even if it is empty. After a full row, the terminal's echo of ^C would
+    # wrap and shift the frame.
     foot = Text(f" and {hidden} more" if hidden else "", "dim")
     return rich.console.Group(_plain(f"{title}  {tally}", "bold"), table, foot)
 
 
 def _plain(text: str, style: str = "") -> Text:
+    """Return the last line of `text`, made safe for the terminal."""
     last = "".join(strip_colours(text).rstrip().splitlines()[-1:])
     return Text(escape_controls(last).replace("\t", " "), style, no_wrap=True, overflow="ellipsis")
 
@@ -125,10 +138,12 @@ class _Terminal(io.TextIOBase):
 
 
 class LiveView(View):
+    """Shows a table of the steps that is redrawn in place, with log lines above it."""
+
     def __init__(self) -> None:
         self._board = StepBoard()
         self._ended = False
-        # On the server's clock: events come in batches, so ours would make short steps shorter.
+        # These are on the server's clock. Events come in batches, so ours would shorten steps.
         self._started_at: dict[str, float] = {}
         self._following: dict[str, trio.CancelScope] = {}
 
@@ -170,7 +185,7 @@ class LiveView(View):
                 await trio.to_thread.run_sync(
                     frame, title, self._board.counts(), rows, abandon_on_cancel=True
                 )
-                await trio.sleep(_FRAME)
+                await trio.sleep(_FRAME_SECONDS)
 
         try:
             await trio.to_thread.run_sync(live.start, abandon_on_cancel=True)
@@ -180,7 +195,7 @@ class LiveView(View):
                     yield
         finally:
             # This gives the terminal its cursor back, unless the terminal has gone.
-            with trio.move_on_after(_LAST_DRAW, shield=True), suppress(OSError):
+            with trio.move_on_after(_LAST_DRAW_TIMEOUT, shield=True), suppress(OSError):
                 await trio.to_thread.run_sync(stop, abandon_on_cancel=True)
 
     async def event(self, event: PlanEvent) -> None:
@@ -208,14 +223,14 @@ class LiveView(View):
         self._board.put(row)
 
     async def turn(self, client: Client, step: str, session: str, turn: str) -> None:
-        if self._ended or self._board.rows[step].began is None:  # Over before this task began.
-            return
+        if self._ended or self._board.rows[step].began is None:
+            return  # The step ended before this task began.
         self._stop_following(step)
         tail = ""
-        # The last line is a nicety, and no reason to stop watching the plan.
+        # The last line is optional, so an error here must not end the view of the plan.
         with trio.CancelScope() as self._following[step], suppress(CompassError):
             async for entry in client.transcript(session, follow=True, turn=turn):
-                tail = (tail + transcript.output_of(entry)[1])[-_TAIL:]
+                tail = (tail + transcript.output_of(entry)[1])[-_TAIL_CHARACTERS:]
                 if tail.strip():
                     self._board.put(evolve(self._board.rows[step], text=tail))
 

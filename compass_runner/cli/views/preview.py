@@ -1,4 +1,4 @@
-"""What `run --dry-run` prints."""
+"""Formats what `run --dry-run` prints."""
 
 import json
 
@@ -7,7 +7,7 @@ from ...protocol.steps import Plan, Step
 
 
 def preview(plan: Plan, *, as_json: bool) -> str:
-    """For `--dry-run`: each step, what it waits for and who runs it."""
+    """Describe each step, what it waits for and who runs it."""
     if as_json:
         fields = ("id", "title", "line", "run", "check", "agent", "retries", "timeout", "ticked")
         steps = [

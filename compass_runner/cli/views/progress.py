@@ -1,4 +1,4 @@
-"""How a running plan is shown without a live view: as lines, or as its prompts' own output."""
+"""The views of a running plan that only append: a line per event, or the prompts' own output."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -11,11 +11,12 @@ from . import transcript
 
 log = logging.getLogger(__name__)
 
-# Events that people must see, whatever else a view shows.
+# People must see these events, whatever else a view shows.
 NOTICES = ("plan.notice", "plan.spend_refused", "step.waiting", "worker.dispatch_error")
 
 
 def describe(event: PlanEvent) -> str:
+    """Return an event as one line, with no newline."""
     what = event.kind.removeprefix("step.").replace(".", " ").replace("_", " ")
     label = f"[{event.step}] " if event.step else ""
     message = " ".join((event.message or "").split())
@@ -25,25 +26,26 @@ def describe(event: PlanEvent) -> str:
 
 
 class View:
-    """Each method is a hook that does nothing by default."""
+    """Shows a running plan. A subclass overrides the hooks that it needs."""
 
     @asynccontextmanager
     async def showing(self, client: Client, info: PlanInfo) -> AsyncIterator[None]:
-        """Entered for as long as the plan runs."""
+        """Set the view up, for a block that lasts as long as the plan runs."""
         yield
 
     async def event(self, event: PlanEvent) -> None:
-        pass
+        """Show one of the plan's events."""
 
     async def turn(self, client: Client, step: str, session: str, turn: str) -> None:
-        """Called in a task of its own, once for each turn. The plan's summary waits for it."""
+        """Show one turn. Each call has its own task, and the plan's summary waits for it."""
 
     def cancelling(self) -> None:
+        """Say that the plan is being cancelled."""
         log.warning("cancelling the plan; a second Ctrl-C stops at once")
 
 
 class EventLinesView(View):
-    """A line for each event."""
+    """Shows a line for each event."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -54,7 +56,7 @@ class EventLinesView(View):
 
 
 class PromptOutputView(View):
-    """What prompts write: exactly for one, in labelled lines for several."""
+    """Shows what prompts write: exactly for one prompt, and in labelled lines for several."""
 
     def __init__(self, console: Console, *, labelled: bool, stdout: int) -> None:
         self._console = console
@@ -75,4 +77,4 @@ class PromptOutputView(View):
             await self._console.write(self._fds[fd], rest.finish())
 
     def cancelling(self) -> None:
-        """The streams are the prompts' own."""
+        """Say nothing, since both streams carry the prompts' own output."""

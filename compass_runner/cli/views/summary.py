@@ -1,4 +1,4 @@
-"""What became of a plan, for people and as JSON."""
+"""The summary of a plan, for people and as JSON."""
 
 import json
 import os
@@ -18,6 +18,8 @@ _MAX_NAMES, _MAX_FAILURES, _LAST_LINES, _MAX_LINE_LENGTH = 12, 20, 15, 400
 
 @frozen
 class PlanSummary:
+    """A plan and its steps, as the server last reported them."""
+
     info: PlanInfo
     steps: list[StepInfo]
 
@@ -31,6 +33,7 @@ class PlanSummary:
         return json.dumps({"plan": attrs.asdict(self.info), "steps": steps}) + "\n"
 
     def plan_report(self) -> str:
+        """Return the steps by state, the failures, and how to review the work. This blocks."""
         info = self.info
         reason = f" ({info.reason})" if info.reason and info.state not in info.reason else ""
         lines = [f"Plan {info.name} ({info.plan_id}): {info.state}{reason}"]
@@ -52,7 +55,10 @@ class PlanSummary:
         return "".join(f"{line}\n" for line in lines)
 
     def prompt_report(self) -> str:
-        """For prompts, whose output has been seen. It is empty if they left nothing."""
+        """Return what prompts left behind, which may be nothing. This blocks.
+
+        Their output is left out, since it has been shown already.
+        """
         kept = [f"prompt {step.id}: {line}" for step in self.steps for line in self._kept(step)]
         return "".join(f"{line}\n" for line in (*kept, *self._closing()))
 
@@ -70,6 +76,7 @@ class PlanSummary:
         return "the plan failed" if state == "failed" else f"the plan was {state}"
 
     def prompt_failures(self) -> str:
+        """Return the error message for prompts that did not all finish."""
         failures = [
             f"prompt {step.id}: {(step.result and step.result.message) or step.state}"
             for step in self.steps
@@ -107,6 +114,7 @@ class PlanSummary:
             yield f"Review: {self._review(self.info.branch)}"
 
     def _review(self, branch: str) -> str:
+        """Return the git command that shows the commits on `branch`, from the current folder."""
         repository, start = self.info.repository or ".", (self.info.start or "HEAD")[:12]
         if not os.path.isdir(repository):
             fetch = shlex.join(["git", "fetch", repository, branch])
@@ -116,6 +124,7 @@ class PlanSummary:
 
 
 def describe_state(step: StepInfo) -> str:
+    """Return the state of a step, and for a finished one, whether it was unchecked or empty."""
     if step.state != "done":
         return step.state
     if step.result is None:

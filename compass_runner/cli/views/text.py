@@ -18,6 +18,7 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def abbreviate(names: Sequence[str], most: int) -> str:
+    """Join the first `most` names, and say how many more there are."""
     rest = len(names) - most
     return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
 
@@ -27,6 +28,7 @@ def timestamp(when: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Return a length of time in a short form, such as `1.3s`, `1m05s` or `1h02m`."""
     seconds = max(seconds, 0)  # The server's clock may be ahead of ours.
     minutes, whole = divmod(int(seconds), 60)
     if minutes >= 60:

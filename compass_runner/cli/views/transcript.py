@@ -1,4 +1,4 @@
-"""Transcript entries as text. Any runner may have written them, so no field is taken on trust."""
+"""Turns transcript entries into text. Any runner may have written them, so no field is trusted."""
 
 import json
 import re
@@ -9,14 +9,14 @@ from ...client import Entry
 from ...protocol.api import TurnEnd
 from ..output import STDERR, STDOUT
 
-_MAX_PARTIAL_LINE = 1024 * 1024  # Characters of one unfinished line.
+_MAX_PARTIAL_LINE = 1024 * 1024  # In characters.
 _LABELS = {"thought": "(thinking) ", "agent_log": "(agent log) "}
 _TICKS = {"completed": "x", "in_progress": ">"}
 _TOOL_LINES = 8
 
 
 def output_of(entry: Entry) -> tuple[int, str]:
-    """Where an entry of a live turn is shown, and as what. The text is empty for most kinds."""
+    """Return the descriptor and the text for a live turn's entry. Most kinds have no text."""
     data = entry.data
     if data["type"] == "message_break":
         return STDOUT, "\n"
@@ -26,6 +26,7 @@ def output_of(entry: Entry) -> tuple[int, str]:
 
 
 def describe_end(end: TurnEnd) -> str:
+    """Say in a few words how a turn ended."""
     if end.ok:
         return "done"
     how = f"exit code {end.exit_code}" if end.exit_code else end.stop_reason
@@ -37,7 +38,7 @@ def as_json(entry: Entry) -> str:
 
 
 class TranscriptFormatter:
-    """A whole transcript for people: output as it was written, and a line for each other entry."""
+    """Formats a transcript for people: output as it was written, and a line for other entries."""
 
     def __init__(self) -> None:
         self._mid_line = False
@@ -45,6 +46,7 @@ class TranscriptFormatter:
         self._last_tool = ""
 
     def format(self, entry: Entry) -> str:
+        """Return the text for the next entry, which may be empty."""
         kind, label = entry.data["type"], ""
         if kind == "agent_state" or (kind == "message_break" and not self._mid_line):
             return ""
@@ -73,6 +75,7 @@ def _labelled(text: str, label: str) -> str:
 
 
 def _describe_agent(data: Mapping[str, Any]) -> str | None:
+    """Describe an entry that only a coding agent writes, or return None for any other."""
     match data:
         case {"type": "tool_call", "title": str(title)}:
             status = data.get("status", "in_progress")
@@ -137,13 +140,14 @@ def _describe(entry: Entry) -> str:
 
 
 class LabelledLines:
-    """One stream of one prompt among several, cut into whole lines so that they do not mix."""
+    """Cuts one stream into whole labelled lines, so that several prompts' output does not mix."""
 
     def __init__(self, label: str) -> None:
         self._label = label
         self._held = ""
 
     def feed(self, text: str) -> str:
+        """Return the lines that `text` completes, and hold back the rest."""
         text = self._held + text
         # A lone CR ends a line of a progress bar. The last character may be half of a CRLF.
         cut = max(text.rfind("\n"), text.rfind("\r", 0, -1)) + 1
@@ -152,5 +156,6 @@ class LabelledLines:
         return lines + self.finish() if len(self._held) > _MAX_PARTIAL_LINE else lines
 
     def finish(self) -> str:
+        """Return what was held back, as a line."""
         held, self._held = self._held, ""
         return f"{self._label}{held}\n" if held else ""
