@@ -18,9 +18,9 @@ from ..protocol.bundle import File
 from ..protocol.errors import Code, CompassError
 from ..runner.options import RunnerOptions
 from ..runner.runner import RunnerStatistics
-from .bench import Bench
 from .fake_server import FakeServer, Json
 from .gates import PATIENCE, Event, Gate
+from .harness import RunnerHarness
 from .scripted import Script, ScriptedAgent
 
 
@@ -70,8 +70,8 @@ class Rig:
     _ours: MemoryTransport
     _theirs: MemoryTransport
 
-    def __init__(self, bench: Bench, nursery: trio.Nursery) -> None:
-        self._bench = bench
+    def __init__(self, harness: RunnerHarness, nursery: trio.Nursery) -> None:
+        self._harness = self._bench = harness
         self._nursery = nursery
         self._server = FakeServer()
         self._ids = (f"request-{number}" for number in itertools.count(1))
@@ -81,7 +81,7 @@ class Rig:
         #: Every frame that the runner has sent.
         self.frames: list[Json] = []
         #: Each gated operation's beginning and end, in order.
-        self.events: list[Event] = bench.gates.events
+        self.events: list[Event] = harness.gates.events
 
     # Commands
 
@@ -131,15 +131,15 @@ class Rig:
 
     def gate(self, operation: str, name: str | None = None) -> Gate:
         """Park an operation: for one container or session, or for all."""
-        self._bench.gates.gates.append(gate := Gate(operation, name))
+        self._harness.gates.gates.append(gate := Gate(operation, name))
         return gate
 
     def agent(self, name: str, script: Script) -> None:
         """Offer an agent whose turns run `await script(turn)`."""
-        self._bench.agents[name] = ScriptedAgent(script, self._bench.gates)
+        self._harness.agents[name] = ScriptedAgent(script, self._harness.gates)
 
     def fill_disk(self, full: bool = True) -> None:
-        self._bench.disk.full = full
+        self._harness.disk.full = full
 
     def break_send(self) -> None:
         """Make the runner's next send fail, and then look like a clean close."""
@@ -169,9 +169,9 @@ class Rig:
     async def restart(self) -> None:
         """Kill the runner and start another on what it left. Unanswered commands stay so."""
         self._ours.cut()
-        await self._bench.kill()
+        await self._harness.kill()
         self._unanswered.clear()
-        await self._bench.boot()
+        await self._harness.boot()
         await self._connect()
 
     async def settle(self) -> None:
@@ -198,11 +198,11 @@ class Rig:
         return {seq: json.loads(stored[seq]["entry_json"]) for seq in sorted(stored)}
 
     def statistics(self) -> RunnerStatistics:
-        return self._bench.runner.statistics()
+        return self._harness.runner.statistics()
 
     def assert_nothing_leaked(self) -> None:
         """No command, lock or slot is held, and no container or agent is half made."""
-        leaks = self._bench.leaks()
+        leaks = self._harness.leaks()
         assert not leaks, f"leaked: {'; '.join(leaks)}"
 
     # The server's end of the link
@@ -211,7 +211,7 @@ class Rig:
         self._ours, self._theirs = memory_pair()
         self._outbox, queued = trio.open_memory_channel[str](1_000_000)
         self._ended, self._cause = trio.Event(), None
-        self._bench.start_soon(self._run_runner)
+        self._harness.start_soon(self._run_runner)
         self._nursery.start_soon(self._run_server, self._ours, self._outbox, queued)
         await self.settle()
         for reply in self._unanswered:
@@ -219,7 +219,7 @@ class Rig:
 
     async def _run_runner(self) -> None:
         try:
-            await self._bench.runner.serve(self._theirs)
+            await self._harness.runner.serve(self._theirs)
         except LinkError as cause:
             self._cause = cause
         finally:
@@ -253,7 +253,7 @@ class Rig:
         (kind,) = call.keys() - {"call_id"}
         reply: Json = {"call_id": call["call_id"]}
         try:
-            async with self._bench.gates.around(kind, call[kind].get("session_id", "")):
+            async with self._harness.gates.around(kind, call[kind].get("session_id", "")):
                 reply[kind] = getattr(self._server, kind)(call[kind])
         except CompassError as error:
             reply["error"] = {"code": error.code, "message": error.message}
@@ -279,12 +279,12 @@ async def open_rig(**options: Any) -> AsyncIterator[Rig]:
         async with open_service_nursery() as nursery:
             # `settle` does not move the clock, so entries that lingered would not be stored.
             settings = RunnerOptions(**{"linger": 0, **options})
-            bench = Bench(nursery, settings, Path(folder) / "spool")
-            await bench.boot()
-            rig = Rig(bench, nursery)
+            harness = RunnerHarness(nursery, settings, Path(folder) / "spool")
+            await harness.boot()
+            rig = Rig(harness, nursery)
             await rig._connect()
             yield rig
             await rig.cut()
             await rig.settle()
             rig.assert_nothing_leaked()
-            await bench.shut_down()
+            await harness.shut_down()
