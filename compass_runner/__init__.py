@@ -1,75 +1,136 @@
 """Run coding agents and commands in containers, concurrently, losing nothing.
 
-The public names are those in the `__all__` of this module, of `compass_runner.testing`, and of its
-`contract` and `strategies`. The rest is private.
+The public names are those in the `__all__` of this module, of `compass_runner.core`, of
+`compass_runner.testing`, and of its `contract` and `strategies`. The rest is private.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .agents.history import History
+    from .agents.interface import (
+        Agent,
+        AgentContext,
+        Conversation,
+        Outcome,
+        Recorder,
+        TextSink,
+        Turn,
+    )
     from .client import Client, Entry, open_client
+    from .embedding import RunnerHandle, ScriptedAgent, ScriptedTurn, open_runner
     from .engines.interface import Container, Engine, Output, Paths, Process
+    from .engines.podman import PodmanEngine, PodmanOptions
+    from .engines.process import ProcessEngine
+    from .link.errors import (
+        ConnectionLost,
+        DialFailed,
+        LinkError,
+        Overloaded,
+        PeerSilent,
+        Replaced,
+        SendFailed,
+        TokenRefused,
+    )
     from .protocol.api import SessionInfo, TurnEnd
     from .protocol.bundle import File
     from .protocol.errors import Code, CompassError
     from .protocol.fleet import RunnerInfo
     from .protocol.plans import PlanEvent, PlanInfo, PlanOptions, StepInfo, StepResult
     from .protocol.workspaces import Workspace
+    from .runner.runner import RunnerStatistics
 
 __all__ = [
+    "Agent",
+    "AgentContext",
     "Client",
     "Code",
     "CompassError",
+    "ConnectionLost",
     "Container",
+    "Conversation",
+    "DialFailed",
     "Engine",
     "Entry",
     "File",
+    "History",
+    "LinkError",
+    "Outcome",
     "Output",
+    "Overloaded",
     "Paths",
+    "PeerSilent",
     "PlanEvent",
     "PlanInfo",
     "PlanOptions",
+    "PodmanEngine",
+    "PodmanOptions",
     "Process",
+    "ProcessEngine",
+    "Recorder",
+    "Replaced",
+    "RunnerHandle",
     "RunnerInfo",
+    "RunnerStatistics",
+    "ScriptedAgent",
+    "ScriptedTurn",
+    "SendFailed",
     "SessionInfo",
     "StepInfo",
     "StepResult",
+    "TextSink",
+    "TokenRefused",
+    "Turn",
     "TurnEnd",
     "Workspace",
     "open_client",
+    "open_runner",
 ]
 
-# Imported on first use, so that `--help` and pytest's start-up do not pay for Trio.
-_HOMES = {
-    "Client": "client",
-    "Entry": "client",
-    "open_client": "client",
-    "SessionInfo": "protocol.api",
-    "TurnEnd": "protocol.api",
-    "Code": "protocol.errors",
-    "CompassError": "protocol.errors",
-    "RunnerInfo": "protocol.fleet",
-    "PlanEvent": "protocol.plans",
-    "PlanInfo": "protocol.plans",
-    "PlanOptions": "protocol.plans",
-    "StepInfo": "protocol.plans",
-    "StepResult": "protocol.plans",
-    "Workspace": "protocol.workspaces",
-    # For those who write an engine.
-    "Engine": "engines.interface",
-    "Container": "engines.interface",
-    "Process": "engines.interface",
-    "Output": "engines.interface",
-    "Paths": "engines.interface",
-    "File": "protocol.bundle",
+# Each name is imported on first use. So `--help` and pytest's start-up do not pay for Trio, and
+# only a program that uses a real engine needs Linux.
+_MODULES = {
+    "agents.history": ["History"],
+    "agents.interface": [
+        "Agent",
+        "AgentContext",
+        "Conversation",
+        "Outcome",
+        "Recorder",
+        "TextSink",
+        "Turn",
+    ],
+    "client": ["Client", "Entry", "open_client"],
+    "embedding": ["RunnerHandle", "ScriptedAgent", "ScriptedTurn", "open_runner"],
+    "engines.interface": ["Container", "Engine", "Output", "Paths", "Process"],
+    "engines.podman": ["PodmanEngine", "PodmanOptions"],
+    "engines.process": ["ProcessEngine"],
+    "link.errors": [
+        "ConnectionLost",
+        "DialFailed",
+        "LinkError",
+        "Overloaded",
+        "PeerSilent",
+        "Replaced",
+        "SendFailed",
+        "TokenRefused",
+    ],
+    "protocol.api": ["SessionInfo", "TurnEnd"],
+    "protocol.bundle": ["File"],
+    "protocol.errors": ["Code", "CompassError"],
+    "protocol.fleet": ["RunnerInfo"],
+    "protocol.plans": ["PlanEvent", "PlanInfo", "PlanOptions", "StepInfo", "StepResult"],
+    "protocol.workspaces": ["Workspace"],
+    "runner.runner": ["RunnerStatistics"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,7 @@
 """The testing kit's fixtures.
 
-Pytest loads this wherever the package is installed, so it imports nothing else of weight until a
-fixture is used, and touches no test that does not use one.
+Pytest loads this wherever the package is installed, so it imports nothing slow until a fixture is
+used, and changes no test that does not use one.
 """
 
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 pytest.register_assert_rewrite("compass_runner.testing.contract")
 
 
-def _obstacle(item: pytest.Item) -> str | None:
-    """Why this test cannot be run under Trio, if it cannot."""
+def _why_not_trio(item: pytest.Item) -> str | None:
+    """Return why this test cannot run under Trio, or `None` if it can."""
     if not any(map(item.config.pluginmanager.has_plugin, ("trio", "pytest_trio.plugin"))):
         return "need pytest-trio: pip install 'compass-runner[testing]'"
     test = getattr(item, "obj", None)
@@ -40,20 +40,20 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     # pytest-trio finds a clock only among a test's own arguments, so a fixture cannot bring one.
     for item in items:
         fixtures = getattr(item, "fixturenames", ())
-        if "_compass_trio" in fixtures and _obstacle(item) is None:
+        if "_compass_trio" in fixtures and _why_not_trio(item) is None:
             options = {"run": _run_on_virtual_clock} if "compass_rig" in fixtures else {}
             item.add_marker(pytest.mark.trio(**options), append=False)
 
 
 @pytest.fixture
 def _compass_trio(request: pytest.FixtureRequest) -> None:
-    if obstacle := _obstacle(request.node):
-        pytest.fail(f"compass_rig and compass_stack {obstacle}", pytrace=False)
+    if problem := _why_not_trio(request.node):
+        pytest.fail(f"compass_rig and compass_stack {problem}", pytrace=False)
 
 
 @pytest.fixture
 async def compass_rig(_compass_trio: None) -> AsyncIterator["Rig"]:
-    """The real runner on an in-memory link, a fake engine and a virtual clock."""
+    """Give the real runner on an in-memory link, a fake engine and a virtual clock."""
     from .testing import open_rig
 
     async with open_rig() as rig:
@@ -64,7 +64,7 @@ async def compass_rig(_compass_trio: None) -> AsyncIterator["Rig"]:
 async def compass_stack(
     _compass_trio: None, tmp_path_factory: pytest.TempPathFactory
 ) -> AsyncIterator["Stack"]:
-    """A real server, a real runner with real processes, and a `Client`."""
+    """Give a real server, a real runner with real processes, and a `Client`."""
     from .testing import open_stack
 
     async with open_stack(tmp_path_factory.mktemp("compass")) as stack:

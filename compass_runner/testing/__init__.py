@@ -1,16 +1,18 @@
 """Test against the real runner: on a fake engine and a virtual clock, or for real.
 
-Two modules need more than this package does: `strategies` Hypothesis, and `contract` pytest.
+Two modules have extra requirements: `strategies` needs Hypothesis, and `contract` needs pytest.
 """
 
+from ..embedding import ScriptedTurn
 from .gates import Event, Gate
 from .rig import Reply, Rig, open_rig
-from .scripted import ScriptedTurn
 from .seeded import run_seeded
 from .stack import Stack, open_stack
-from .threaded import RunnerThread, connect_runner
+from .threaded import AsyncRunnerThread, AsyncThreadGate, RunnerThread, ThreadGate, connect_runner
 
 __all__ = [
+    "AsyncRunnerThread",
+    "AsyncThreadGate",
     "Event",
     "Gate",
     "Reply",
@@ -18,6 +20,7 @@ __all__ = [
     "RunnerThread",
     "ScriptedTurn",
     "Stack",
+    "ThreadGate",
     "connect_runner",
     "open_rig",
     "open_stack",

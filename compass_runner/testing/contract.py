@@ -1,4 +1,4 @@
-"""What every engine must do, seen only through the interface. It needs pytest and pytest-trio."""
+"""Tests of what every engine must do, through its interface. They need pytest and pytest-trio."""
 
 import shlex
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -11,7 +11,7 @@ import trio
 from ..engines.interface import Container, Engine
 from ..protocol.bundle import File
 from ..protocol.errors import CompassError
-from .processes import IDLE, PATIENCE, read_all, sh, start
+from .processes import HANG_TIMEOUT, IDLE, read_all, sh, start
 
 __all__ = ["EngineContract"]
 
@@ -21,11 +21,11 @@ Create = Callable[..., Awaitable[Container]]
 
 @pytest.mark.trio
 class CoreContract:
-    """The rules that the few words of the fake shell are enough to check."""
+    """Checks the rules that need only the commands that the fake shell knows."""
 
     @pytest.fixture
     async def create(self, make_engine: MakeEngine) -> AsyncIterator[Create]:
-        """`Engine.create`, for containers that are destroyed when the test ends."""
+        """Give an `Engine.create` whose containers are destroyed when the test ends."""
         engine, made = make_engine(), list[Container]()
 
         async def create(name: str, borrowed: Path | None = None) -> Container:
@@ -35,7 +35,7 @@ class CoreContract:
         try:
             yield create
         finally:
-            with trio.fail_after(2 * PATIENCE, shield=True):
+            with trio.fail_after(2 * HANG_TIMEOUT, shield=True):
                 for container in made:
                     await container.destroy()
 
@@ -59,7 +59,7 @@ class CoreContract:
 
     async def test_a_process_that_ignores_term_is_killed(self, box: Container) -> None:
         with closing(await start(box, "trap '' TERM; echo up; sleep 60")) as process:
-            with trio.fail_after(PATIENCE):
+            with trio.fail_after(HANG_TIMEOUT):
                 await box.end_processes(0.05)
                 assert await process.wait() == -9
             assert await read_all(process.stdout) == b""
@@ -73,7 +73,7 @@ class CoreContract:
         ):
             await sh(other, "true")
             await other.destroy()
-            await ended.end(PATIENCE)
+            await ended.end(HANG_TIMEOUT)
             await spared.stdin.send_all(b"alive\n")
             await spared.stdin.aclose()
             assert await read_all(spared.stdout) == b"alive\n"
@@ -143,7 +143,7 @@ class EngineContract(CoreContract):
     """Subclass it under a name that begins with `Test`, and supply the fixture `make_engine`.
 
     That gives a function of no arguments. Each call of it returns a new engine over the same
-    state, empty at first, as a restarted runner would make. Containers need what BusyBox offers.
+    state, empty at first, as a restarted runner would make. Containers need BusyBox's commands.
     """
 
     async def test_the_runners_environment_stays_outside(
@@ -168,7 +168,7 @@ class EngineContract(CoreContract):
     )
     async def test_ending_reaches_every_descendant(self, box: Container, script: str) -> None:
         with closing(await start(box, script)) as process:
-            with trio.fail_after(PATIENCE):
+            with trio.fail_after(HANG_TIMEOUT):
                 await box.end_processes(0.05)
             assert await read_all(process.stdout) == b""
         assert await sh(box, "echo usable") == "usable\n"
@@ -176,7 +176,7 @@ class EngineContract(CoreContract):
     async def test_the_grace_is_for_cleaning_up(self, box: Container) -> None:
         script = f"trap 'echo a; sleep 0.1 && echo b; exit 3' TERM; {IDLE}"
         with closing(await start(box, script)) as process:
-            await process.end(PATIENCE)
+            await process.end(HANG_TIMEOUT)
             assert (await process.wait(), await read_all(process.stdout)) == (3, b"a\nb\n")
 
     async def test_a_stopped_process_is_woken_for_its_term(self, box: Container) -> None:
@@ -206,7 +206,7 @@ class EngineContract(CoreContract):
     async def test_destroy_kills_a_writer_then_deletes_only_what_is_inside(
         self, box: Container, tmp_path: Path
     ) -> None:
-        # The link may dangle in the container. It is a deletion from outside that could follow it.
+        # The link may dangle inside the container, but a deletion from outside could follow it.
         await (outside := trio.Path(tmp_path, "outside")).mkdir()
         await (outside / "keep").touch()
         script = f"""trap '' TERM; ln -s {shlex.quote(str(outside))} link; mkdir -p a/b; touch a/b/c

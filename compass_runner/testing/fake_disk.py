@@ -1,4 +1,4 @@
-"""A disk for a virtual clock, which would take a wait on a thread for idleness and jump."""
+"""A disk that uses no thread, since a virtual clock jumps ahead while a task waits on one."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 async def without_a_thread(work: Callable[[], T]) -> T:
-    """Like `trio.to_thread.run_sync`, this returns the result once the work has begun."""
+    """Run `work` here. As in `trio.to_thread.run_sync`, it cannot be cancelled once it begins."""
     await trio.lowlevel.checkpoint_if_cancelled()
     result = work()
     await trio.lowlevel.cancel_shielded_checkpoint()
@@ -22,7 +22,7 @@ async def without_a_thread(work: Callable[[], T]) -> T:
 
 
 class FakeDisk(Disk):
-    """Real files, written in line and not synced."""
+    """Writes real files without syncing them. While `full` is true, every write fails."""
 
     full = False
 

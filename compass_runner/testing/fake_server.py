@@ -12,13 +12,13 @@ _PAGE = 100
 
 
 class FakeServer:
-    """It trusts the runner, so a wrong bind shows up as a hole in a transcript.
+    """Has one method for each kind of call, which takes its body and returns its result.
 
-    The rig finds each method by the kind of the call that it answers.
+    It trusts the runner, so a wrong bind shows up as a gap in a transcript's numbers.
     """
 
     def __init__(self) -> None:
-        #: By session and stored number.
+        #: The stored entries, by session id and then by number.
         self.entries: dict[str, dict[int, Json]] = defaultdict(dict)
         self.features = ["batch", "secrets", "config"]
         self.secrets: dict[str, str] = {}

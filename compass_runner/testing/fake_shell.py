@@ -1,18 +1,19 @@
-"""The fake engine's processes: a few words of `sh`, run as Trio tasks on the test's clock.
+"""The fake engine's processes: a small subset of `sh`, run as Trio tasks on the test's clock.
 
 It knows `echo`, `cat`, `pwd`, `sleep`, `exit`, `true`, `false`, `trap '' TERM`, `sh`, `exec`,
-`$NAME`, `>&2` and `2>&1`, in commands parted by `;` or a new line. Anything else exits with 127.
+`$NAME`, `>&2` and `2>&1`, in commands separated by `;` or a new line. All else exits with 127.
 """
 
 import re
 import shlex
-import signal
 from collections.abc import Mapping, Sequence
 
 import trio
 import trio.testing
 
 _PIPE_BYTES = 65536
+# These are Linux's exit codes on every system. Windows has no `signal.SIGKILL`.
+_KILLED, _TERMINATED = -9, -15
 _COMMAND = re.compile(r"""(?:'[^']*'|"[^"]*"|[^;\n])+""")
 _VARIABLE = re.compile(r"\$(\w+)")
 
@@ -48,6 +49,8 @@ class _Pipe:
 
 
 class FakeProcess:
+    """A `Process` that runs while some task awaits its `run`."""
+
     def __init__(self, env: Mapping[str, str], files: Mapping[str, bytes], cwd: str) -> None:
         self.stdin, self._input = trio.testing.memory_stream_one_way_pair()
         self.stdout, self.stderr = _Pipe(), _Pipe()
@@ -56,7 +59,7 @@ class FakeProcess:
         self._files = files
         self._cwd = cwd
         self._scope = trio.CancelScope()
-        self._code = -int(signal.SIGKILL)
+        self._code = _KILLED
         self._ignores_term = self._exiting = False
 
     async def wait(self) -> int:
@@ -65,7 +68,7 @@ class FakeProcess:
 
     async def end(self, grace: float) -> None:
         if not (self._ignores_term or self.exited.is_set()):
-            self._code = -int(signal.SIGTERM)
+            self._code = _TERMINATED
             self._scope.cancel()
         with trio.move_on_after(grace):
             await self.exited.wait()

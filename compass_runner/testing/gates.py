@@ -4,25 +4,38 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import trio
+import trio.testing
 from attrs import frozen
 
-# Virtual seconds after which a wait in the kit is taken to be a hang.
-PATIENCE = 3600
-
-OPERATIONS = (
-    # The engine's, by container name.
+# The engine's operations and then the agent's. Each is named by its container.
+RUNNER_OPERATIONS = (
     *("create", "commit", "put", "spawn", "end_processes", "destroy"),
-    # A scripted agent's, by container name.
     *("launch", "turn"),
-    # The server's, by session id where the call has one.
+)
+# The rig's server adds its own, which are named by session id where the call has one.
+OPERATIONS = (
+    *RUNNER_OPERATIONS,
     *("enroll", "bind_lifetime", "commit_transcript", "fetch_transcript"),
     *("fetch_secrets", "fetch_config"),
 )
 
 
+def on_virtual_clock() -> bool:
+    """Return whether this Trio run uses a `MockClock`."""
+    return isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock)
+
+
+def hang_timeout() -> float:
+    """Return the seconds after which a wait in the rig is taken to be a hang."""
+    return 3600 if on_virtual_clock() else 60
+
+
 @frozen
 class Event:
-    """`phase` is "begin", "end", or "abort" if the operation failed or was cancelled."""
+    """The beginning or the end of an operation that has a gate.
+
+    `phase` is "begin", "end", or "abort" if the operation failed or was cancelled.
+    """
 
     time: float
     operation: str
@@ -31,13 +44,21 @@ class Event:
 
 
 class Gate:
-    """Parks the operations it matches until it is opened. Made by `Rig.gate`."""
+    """Parks the operations that it matches until it is opened. `Rig.gate` makes one."""
 
-    def __init__(self, operation: str, name: str | None) -> None:
-        if operation not in OPERATIONS:
-            raise ValueError(f"no operation {operation!r}; choose from {', '.join(OPERATIONS)}")
+    def __init__(
+        self,
+        operation: str,
+        name: str | None,
+        *,
+        choices: tuple[str, ...] = OPERATIONS,
+        timeout: float | None = None,
+    ) -> None:
+        if operation not in choices:
+            raise ValueError(f"no operation {operation!r}; choose from {', '.join(choices)}")
         self._operation = operation
         self._name = name
+        self._timeout = timeout
         self._opened = trio.Event()
         self._arrival = trio.lowlevel.ParkingLot()
         self._error: Exception | None = None
@@ -47,8 +68,8 @@ class Gate:
         self.parked = 0
 
     async def reached(self, count: int = 1) -> None:
-        """Wait until this many operations have come to the gate."""
-        with trio.move_on_after(PATIENCE):
+        """Wait until this many operations have come, or raise `AssertionError` on a timeout."""
+        with trio.move_on_after(self._timeout or hang_timeout()):
             await trio.lowlevel.checkpoint()
             while self._arrived < count:
                 await self._arrival.park()
@@ -81,12 +102,15 @@ class Gate:
 
 
 class Gates:
+    """All the gates of one test, and the log of its operations."""
+
     def __init__(self) -> None:
         self.gates: list[Gate] = []
         self.events: list[Event] = []
 
     @asynccontextmanager
     async def around(self, operation: str, name: str) -> AsyncIterator[None]:
+        """Pass every gate that matches, and then run the block. This is always a checkpoint."""
         self.events.append(Event(trio.current_time(), operation, name, "begin"))
         phase = "abort"
         try:

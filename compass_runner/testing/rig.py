@@ -1,4 +1,9 @@
-"""The real runner on an in-memory link and a fake engine, with the test in the server's seat."""
+"""The real runner on an in-memory link, with the test acting as its server.
+
+The test sends commands as plain JSON, and gets a `Reply` for each. The calls that a runner makes,
+such as `commit_transcript`, pass their gates and are answered by a `FakeServer`. A command that
+has no answer yet is remembered, and is sent again on the next link, as a real server would do.
+"""
 
 import itertools
 import json
@@ -12,16 +17,33 @@ import trio
 import trio.testing
 
 from .._nursery import open_service_nursery
+from ..embedding import (
+    Agents,
+    EngineFactory,
+    Script,
+    ScriptedAgent,
+    check_agents,
+    check_engine,
+    check_options,
+)
 from ..link.errors import LinkError
 from ..link.memory import MemoryTransport, memory_pair
 from ..protocol.bundle import File
 from ..protocol.errors import Code, CompassError
-from ..runner.options import RunnerOptions
 from ..runner.runner import RunnerStatistics
 from .fake_server import FakeServer, Json
-from .gates import PATIENCE, Event, Gate
-from .harness import RunnerHarness
-from .scripted import Script, ScriptedAgent
+from .gates import Event, Gate, hang_timeout, on_virtual_clock
+from .harness import RunnerHarness, open_harness
+
+_REAL_SETTLE = 5
+
+
+def _hang(problem: str) -> AssertionError:
+    hint = "is a gate still shut, or has the link ended with no reconnect()?"
+    if on_virtual_clock():
+        hint += " An engine or agent that waits on a thread or a process needs the real clock."
+    seconds = "virtual seconds" if on_virtual_clock() else "seconds"
+    return AssertionError(f"{problem} in {hang_timeout()} {seconds}; {hint}")
 
 
 class Reply:
@@ -37,10 +59,11 @@ class Reply:
 
     @property
     def done(self) -> bool:
+        """Whether the answer has come."""
         return self.frame is not None
 
     async def code(self) -> str:
-        """Wait, and give the error's code, or "OK"."""
+        """Wait for the answer, and return the error's code, or "OK"."""
         try:
             await self
         except CompassError as error:
@@ -51,13 +74,10 @@ class Reply:
         return self._result().__await__()
 
     async def _result(self) -> Json:
-        with trio.move_on_after(PATIENCE):
+        with trio.move_on_after(hang_timeout()):
             await self._answered.wait()
         if self.frame is None:
-            raise AssertionError(
-                f"no answer to {self._request} in {PATIENCE} virtual seconds; "
-                "is a gate still shut, or has the link ended with no reconnect()?"
-            )
+            raise _hang(f"no answer to {self._request}")
         if error := self.frame.get("error"):
             raise CompassError(Code(error["code"]), error["message"])
         result: Json = self.frame[self._kind]
@@ -65,7 +85,7 @@ class Reply:
 
 
 class Rig:
-    """Made by `open_rig`, or by the `compass_rig` fixture."""
+    """What `open_rig` and the `compass_rig` fixture give."""
 
     _ours: MemoryTransport
     _theirs: MemoryTransport
@@ -78,6 +98,7 @@ class Rig:
         self._unanswered: list[Reply] = []
         self._batch: list[Json] | None = None
         self._cause: LinkError | None = None
+        self._call_answered = trio.lowlevel.ParkingLot()
         #: Every frame that the runner has sent.
         self.frames: list[Json] = []
         #: Each gated operation's beginning and end, in order.
@@ -115,30 +136,32 @@ class Rig:
         await self.send("start", container_name=container, session_id=session_id, agent=agent)
 
     def push_config(self, files: Mapping[str, bytes]) -> None:
+        """Replace the config bundle, and tell the runner its new version."""
         self._server.config = {name: File(data) for name, data in files.items()}
         self._server.config_version += 1
         self.send_frame({"config_version": {"version": self._server.config_version}})
 
     def set_secrets(self, secrets: Mapping[str, str], *, signal: str | None = None) -> None:
-        """Replace the secrets; and tell the session `signal`, if given."""
+        """Replace the secrets. If `signal` is a session's id, tell the runner to refresh it."""
         self._server.secrets = dict(secrets)
         self._server.secrets_version += 1
         if signal is not None:
             body = {"session_id": signal, "version": self._server.secrets_version}
             self.send_frame({"secrets_version": body})
 
-    # Steering
+    # Faults and timing
 
     def gate(self, operation: str, name: str | None = None) -> Gate:
-        """Park an operation: for one container or session, or for all."""
+        """Park an operation, for one container or session, or for all."""
         self._harness.gates.gates.append(gate := Gate(operation, name))
         return gate
 
     def agent(self, name: str, script: Script) -> None:
         """Offer an agent whose turns run `await script(turn)`."""
-        self._harness.agents[name] = ScriptedAgent(script, self._harness.gates)
+        self._harness.offer(name, ScriptedAgent(script))
 
     def fill_disk(self, full: bool = True) -> None:
+        """Make writes to the spool fail as on a full disk, or with `False` succeed again."""
         self._harness.disk.full = full
 
     def break_send(self) -> None:
@@ -156,8 +179,8 @@ class Rig:
         await self.link_ended()
 
     async def link_ended(self) -> Exception | None:
-        """Wait for the runner's loop to end. Gives what it raised, or `None` if it returned."""
-        with trio.fail_after(PATIENCE):
+        """Wait for the receive loop to end. Returns what it raised, or `None` if it returned."""
+        with trio.fail_after(hang_timeout()):
             await self._ended.wait()
         return self._cause
 
@@ -167,7 +190,7 @@ class Rig:
         await self._connect()
 
     async def restart(self) -> None:
-        """Kill the runner and start another on what it left. Unanswered commands stay so."""
+        """Kill the runner and start another on its state. No command is sent again."""
         self._ours.cut()
         await self._harness.kill()
         self._unanswered.clear()
@@ -175,33 +198,45 @@ class Rig:
         await self._connect()
 
     async def settle(self) -> None:
-        """Wait until every task is blocked. The clock does not move."""
+        """Wait until every task is blocked, even if on a thread. A virtual clock does not move."""
         await trio.testing.wait_all_tasks_blocked()
 
-    # Looking
+    async def turn_ended(self, session_id: str, turn_id: str) -> Json:
+        """Wait until the turn's `turn_end` entry is stored, and return it."""
+        with trio.move_on_after(hang_timeout()):
+            await trio.lowlevel.checkpoint()
+            while True:
+                for entry in self.transcript(session_id).values():
+                    if (entry["type"], entry.get("turn_id")) == ("turn_end", turn_id):
+                        return entry
+                await self._call_answered.park()
+        raise _hang(f"the turn {turn_id!r} of session {session_id!r} did not end")
+
+    # Inspection
 
     @property
     def linked(self) -> bool:
-        """Whether the runner's loop is still running."""
+        """Whether the runner's receive loop is still running."""
         return not self._ended.is_set()
 
     def count(self, operation: str, name: str | None = None) -> int:
-        """How many times an operation has begun."""
+        """Return how many times an operation has begun."""
         begun = (
             each for each in self.events if (each.operation, each.phase) == (operation, "begin")
         )
         return sum(name in (None, each.name) for each in begun)
 
     def transcript(self, session_id: str) -> dict[int, Json]:
-        """The stored entries, by number."""
+        """Return the session's stored entries, by number."""
         stored = self._server.entries[session_id]
         return {seq: json.loads(stored[seq]["entry_json"]) for seq in sorted(stored)}
 
     def statistics(self) -> RunnerStatistics:
+        """Return counts of what the runner holds now."""
         return self._harness.runner.statistics()
 
     def assert_nothing_leaked(self) -> None:
-        """No command, lock or slot is held, and no container or agent is half made."""
+        """Assert that no command, lock or slot is held, and no container or agent is half made."""
         leaks = self._harness.leaks()
         assert not leaks, f"leaked: {'; '.join(leaks)}"
 
@@ -258,6 +293,7 @@ class Rig:
         except CompassError as error:
             reply["error"] = {"code": error.code, "message": error.message}
         outbox.send_nowait(json.dumps(reply))
+        self._call_answered.unpark_all()
 
     def _resolve(self, frame: Json) -> None:
         for reply in self._unanswered:
@@ -269,22 +305,31 @@ class Rig:
 
 
 @asynccontextmanager
-async def open_rig(**options: Any) -> AsyncIterator[Rig]:
-    """Leaving the block cuts the link and asserts that nothing leaked.
+async def open_rig(
+    *, engine: EngineFactory | None = None, agents: Agents | None = None, **options: Any
+) -> AsyncIterator[Rig]:
+    """Run a runner whose server is the test. Leaving cuts the link and asserts that nothing leaked.
 
-    Options: `max_provisions`, `max_sessions`, `stop_grace`, `setup`, `spool_limit`. Run it on a
-    `trio.testing.MockClock(autojump_threshold=0)`, so that timeouts and sleeps take no time.
+    The arguments are those of `open_runner`, but the default engine is a fake. Run that on a
+    `trio.testing.MockClock(autojump_threshold=0)`, so that timeouts and sleeps take no time. An
+    engine or agent that waits on a thread, a socket or a process needs the real clock.
     """
+    # `settle` does not move the clock, so entries that lingered would not be stored.
+    settings = check_options({"linger": 0, **options})
+    make_engine, offered = None if engine is None else check_engine(engine), check_agents(agents)
     with tempfile.TemporaryDirectory(prefix="compass-rig-") as folder:
-        async with open_service_nursery() as nursery:
-            # `settle` does not move the clock, so entries that lingered would not be stored.
-            settings = RunnerOptions(**{"linger": 0, **options})
-            harness = RunnerHarness(nursery, settings, Path(folder) / "spool")
+        async with (
+            open_harness(Path(folder), settings, make_engine, offered) as harness,
+            open_service_nursery() as nursery,
+        ):
             await harness.boot()
             rig = Rig(harness, nursery)
             await rig._connect()
             yield rig
             await rig.cut()
             await rig.settle()
+            # `settle` does not wait for a real engine, which may still be ending a crashed agent.
+            with trio.move_on_after(0 if on_virtual_clock() else _REAL_SETTLE):
+                while harness.leaks():  # noqa: ASYNC110
+                    await trio.sleep(0.01)
             rig.assert_nothing_leaked()
-            await harness.shut_down()

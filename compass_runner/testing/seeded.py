@@ -1,4 +1,4 @@
-"""Runs that go the same way every time."""
+"""Runs a Trio test so that it goes the same way every time."""
 
 import random
 from collections.abc import Awaitable, Callable
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def run_seeded(test: Callable[[], Awaitable[T]], seed: int = 0) -> T:
-    """`trio.run` on a new virtual clock, with the order of tasks fixed by `seed`."""
+    """Call `trio.run` on a new virtual clock, with the order of tasks fixed by `seed`."""
     # Trio has no public switch for this; these two are what its own Hypothesis support uses.
     scheduler: Any = trio._core._run
     before = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r

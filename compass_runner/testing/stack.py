@@ -1,24 +1,20 @@
 """The whole product in the test's process, with nothing faked."""
 
-import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-import trio
-import trio.testing
 from attrs import frozen
 
 from ..client import Client
-from ..engines.interface import Engine
-from ..engines.process import ProcessEngine
-from ..runner.options import RunnerOptions
+from ..embedding import Agents, EngineFactory, StrPath, check_agents, check_engine, check_options
+from .gates import on_virtual_clock
 
 
 @frozen
 class Stack:
-    """Made by `open_stack`, or by the `compass_stack` fixture."""
+    """What `open_stack` and the `compass_stack` fixture give."""
 
     client: Client
     url: str
@@ -28,21 +24,25 @@ class Stack:
 
 @asynccontextmanager
 async def open_stack(
-    state_dir: str | os.PathLike[str],
+    state_dir: StrPath,
     *,
-    engine: Callable[[Path], Engine] = ProcessEngine,
+    engine: EngineFactory | None = None,
+    agents: Agents | None = None,
     **options: Any,
 ) -> AsyncIterator[Stack]:
-    """A server on a loopback port with a SQLite store, an enrolled runner, and a client.
+    """Run a server on a loopback port with a SQLite store, an enrolled runner, and a client.
 
-    `engine` is called with a folder of its own. The options are those of `open_rig`.
+    `engine`, `agents` and the options are those of `open_runner`, but the stack chooses the
+    runner's id. It raises `RuntimeError` on a virtual clock.
     """
-    from ..local import open_local  # Users of the rig alone need not wait for SQLAlchemy.
+    from ..local import open_local  # Users of the rig alone need neither SQLAlchemy nor Linux.
 
-    if isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock):
+    if on_virtual_clock():
         raise RuntimeError(
             "a stack waits on real sockets and processes, so it needs the real clock;"
             " use it in a test without compass_rig, autojump_clock or mock_clock"
         )
-    async with open_local(Path(state_dir), RunnerOptions(**options), engine) as local:
+    async with open_local(
+        Path(state_dir), check_options(options), check_engine(engine), check_agents(agents)
+    ) as local:
         yield Stack(local.client, local.hosted.url, Path(state_dir))

@@ -6,7 +6,7 @@ from typing import Any
 import trio
 from attrs import frozen
 
-from .gates import PATIENCE
+from .gates import hang_timeout
 from .rig import Reply, Rig
 
 try:
@@ -24,7 +24,7 @@ _SLOW = ("create", "commit", "put", "spawn", "end_processes", "destroy", "fetch_
 
 @frozen
 class Command:
-    """Send it with `rig.send(command.kind, **command.body)`."""
+    """A command to send with `rig.send(command.kind, **command.body)`."""
 
     kind: str
     body: dict[str, Any]
@@ -34,8 +34,9 @@ class Command:
 class Step:
     """One thing that the server's side does, and then how long it waits.
 
-    `action` is "send" (`commands`, in one message), "repeat" (the `pick`-th earlier command, with
-    its id), "cut" or "break_send". `pause` is in seconds; `ticks` in turns of the scheduler.
+    The `action` "send" sends `commands` in one message, and "repeat" sends the `pick`-th earlier
+    command again with its id. The others are "cut" and "break_send". The wait is `pause` seconds
+    and then `ticks` turns of the scheduler.
     """
 
     action: str
@@ -47,17 +48,17 @@ class Step:
 
 @frozen
 class Schedule:
-    """For `play`. Its `seed` is for `run_seeded`."""
+    """The steps and delays that `play` runs. Pass its `seed` to `run_seeded`."""
 
     steps: tuple[Step, ...]
-    # Seconds that each operation takes. Drawn times reach orders that a shuffled scheduler misses.
+    # The seconds that each operation takes. These reach orders that a shuffled scheduler misses.
     delays: dict[str, float]
     seed: int
 
 
 @st.composite
 def commands(draw: st.DrawFn, containers: Sequence[str] = ("a", "b")) -> Command:
-    """Any command. Container `a` has the sessions `a1` and `a2`, and so on."""
+    """Draw any command. Container `a` has the sessions `a1` and `a2`, and so on."""
     name = draw(st.sampled_from(containers))
     container = {"container_name": name}
     session = {"session_id": name + draw(st.sampled_from("112"))}
@@ -72,7 +73,7 @@ def commands(draw: st.DrawFn, containers: Sequence[str] = ("a", "b")) -> Command
 
 
 def schedules(of: st.SearchStrategy[Command] | None = None) -> st.SearchStrategy[Schedule]:
-    """Commands alone and in batches, with repeats, delays, and a link that fails at any point."""
+    """Draw commands alone and in batches, with repeats, delays and a link that fails anywhere."""
     step = st.builds(
         Step,
         st.sampled_from(["send"] * 5 + ["repeat", "cut", "break_send"]),
@@ -87,7 +88,10 @@ def schedules(of: st.SearchStrategy[Command] | None = None) -> st.SearchStrategy
 
 
 async def play(rig: Rig, schedule: Schedule) -> list[tuple[Command, Reply]]:
-    """Play a schedule, reconnecting until all is answered. Repeats are in the result too."""
+    """Play a schedule, and reconnect until every command is answered.
+
+    Returns each command that was sent, repeats included, with its reply.
+    """
     for operation, seconds in schedule.delays.items():
         rig.gate(operation).open(delay=seconds)
     sent: list[tuple[Command, Reply]] = []
@@ -107,7 +111,7 @@ async def play(rig: Rig, schedule: Schedule) -> list[tuple[Command, Reply]]:
             await trio.sleep(step.pause)
         for _ in range(step.ticks):
             await trio.lowlevel.checkpoint()
-    with trio.fail_after(PATIENCE):
+    with trio.fail_after(hang_timeout()):
         while not (rig.linked and all(reply.done for _, reply in sent)):
             if not rig.linked:
                 await rig.reconnect()

@@ -1,143 +1,217 @@
-"""A real runner in a thread, for tests of a server that do not use Trio."""
+"""A real runner in a thread, for tests of a server that may not use Trio.
 
-import tempfile
-import threading
-from collections.abc import Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+`RunnerThread` blocks. `AsyncRunnerThread` runs the same blocking calls in a spare thread, so that
+the test's event loop, and a server on it, keep running.
+"""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import trio
 
-from .._nursery import open_service_nursery
-from ..agents.shell import ShellAgent
-from ..engines.process import ProcessEngine
+from .. import embedding
+from ..embedding import Agents, EngineFactory, Script, ScriptedAgent, StrPath
 from ..link.address import parse_url
-from ..link.dial import dial
-from ..link.errors import DialFailed, LinkError, Replaced, TokenRefused
-from ..link.redial import Dial
-from ..protocol.errors import Code, CompassError
-from ..protocol.frames import RUNNER_PATH
 from ..protocol.tokens import runner_id_in
-from ..runner.options import RunnerOptions
-from ..runner.runner import Runner, open_runner
-
-# Seconds. Every teardown in a runner has a deadline well short of this.
-_EXIT = 60
+from .gates import RUNNER_OPERATIONS, Gate
+from .worker import Worker
 
 
-class RunnerThread:
-    """Made by `connect_runner`, or by the `compass_connect` fixture."""
+async def _in_thread(work: Callable[[], None], *, shield: bool = False) -> None:
+    """Await blocking `work` under Trio or asyncio. Cancelling stops the wait, but not the work.
 
-    def __init__(self, server: Dial, options: RunnerOptions, timeout: float) -> None:
-        self.runner_id = options.runner_id
-        self._dial = server
-        self._options = options
-        self._timeout = timeout
-        self._scope = trio.CancelScope()
-        self._loop: Future[trio.lowlevel.TrioToken] = Future()
-        self._enrolled = False
-        self._settled = threading.Event()
-        self._failure: BaseException | None = None
-        self._reported = False
+    `shield` makes Trio wait even so. Under asyncio only a new cancellation interrupts a wait.
+    """
+    if trio.lowlevel.in_trio_task():
+        with trio.CancelScope(shield=shield):  # All such work has a deadline of its own.
+            await trio.to_thread.run_sync(work, abandon_on_cancel=True)
+        return
+    # This package runs nothing on asyncio, and does not import it. But a caller that is not a Trio
+    # task is an asyncio task, so it has imported asyncio, and only its own loop can wake it.
+    asyncio = sys.modules["asyncio"]
+    # The loop's default pool is small, and waits that filled it could block each other.
+    pool = ThreadPoolExecutor(1, "compass-wait")
+    done = asyncio.wrap_future(pool.submit(work))
+    pool.shutdown(wait=False)
+    await (asyncio.shield(done) if shield else done)
 
-    def wait_enrolled(self) -> None:
+
+class _GateControls:
+    def __init__(self, worker: Worker, operation: str, name: str | None) -> None:
+        self._worker = worker
+        self._gate = Gate(operation, name, choices=RUNNER_OPERATIONS, timeout=worker.timeout)
+        worker.post(lambda: worker.harness.gates.gates.append(self._gate))
+
+    def open(self, *, delay: float = 0) -> None:
+        """Let operations through, now and later, each after `delay` seconds."""
+        self._worker.post(partial(self._gate.open, delay=delay))
+
+    def fail(self, error: Exception) -> None:
+        """Make operations raise `error`, now and later, until the gate is opened."""
+        self._worker.post(partial(self._gate.fail, error))
+
+
+class ThreadGate(_GateControls):
+    """A `Gate` in the runner's thread. `RunnerThread.gate` makes one."""
+
+    def reached(self, count: int = 1) -> None:
+        """Block until this many operations have come, or raise `AssertionError` on a timeout."""
+        self._worker.call(partial(self._gate.reached, count))
+
+
+class AsyncThreadGate(_GateControls):
+    """A `Gate` in the runner's thread. `AsyncRunnerThread.gate` makes one."""
+
+    async def reached(self, count: int = 1) -> None:
+        """Wait until this many operations have come, or raise `AssertionError` on a timeout."""
+        await _in_thread(partial(self._worker.call, partial(self._gate.reached, count)))
+
+
+class _RunnerControls:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self.runner_id = worker.options.runner_id
+
+    @property
+    def enrolls(self) -> int:
+        """How many times the runner has enrolled, including before a restart."""
+        return self._worker.enrolls
+
+    def agent(self, name: str, script: Script) -> None:
+        """Offer an agent whose turns run `await script(turn)`, under Trio in the runner's thread.
+
+        It can be started at once, but it is listed only in the next `enroll`.
+        """
+        agent = embedding.check_agents({name: ScriptedAgent(script)})[name]
+        self._worker.post(lambda: self._worker.harness.offer(name, agent))
+
+
+class RunnerThread(_RunnerControls):
+    """What `with connect_runner(...)` and the `compass_connect` fixture give.
+
+    Any thread may call its methods. If the runner has failed, those that block raise the cause.
+    """
+
+    def wait_enrolled(self, count: int | None = None) -> None:
         """Block until the server has answered `enroll`, or raise a `CompassError` saying why not.
 
-        Any thread may call it.
+        After `cut` or `restart` it waits for the next answer. With `count`, it waits until there
+        have been that many in all, which suits a link that the server has closed.
         """
-        self._settled.wait()
-        if not self._enrolled:
-            self._report()
+        self._worker.wait_enrolled(count)
 
-    def _report(self) -> None:
-        self._reported = True
-        failure = self._failure
-        if isinstance(failure, LinkError):
-            code = Code.PERMISSION_DENIED if isinstance(failure, TokenRefused) else Code.UNAVAILABLE
-            what = "was turned away" if self._enrolled else "could not enroll"
-            raise CompassError(code, f"runner {self.runner_id} {what}: {failure}") from None
-        raise failure or CompassError(Code.ABORTED, "the runner was stopped before it enrolled")
+    def gate(self, operation: str, name: str | None = None) -> ThreadGate:
+        """Park an operation of the engine or of your agents, for one container or for all."""
+        return ThreadGate(self._worker, operation, name)
 
-    def _run(self) -> None:
-        try:
-            with tempfile.TemporaryDirectory(prefix="compass-runner-") as folder:
-                trio.run(self._live, Path(folder))
-        except BaseException as error:  # Raised again in the test's thread.
-            self._failure = error
-        finally:
-            if not self._loop.done():
-                self._loop.set_exception(trio.RunFinishedError())
-            self._settled.set()
+    def cut(self, *, redial: bool = True) -> None:
+        """Drop the link with no close frame, which cancels the commands that are running.
 
-    def _stop(self) -> None:
-        with suppress(trio.RunFinishedError):
-            self._loop.result(_EXIT).run_sync_soon(self._scope.cancel)
+        The runner dials again as soon as they have ended. With `redial=False` it stays away until
+        the next `cut` or `restart`.
+        """
+        self._worker.call(partial(self._worker.cut, redial=redial))
 
-    async def _live(self, folder: Path) -> None:
-        self._loop.set_result(trio.lowlevel.current_trio_token())
-        engine, agents = ProcessEngine(folder / "containers"), {"shell": ShellAgent()}
-        try:
-            with self._scope:
-                async with open_runner(self._options, engine, agents, folder / "spool") as runner:
-                    await self._first_link(runner)
-                    await runner.connect(self._dial)
-        finally:
-            with trio.move_on_after(_EXIT / 2, shield=True):
-                for container in await engine.recover():
-                    await container.destroy()
-
-    async def _first_link(self, runner: Runner) -> None:
-        """Serve one link. A failure to enroll is final here, where `connect` would dial again."""
-
-        async def watch() -> None:
-            await runner.has_enrolled.wait()
-            patience.deadline = float("inf")
-            self._enrolled = True
-            self._settled.set()
-
-        try:
-            with trio.move_on_after(self._timeout) as patience:
-                async with self._dial() as transport, open_service_nursery() as nursery:
-                    nursery.start_soon(watch)
-                    await runner.serve(transport)
-        except LinkError as error:
-            if not self._enrolled or isinstance(error, TokenRefused | Replaced):
-                raise
-        if not self._enrolled and patience.cancelled_caught:
-            raise DialFailed(
-                f"no answer in {self._timeout:g} s; if the server runs on the test's own event"
-                " loop, pass wait=False and call wait_enrolled in another thread"
-            )
-        if not self._enrolled:
-            raise DialFailed("the server closed the link without answering enroll")
+    def restart(self) -> None:
+        """Kill the runner as SIGKILL would, and block until another has started on its folder."""
+        self._worker.call(self._worker.restart)
 
 
-@contextmanager
-def connect_runner(
-    url: str, token: str = "test", *, wait: bool = True, timeout: float = 10, **options: Any
-) -> Iterator[RunnerThread]:
-    """A real runner, with real processes in a temporary folder, dialling the server at `url`.
+class AsyncRunnerThread(_RunnerControls):
+    """What `async with connect_runner(...)` gives, under asyncio or Trio.
 
-    Entering blocks until it has enrolled, unless `wait` is false; it has `timeout` seconds to.
-    From then on it redials a link that breaks. Leaving kills its processes and deletes its folder,
-    and needs no answer from the server. The options are `runner_id` and those of `open_rig`.
+    Its methods are those of `RunnerThread`. Cancelling one stops the wait, but not the work.
     """
-    parse_url(url)
-    settings = RunnerOptions(**{"runner_id": runner_id_in(token) or "test", **options})
-    runner = RunnerThread(partial(dial, url, RUNNER_PATH, token), settings, timeout)
-    thread = threading.Thread(target=runner._run, name="compass-runner", daemon=True)
-    thread.start()
-    try:
-        if wait:
-            runner.wait_enrolled()
-        yield runner
-    finally:
-        runner._stop()
-        thread.join(_EXIT)
-    if thread.is_alive():
-        raise CompassError(Code.INTERNAL, f"the runner's thread did not end in {_EXIT} s")
-    if runner._failure is not None and not runner._reported:
-        runner._report()
+
+    async def wait_enrolled(self, count: int | None = None) -> None:
+        await _in_thread(partial(self._worker.wait_enrolled, count))
+
+    def gate(self, operation: str, name: str | None = None) -> AsyncThreadGate:
+        return AsyncThreadGate(self._worker, operation, name)
+
+    async def cut(self, *, redial: bool = True) -> None:
+        await _in_thread(partial(RunnerThread(self._worker).cut, redial=redial))
+
+    async def restart(self) -> None:
+        await _in_thread(RunnerThread(self._worker).restart)
+
+
+class _RunnerContext:
+    def __init__(self, make_worker: Callable[[], Worker], wait: bool) -> None:
+        self._make_worker = make_worker
+        self._wait = wait
+
+    def __enter__(self) -> RunnerThread:
+        self._worker = self._make_worker()
+        runner = RunnerThread(self._worker)
+        self._worker.start()
+        try:
+            if self._wait:
+                runner.wait_enrolled()
+        except BaseException:
+            self._worker.stop()
+            raise
+        return runner
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._worker.stop()
+        if kind is None:
+            self._worker.check()
+
+    async def __aenter__(self) -> AsyncRunnerThread:
+        self._worker = self._make_worker()
+        runner = AsyncRunnerThread(self._worker)
+        self._worker.start()
+        try:
+            if self._wait:
+                await runner.wait_enrolled()
+        except BaseException:
+            await _in_thread(self._worker.stop, shield=True)
+            raise
+        return runner
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await _in_thread(self._worker.stop, shield=True)
+        if kind is None:
+            self._worker.check()
+
+
+def connect_runner(
+    url: str,
+    token: str = "test",
+    *,
+    wait: bool = True,
+    timeout: float = 10,
+    engine: EngineFactory | None = None,
+    agents: Agents | None = None,
+    ca_file: StrPath | None = None,
+    allow_insecure: bool = False,
+    keepalive: float = 10,
+    **options: Any,
+) -> _RunnerContext:
+    """Run a real runner for the server at `url`, in a thread and a temporary folder.
+
+    Use it with `with`, or with `async with` under asyncio or Trio. Entering waits until it has
+    enrolled, unless `wait` is false, and raises `CompassError` if the first attempt fails. From
+    then on it redials a link that breaks. Leaving kills its processes and deletes its folder, and
+    needs no answer from the server. A wait for an enroll or at a gate may take `timeout` seconds.
+    The other arguments are those of `open_runner`.
+    """
+
+    def make_worker() -> Worker:
+        parse_url(url)
+        embedding.check_value("timeout", timeout)
+        return Worker(
+            lambda state: embedding.find_server(
+                url, token, state, ca_file, allow_insecure, keepalive
+            ),
+            embedding.check_options({"runner_id": runner_id_in(token) or "test", **options}),
+            embedding.check_engine(engine),
+            embedding.check_agents(agents),
+            timeout,
+        )
+
+    return _RunnerContext(make_worker, wait)

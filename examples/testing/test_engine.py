@@ -1,6 +1,6 @@
 import pytest
 
-from compass_runner.engines.process import ProcessEngine as MyEngine  # Import yours instead.
+from compass_runner import ProcessEngine as MyEngine  # Import yours instead.
 from compass_runner.testing.contract import EngineContract
 
 

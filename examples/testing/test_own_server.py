@@ -20,8 +20,7 @@ def test_my_server_provisions_a_container():
 
         async with serve(my_server, "127.0.0.1", 0, subprotocols=["compass.v1"]) as server:
             url = f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-            with connect_runner(url, wait=False) as runner:
-                await asyncio.to_thread(runner.wait_enrolled)
+            async with connect_runner(url):
                 result = await asyncio.wait_for(results.get(), 30)
         assert result["provision"] == {"container_name": "web"}
 

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -5,6 +6,14 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+ENROLLED = {"enroll": {"reattached": False, "features": []}}
+DENIED = {"error": {"code": "PERMISSION_DENIED", "message": "who are you"}}
+
+
+def answer(link, reply):
+    call = json.loads(link.recv(20))
+    link.send(json.dumps({"call_id": call["call_id"], **reply}))
+    return call["enroll"]
 
 
 def documented():

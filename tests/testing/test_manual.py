@@ -30,6 +30,10 @@ def test_the_page_names_every_gate():
     assert [each for each in OPERATIONS if f"`{each}`" not in page] == []
 
 
+def test_the_reference_shows_the_example_of_an_agent_as_it_is():
+    assert (ROOT / "examples/own_agent.py").read_text() in (ROOT / "docs/python.md").read_text()
+
+
 @pytest.mark.slow
 def test_the_examples_pass(tmp_path):
     for name, code in documented().items():

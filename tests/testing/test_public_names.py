@@ -11,9 +11,16 @@ from .support import ROOT
 PUBLIC = {
     "compass_runner": """Client Entry SessionInfo TurnEnd RunnerInfo open_client
         PlanEvent PlanInfo PlanOptions StepInfo StepResult Workspace Code CompassError
-        Engine Container Process Output Paths File""",
+        Engine Container Process Output Paths File ProcessEngine PodmanEngine PodmanOptions
+        open_runner RunnerHandle RunnerStatistics ScriptedAgent ScriptedTurn
+        Agent AgentContext Conversation Turn Outcome Recorder TextSink History
+        LinkError DialFailed TokenRefused Replaced ConnectionLost PeerSilent SendFailed
+        Overloaded""",
+    "compass_runner.core": """Dispatcher Connection CauseScope BacklogExceeded Ledger IdReused
+        ContainerLocks ProvisionLimit""",
     "compass_runner.testing": """open_rig Rig Reply Gate Event ScriptedTurn run_seeded
-        open_stack Stack connect_runner RunnerThread""",
+        open_stack Stack connect_runner RunnerThread AsyncRunnerThread
+        ThreadGate AsyncThreadGate""",
     "compass_runner.testing.strategies": "commands schedules play Command Schedule Step",
     "compass_runner.testing.contract": "EngineContract",
 }
@@ -26,7 +33,8 @@ def test_the_public_names_are_these(name):
     assert [each for each in module.__all__ if not hasattr(module, each)] == []
 
 
-def test_the_kit_imports_without_optional_packages_or_the_database():
-    absent = dict.fromkeys(["pytest", "hypothesis", "sqlalchemy"])
+def test_the_kit_imports_without_optional_packages_the_database_or_a_real_engine():
+    engines = ["compass_runner.engines.process", "compass_runner.engines.podman"]
+    absent = dict.fromkeys(["pytest", "hypothesis", "sqlalchemy", *engines])
     script = f"import sys; sys.modules.update({absent}); import compass_runner.testing"
     assert subprocess.call([sys.executable, "-c", script], cwd=ROOT) == 0

@@ -2,50 +2,16 @@
 
 import json
 import socket
-import threading
-from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import Queue
 
 import pytest
-from websockets.exceptions import ConnectionClosed
-from websockets.sync.server import serve
 
 from compass_runner import Code, CompassError
 from compass_runner.testing import connect_runner
 
 from ..processes import is_running
-
-ENROLLED = {"enroll": {"reattached": False, "features": []}}
-DENIED = {"error": {"code": "PERMISSION_DENIED", "message": "who are you"}}
-
-
-@pytest.fixture
-def listen():
-    """Serves a handler, and gives the URL."""
-    with ExitStack() as stack:
-
-        def listen(handler):
-            def handle(link):
-                with suppress(ConnectionClosed):
-                    handler(link)
-
-            server = serve(handle, "127.0.0.1", 0, subprotocols=["compass.v1"])
-            url = f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
-            thread = threading.Thread(target=server.serve_forever)
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(server.shutdown)
-            return url
-
-        yield listen
-    assert "compass-runner" not in [each.name for each in threading.enumerate()]
-
-
-def answer(link, reply):
-    call = json.loads(link.recv(20))
-    link.send(json.dumps({"call_id": call["call_id"], **reply}))
-    return call["enroll"]
+from .support import DENIED, ENROLLED, answer
 
 
 def test_it_enrolls_and_comes_back_after_a_close(listen, compass_connect):
@@ -114,7 +80,7 @@ def test_a_failure_that_nobody_waited_for_is_raised_on_leaving():
             pytest.raises(CompassError, match="could not enroll: cannot connect to 127"),
             connect_runner(f"ws://127.0.0.1:{deaf.getsockname()[1]}", wait=False) as runner,
         ):
-            assert runner._settled.wait(20)
+            runner._worker._thread.join(20)
 
 
 def test_it_can_be_left_before_it_has_enrolled(listen):

@@ -1,0 +1,366 @@
+"""A whole runner inside the caller's Trio program.
+
+`open_runner` checks its arguments, locks the runner's folder, recovers what is in it, and starts
+one task that keeps a link to the server. That task ends only when dialling again would be of no
+use. It then cancels the caller's block through a `CauseScope`, which raises the link's error.
+
+The testing kit is built from the same pieces: the `check_` functions, `find_server` and
+`stay_linked`.
+"""
+
+import math
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import attrs
+import trio
+
+from ._nursery import open_service_nursery
+from .agents.interface import Agent, AgentContext, Conversation, Outcome, Turn
+from .agents.shell import ShellAgent
+from .core import CauseScope
+from .engines.interface import Engine
+from .link import discovery
+from .link.destination import Destination
+from .link.errors import DialFailed, LinkError, Replaced, TokenRefused
+from .link.redial import Dial, redial
+from .link.transport import Transport
+from .protocol.errors import CompassError
+from .protocol.fields import LABEL, NAME
+from .protocol.frames import RUNNER_PATH
+from .protocol.tokens import runner_id_in
+from .runner import runner as internal
+from .runner.options import RunnerOptions
+from .runner.runner import Runner, RunnerStatistics
+
+EngineFactory = Callable[[Path], Engine]
+Agents = Mapping[str, Agent | None]
+StrPath = str | os.PathLike[str]
+
+
+class RunnerHandle:
+    """A runner that has enrolled. `open_runner` gives one."""
+
+    def __init__(self, runner: Runner, runner_id: str) -> None:
+        self._runner = runner
+        self.runner_id = runner_id
+
+    def statistics(self) -> RunnerStatistics:
+        """Return counts of what the runner holds now."""
+        return self._runner.statistics()
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new work for good, give running turns `seconds` to end, and stop every session.
+
+        Leaving the block does the same with no time for turns, so call this first to let them end.
+        """
+        await self._runner.drain(seconds)
+
+
+@asynccontextmanager
+async def open_runner(
+    url: str | None = None,
+    token: str | None = None,
+    *,
+    state_dir: StrPath | None = None,
+    engine: EngineFactory | None = None,
+    agents: Agents | None = None,
+    ca_file: StrPath | None = None,
+    allow_insecure: bool = False,
+    keepalive: float = 10,
+    enroll_timeout: float = 30,
+    **options: Any,
+) -> AsyncIterator[RunnerHandle]:
+    """Be a runner for the server at `url` during the block, which begins once it has enrolled.
+
+    On the server's machine, the state folder supplies the URL and a token. `engine` makes an engine
+    from a folder, and is `ProcessEngine` by default. `agents` are offered in addition to `shell`.
+
+    A bad argument raises `TypeError` or `ValueError`. A bad URL or token, or a folder that another
+    runner has locked, raises `CompassError`. If the first attempt to enroll fails, its `LinkError`
+    is raised. After that the runner redials a broken link, unless the token is revoked or another
+    runner takes its id: then the block is cancelled, and `TokenRefused` or `Replaced` is raised.
+
+    Leaving the block normally stops every session and stores its last entries, which takes at most
+    `stop_grace` plus five seconds. An exception or a cancellation kills the agents at once. Either
+    way, containers and unsent entries stay in the folder for the next runner with this id.
+    """
+    from .runner.folder import claim_folder  # It needs Linux, and the rig imports this module.
+
+    settings = check_options(options)
+    make_engine, offered = check_engine(engine), check_agents(agents)
+    check_value("enroll_timeout", enroll_timeout)
+    state = (discovery.default_state_dir() if state_dir is None else Path(state_dir)).absolute()
+    dial, token = await find_server(url, token, state, ca_file, allow_insecure, keepalive)
+    if "runner_id" not in options:
+        settings = attrs.evolve(settings, runner_id=runner_id_in(token) or settings.runner_id)
+    async with (
+        claim_folder(state, settings.runner_id) as folder,
+        open_in_folder(folder, settings, make_engine, offered) as runner,
+        open_link(runner, dial, enroll_timeout),
+    ):
+        yield RunnerHandle(runner, settings.runner_id)
+        await runner.drain(0)
+
+
+@asynccontextmanager
+async def open_in_folder(
+    folder: Path, options: RunnerOptions, make_engine: EngineFactory, agents: Mapping[str, Agent]
+) -> AsyncIterator[Runner]:
+    """Recover the runner whose state is in `folder`, which the caller has locked."""
+    engine = make_engine(folder / "containers")
+    async with internal.open_runner(options, engine, agents, folder / "spool") as runner:
+        yield runner
+
+
+# The link
+
+
+async def find_server(
+    url: str | None,
+    token: str | None,
+    state_dir: Path,
+    ca_file: StrPath | None,
+    allow_insecure: bool,
+    keepalive: float,
+) -> tuple[Dial, str]:
+    """Return a way to dial the server, and the token. Raises `CompassError` if there is none."""
+    check_value("keepalive", keepalive)
+    for name, value in {"url": url, "token": token}.items():
+        if not isinstance(value, str | None):
+            raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    server = Destination(
+        url=url,
+        token=token,
+        state_dir=state_dir,
+        token_file=discovery.RUNNER_TOKEN,
+        ca_file=None if ca_file is None else Path(ca_file),
+        allow_insecure=allow_insecure,
+    )
+    found = await trio.to_thread.run_sync(server.find)
+    return partial(server.dial, RUNNER_PATH, keepalive=keepalive), found.token
+
+
+@asynccontextmanager
+async def open_link(runner: Runner, dial: Dial, enroll_timeout: float) -> AsyncIterator[None]:
+    """Keep the runner linked during the block, which begins once it has enrolled.
+
+    An error from `stay_linked` cancels the block, and is raised in its place.
+    """
+    scope, enrolled = CauseScope(), trio.Event()
+
+    async def link() -> None:
+        try:
+            await stay_linked(runner, dial, enrolled.set, enroll_timeout)
+        except (LinkError, CompassError) as error:
+            scope.cancel(error)
+
+    async with open_service_nursery() as nursery:
+        nursery.start_soon(link)
+        with scope:
+            await enrolled.wait()
+            yield
+
+
+async def stay_linked(
+    runner: Runner, dial: Dial, on_enroll: Callable[[], None], enroll_timeout: float | None
+) -> NoReturn:
+    """Serve one link after another until cancelled, and call `on_enroll` as each one enrolls.
+
+    Raises `TokenRefused` or `Replaced` whenever the server says so. Unless `enroll_timeout` is
+    `None`, the first link must enroll within that many seconds, or its `LinkError` is raised: a
+    wrong URL should fail at once, and not be dialled for ever.
+    """
+    first_link, has_enrolled = trio.CancelScope(), False
+
+    async def report(enrolled: trio.Event) -> None:
+        nonlocal has_enrolled
+        try:
+            await enrolled.wait()
+        finally:  # The link may have ended in the same tick in which it enrolled.
+            if enrolled.is_set():
+                first_link.deadline, has_enrolled = math.inf, True
+                on_enroll()
+
+    async def serve(transport: Transport) -> None:
+        runner.has_enrolled = trio.Event()  # An event is set only once, so each link needs its own.
+        async with open_service_nursery() as nursery:
+            nursery.start_soon(report, runner.has_enrolled)
+            await runner.serve(transport)
+
+    if enroll_timeout is not None:
+        first_link.deadline = trio.current_time() + enroll_timeout
+        try:
+            with first_link:
+                async with dial() as transport:
+                    await serve(transport)
+        except LinkError as error:
+            if not has_enrolled or isinstance(error, TokenRefused | Replaced):
+                raise
+        if not has_enrolled and first_link.cancelled_caught:
+            raise DialFailed(f"no answer in {enroll_timeout:g} s")
+        if not has_enrolled:
+            raise DialFailed("the server closed the link without answering enroll")
+    await redial(dial, serve)
+
+
+# Arguments
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _are_labels(value: Any) -> bool:
+    return isinstance(value, list | tuple | set | frozenset) and all(
+        isinstance(each, str) and LABEL.allows(each) for each in value
+    )
+
+
+_Rule = tuple[str, Callable[[Any], bool]]
+_COUNT: _Rule = "a whole number above 0", lambda value: type(value) is int and value > 0
+_SECONDS: _Rule = "0 or more seconds", lambda value: _is_number(value) and 0 <= value < math.inf
+_TIMEOUT: _Rule = "more than 0 seconds", lambda value: _is_number(value) and value > 0
+_RULES: dict[str, _Rule] = {
+    "runner_id": (NAME.expected, lambda value: isinstance(value, str) and NAME.allows(value)),
+    "labels": (f"a list of labels, each {LABEL.expected}", _are_labels),
+    "setup": ("the text of a sh script", lambda value: isinstance(value, str)),
+    "source": ("the path of a folder", lambda value: isinstance(value, str | os.PathLike)),
+    **dict.fromkeys(["max_provisions", "max_sessions", "spool_limit"], _COUNT),
+    **dict.fromkeys(["stop_grace", "linger"], _SECONDS),
+    **dict.fromkeys(["provision_timeout", "keepalive", "enroll_timeout", "timeout"], _TIMEOUT),
+}
+
+
+def check_value(name: str, value: object) -> None:
+    """Raise `ValueError` if the option `name` cannot have this value."""
+    expected, allows = _RULES[name]
+    if not allows(value):
+        raise ValueError(f"{name} must be {expected}, not {value!r}")
+
+
+def check_options(options: Mapping[str, Any]) -> RunnerOptions:
+    """Raise `TypeError` for an unknown option, and `ValueError` for a bad value."""
+    known, checked = attrs.fields_dict(RunnerOptions), dict(options)
+    for name, value in options.items():
+        if name not in known:
+            raise TypeError(f"there is no option {name!r}; choose from {', '.join(sorted(known))}")
+        if name in _RULES and (value is not None or known[name].default is not None):
+            check_value(name, value)
+    if "labels" in checked:
+        checked["labels"] = tuple(dict.fromkeys(checked["labels"]))
+    if checked.get("source") is not None:
+        checked["source"] = Path(checked["source"])
+    return RunnerOptions(**checked)
+
+
+def check_engine(engine: EngineFactory | None) -> EngineFactory:
+    """Return `engine`, or else `ProcessEngine`, with a check of what it makes.
+
+    Either check raises `TypeError`.
+    """
+    if engine is None:
+        from .engines.process import ProcessEngine  # It needs Linux.
+
+        return ProcessEngine
+    advice = "engine must be a function from a folder to an engine, such as the engine's class"
+    if not callable(engine):
+        raise TypeError(f"{advice}, not {engine!r}")
+
+    def make_engine(folder: Path) -> Engine:
+        made = engine(folder)
+        if not _has_methods(made, "create", "recover"):
+            raise TypeError(f"{advice}; it returned {made!r}, which lacks create() or recover()")
+        return made
+
+    return make_engine
+
+
+def check_agents(agents: Agents | None) -> dict[str, Agent]:
+    """Return `shell` and `agents`, without those that are `None`.
+
+    Raises `TypeError` for a value that is not an agent, and `ValueError` for a bad name.
+    """
+    if not isinstance(agents, Mapping | None):
+        raise TypeError(f"agents must be a dict from name to agent, not {agents!r}")
+    offered: dict[str, Agent] = {}
+    for name, agent in {"shell": ShellAgent(), **(agents or {})}.items():
+        if not (isinstance(name, str) and NAME.allows(name)):
+            raise ValueError(f"an agent's name must be {NAME.expected}, not {name!r}")
+        if agent is None:
+            continue
+        if not _has_methods(agent, "launch"):
+            raise TypeError(
+                f"the agent {name!r} must be an object with a launch() method, not {agent!r};"
+                " pass an instance of your class, or ScriptedAgent(your_async_function)"
+            )
+        offered[name] = agent
+    if not offered:
+        raise ValueError("a runner needs at least one agent")
+    return offered
+
+
+def _has_methods(value: object, *names: str) -> bool:
+    return not isinstance(value, type) and all(callable(getattr(value, n, None)) for n in names)
+
+
+# An agent from one function
+
+
+class ScriptedTurn:
+    """One turn, as a script sees it: the prompt's `text`, and the session's `env`."""
+
+    def __init__(self, turn: Turn, context: AgentContext) -> None:
+        self._id = turn.id
+        self._recorder = context.recorder
+        self.text: str = turn.text
+        self.env: Mapping[str, str] = context.env
+        #: For a script that needs more, such as the container or the history.
+        self.context = context
+
+    async def say(self, text: str, *, stream: str = "stdout") -> None:
+        """Add output to the transcript. This waits while the spool is full."""
+        await self._recorder.room()
+        sink = self._recorder.text("output", turn_id=self._id, stream=stream)
+        sink.write(text)
+        sink.close()
+
+
+Script = Callable[[ScriptedTurn], Awaitable[int | None]]
+
+
+class ScriptedAgent:
+    """An agent that runs `await script(turn)` for each turn, in the runner's own process.
+
+    The script returns the turn's exit code, or `None`. It is cancelled if the turn is. A
+    `CompassError` or an `OSError` fails the turn; any other exception makes the session `ERRORED`.
+    """
+
+    def __init__(self, script: Script) -> None:
+        self._script = script
+
+    @asynccontextmanager
+    async def launch(self, context: AgentContext) -> AsyncIterator[Conversation]:
+        yield _ScriptedConversation(self._script, context)
+
+
+@attrs.frozen
+class _ScriptedConversation:
+    script: Script
+    context: AgentContext
+
+    async def take_turn(self, turn: Turn) -> Outcome:
+        running = callable(self.script) and self.script(ScriptedTurn(turn, self.context))
+        if not isinstance(running, Awaitable):
+            raise TypeError("a script must be a function that is defined with `async def`")
+        code = await running
+        if code is not None and type(code) is not int:
+            raise TypeError(
+                f"a script must return an exit code or None, not {type(code).__name__};"
+                " give its output to `await turn.say(text)`"
+            )
+        return Outcome(exit_code=code)
