@@ -10,11 +10,13 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
 from ..protocol.limits import MAX_PROMPT_BYTES, KiB
 from ..protocol.steps import Plan
-from ..store import claims, events, plans, scheduling, steps
+from ..store import events, plans, scheduling, steps
 from ..store.sessions import derived_id
 from ..store.store import Store
 from ..store.tokens import Identity
 from . import parser
+from .states import PlanState
+from .transactions import stopping, submitting
 
 _LONG_POLL = 20
 # What is added to a step's text and context: a few sentences, and a failure's output.
@@ -39,9 +41,9 @@ class PlanApi:
             case asks.ReadEvents():
                 return await self._events(tenant, request)
             case asks.CancelPlan():
-                await store.write(plans.cancel, tenant, request.plan_id)
+                await store.write(stopping.cancel, tenant, request.plan_id)
             case asks.KillStep():
-                await store.write(claims.kill, tenant, request.plan_id, request.step)
+                await store.write(stopping.kill, tenant, request.plan_id, request.step)
         return Done()
 
     async def _submit(
@@ -52,9 +54,9 @@ class PlanApi:
         )
         plan = await self._store.run_blocking(partial(_read, asked, offered))
         if asked.continued:
-            return await self._store.write(plans.continue_plan, who, self._scope, asked, plan)
+            return await self._store.write(submitting.continue_plan, who, self._scope, asked, plan)
         plan_id = f"p-{derived_id(who.tenant, request_id)[:10]}"
-        return await self._store.write(plans.create, who, plan_id, self._scope, asked, plan)
+        return await self._store.write(submitting.create, who, plan_id, self._scope, asked, plan)
 
     async def _events(self, tenant: str, request: asks.ReadEvents) -> asks.EventPage:
         give_up = trio.current_time() + (_LONG_POLL if request.wait else 0)
@@ -88,4 +90,4 @@ def _event_page(db: Connection, tenant: str, request: asks.ReadEvents) -> asks.E
     plan = plans.state_of(db, tenant, request.plan_id)
     found = events.page(db, request.plan_id, request.after_seq)
     more = bool(found) and found[-1].seq < plan.last_event
-    return asks.EventPage(found, more, plan.state == "running")
+    return asks.EventPage(found, more, plan.state == PlanState.RUNNING)

@@ -19,8 +19,8 @@ from ..protocol.plans import StepResult
 from ..protocol.workspaces import Keep, Land, Merge, Merged, Merging, ReserveBranch, Workspace
 from ..server.runner_api import RunnerApi
 from ..store import plans
-from ..store.claims import Claim, Ending, Verdict
 from ..store.store import Store
+from ..store.work import Claim, Ending, Verdict
 from . import briefing
 from .evidence import Evidence
 from .landing import BranchLock, land_in_turn

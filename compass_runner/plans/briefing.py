@@ -2,7 +2,7 @@
 
 import re
 
-from ..store.claims import Claim
+from ..store.work import Claim
 
 
 def script(command: str) -> str:

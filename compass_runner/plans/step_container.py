@@ -14,8 +14,8 @@ from ..protocol.fields import R, Request
 from ..protocol.workspaces import Workspace
 from ..server.runner_api import RunnerApi
 from ..store import events, placement, sessions, turns
-from ..store.claims import Claim
 from ..store.store import Store
+from ..store.work import Claim
 from . import evidence
 from .evidence import Evidence, Progress
 

@@ -14,9 +14,8 @@
 """
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Protocol
 
 import trio
 from attrs import Factory, define
@@ -26,40 +25,27 @@ from ..link.calls import new_id
 from ..protocol.errors import CompassError, as_refusal
 from ..protocol.plans import StepResult
 from ..server.duties import repeat
-from ..store import claims, endings, plans
-from ..store.claims import Claim, Ending, Verdict
+from ..store import claims, plans
 from ..store.store import Store
+from ..store.work import Claim, Ending, Verdict, Work
+from .states import Halt
+from .transactions import claiming, finishing, stopping
 
 log = logging.getLogger(__name__)
 
 STALE_AFTER = 10
 _LAST_WRITE = 5
 _HALTS = {
-    "killed": (Ending.KILLED, "it was killed"),
-    "cancelled": (Ending.CANCELLED, "it was stopped with its plan"),
-    "edited": (Ending.INTERRUPTED, "it was edited while it was interrupted"),
+    Halt.KILLED: (Ending.KILLED, "it was killed"),
+    Halt.CANCELLED: (Ending.CANCELLED, "it was stopped with its plan"),
+    Halt.EDITED: (Ending.INTERRUPTED, "it was edited while it was interrupted"),
 }
-
-
-class Work(Protocol):
-    """One attempt at a step."""
-
-    async def perform(self) -> Verdict:
-        """Provision, turn, usage, evidence, verification. Cancelling it may leave an agent."""
-
-    async def clean_up(
-        self, verdict: Verdict, record: Callable[[Verdict], Awaitable[None]]
-    ) -> Verdict:
-        """Return only once the agent is confirmed stopped, with the verdict completed.
-
-        `record` stores a verdict, or cancels its caller if the claim has been taken over.
-        """
 
 
 @define
 class _Worker:
     claim: Claim
-    halt: str | None
+    halt: Halt | None
     # Cancelled to stop the step. Its worker goes on, to clean up and store how it ended.
     step: trio.CancelScope = Factory(trio.CancelScope)
     # Cancelled to walk away from it, and leave the agent to whoever has the claim next.
@@ -77,7 +63,7 @@ class Supervisor:
         nursery: trio.Nursery,
         max_parallel: int,
         scope: str,
-        place: claims.Place | None,
+        place: claiming.Place | None,
         leads: Callable[[], bool],
     ) -> None:
         self._store = store
@@ -93,7 +79,7 @@ class Supervisor:
         self._workers: dict[str, _Worker] = {}
         # For each claim of another supervisor: its last beat, and when we first saw that.
         self._beats: dict[str, tuple[int, float]] = {}
-        self._deadlines: dict[claims.Run, float] = {}
+        self._deadlines: dict[stopping.RunId, float] = {}
 
     async def dispatch(self) -> int:
         """One pass. Returns how many steps it has launched, none of which need have finished."""
@@ -102,7 +88,7 @@ class Supervisor:
             if not (cap or self._workers):
                 return 0
             claimed, halts = await self._store.write(
-                claims.claim, self._scope, self._id, cap, self._place
+                claiming.claim, self._scope, self._id, cap, self._place
             )
             for claim in claimed:
                 self._launch(claim)
@@ -112,8 +98,8 @@ class Supervisor:
                 worker.step.cancel()
         return len(claimed)
 
-    def _launch(self, claim: Claim) -> None:
-        worker = self._workers[claim.token] = _Worker(claim, claim.halt)
+    def _launch(self, claim: Claim, halt: Halt | None = None) -> None:
+        worker = self._workers[claim.token] = _Worker(claim, halt)
         self._nursery.start_soon(self._work, worker)
 
     async def _work(self, worker: _Worker) -> None:
@@ -133,7 +119,7 @@ class Supervisor:
         claim = worker.claim
 
         async def record(verdict: Verdict | None) -> None:
-            if not await self._store.write(claims.record, claim.token, self._id, verdict):
+            if not await self._store.write(finishing.record, claim.token, self._id, verdict):
                 worker.whole.cancel()
                 await trio.lowlevel.checkpoint()
 
@@ -144,7 +130,7 @@ class Supervisor:
             await record(claim.verdict)
         verdict = await work.clean_up(verdict, record)
         with trio.move_on_after(_LAST_WRITE, shield=True):
-            await self._store.write(endings.finish, claim.token, self._id, verdict)
+            await self._store.write(finishing.finish, claim.token, self._id, verdict)
 
     async def _perform(self, worker: _Worker, work: Work) -> Verdict:
         if worker.halt is None:
@@ -154,17 +140,18 @@ class Supervisor:
                 except Exception as error:
                     message = await self._report(worker.claim, error)
                     return Verdict(Ending.FAILED, StepResult(ok=False, message=message))
-        ending, message = _HALTS[str(worker.halt)]
+        assert worker.halt is not None
+        ending, message = _HALTS[worker.halt]
         return Verdict(ending, StepResult(ok=False, message=message))
 
     async def _report(self, claim: Claim, error: Exception) -> str:
         message = as_refusal(error, f"step {claim.step.id}").message
         log.info("step %s of %s: %s", claim.step.id, claim.plan_id, message)
         with suppress(CompassError):  # The store may be what has failed.
-            await self._store.write(claims.report, claim, self._id, message)
+            await self._store.write(finishing.report_error, claim, self._id, message)
         return message
 
-    async def _tick(self) -> None:
+    async def tick(self) -> None:
         await self._heartbeat()
         if self._leads():
             await self._count_down()
@@ -175,13 +162,13 @@ class Supervisor:
     async def _count_down(self) -> None:
         known, now = self._deadlines, trio.current_time()
         ours = {run: deadline - now for run, deadline in known.items()}
-        left = await self._store.write(claims.count_down, self._scope, ours)
+        left = await self._store.write(stopping.count_down, self._scope, ours)
         now = trio.current_time()
         self._deadlines = {run: known.get(run, now + seconds) for run, seconds in left.items()}
 
     async def _heartbeat(self) -> None:
         if workers := dict(self._workers):
-            ours = await self._store.write(claims.beat, self._id, list(workers))
+            ours = await self._store.write(claims.renew, self._id, list(workers))
             for token in workers.keys() - ours:
                 workers[token].whole.cancel()
 
@@ -197,10 +184,10 @@ class Supervisor:
                 since = since if beat == row.beat else now
                 if row.owner not in (None, self._id) and now - since < STALE_AFTER:
                     self._beats[row.token] = (row.beat, since)
-                elif claim := await self._store.write(
-                    claims.take_over, row.token, row.beat, self._id
+                elif taken := await self._store.write(
+                    claiming.take_over, row.token, row.beat, self._id
                 ):
-                    self._launch(claim)
+                    self._launch(*taken)
 
     async def drain(self, seconds: float) -> None:
         """Claim no more, and give workers this long to end. Returns after their last writes.
@@ -231,7 +218,7 @@ async def open_supervisor(
     *,
     max_parallel: int,
     scope: str = "",
-    place: claims.Place | None = None,
+    place: claiming.Place | None = None,
     leads: Callable[[], bool] = lambda: True,
 ) -> AsyncIterator[Supervisor]:
     """Run the plans of a scope. Leaving the block cancels every worker; `drain` first.
@@ -242,5 +229,5 @@ async def open_supervisor(
     async with open_service_nursery() as nursery:
         supervisor = Supervisor(store, begin, nursery, max_parallel, scope, place, leads)
         nursery.start_soon(repeat, store, supervisor.dispatch, plans.WORK, "runners")
-        nursery.start_soon(repeat, store, supervisor._tick, plans.CONTINUED)
+        nursery.start_soon(repeat, store, supervisor.tick, plans.CONTINUED)
         yield supervisor

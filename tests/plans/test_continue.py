@@ -3,10 +3,10 @@
 import pytest
 import trio
 
+from compass_runner.plans.transactions import stopping
 from compass_runner.protocol import plans as asks
 from compass_runner.protocol.errors import CompassError
-from compass_runner.store import plans
-from compass_runner.store.claims import Ending
+from compass_runner.store.work import Ending
 
 from .support import bullets, settled
 
@@ -14,7 +14,7 @@ from .support import bullets, settled
 async def interrupted(world, text):
     async with world.supervisor():
         plan = await world.submit(text)
-    await world.store.write(plans.interrupt_all, "")
+    await world.store.write(stopping.interrupt_all, "")
     return plan
 
 
@@ -52,7 +52,7 @@ async def test_only_a_plan_that_has_stopped_is_continued(world, autojump_clock):
 async def test_an_interrupted_step_is_taken_up_unless_it_was_edited(world, autojump_clock):
     await interrupted(world, bullets("ab"))
     for _ in range(2):  # The edit is not forgotten if the next run dies too.
-        await world.store.write(plans.interrupt_all, "")
+        await world.store.write(stopping.interrupt_all, "")
         await world.submit("- b\n- a\n  check: true\n", continued=True)
     async with world.supervisor():
         await settled()
@@ -93,7 +93,7 @@ async def test_a_step_that_was_being_cancelled_runs_again(world, autojump_clock)
         plan = await world.submit("- a\n")
         world.agent("a").stoppable = stopped = trio.Event()
         await world.ask(asks.CancelPlan(plan))
-    await world.store.write(plans.interrupt_all, "")
+    await world.store.write(stopping.interrupt_all, "")
     stopped.set()
     async with world.supervisor():
         await world.submit("- a\n", continued=True)
@@ -127,3 +127,14 @@ async def test_a_copy_of_a_finished_step_that_is_added_at_the_end_is_the_new_one
         await world.end("test")
         await world.submit("1. a\n   retries: 1\n1. test\n1. b\n1. test\n", continued=True)
         assert world.live == ["b"]
+
+
+async def test_prompts_whose_process_has_ended_are_stopped_by_the_next(world, autojump_clock):
+    request = asks.SubmitPlan(name="p", prompts=("a", "b"), options=asks.PlanOptions(agent="fake"))
+    async with world.supervisor(cap=1):
+        plan = (await world.ask(request)).plan_id
+    await world.store.write(stopping.interrupt_all, "")
+    async with world.supervisor():
+        await settled()
+    assert (await world.state(plan), world.live) == ("interrupted", [])
+    assert await world.steps(plan) == {"1": "cancelled", "2": "cancelled"}

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trio.testing import MockClock
 
+from compass_runner.plans.transactions import submitting
 from compass_runner.protocol import plans as asks
 from compass_runner.protocol.errors import CompassError
 from compass_runner.protocol.steps import Plan, Step
-from compass_runner.store import plans
-from compass_runner.store.claims import Ending
+from compass_runner.store.work import Ending
 
 from .support import ME, Agent, open_world, verdict
 
@@ -124,7 +124,7 @@ async def play(database, model, upsets):
         for plan_id, (plan, own_cap, _) in model.plans.items():
             options = asks.PlanOptions(max_parallel=own_cap)
             asked = asks.SubmitPlan(name=plan_id, markdown="", options=options)
-            await world.store.write(plans.create, ME, plan_id, "", asked, plan)
+            await world.store.write(submitting.create, ME, plan_id, "", asked, plan)
         for delay, upset in upsets:
             async with world.supervisor(model.cap, model.begin) as supervisor:
                 await trio.sleep(delay)

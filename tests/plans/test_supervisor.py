@@ -4,12 +4,13 @@ import pytest
 import trio
 
 from compass_runner.plans.supervisor import STALE_AFTER
+from compass_runner.plans.transactions import claiming, finishing
 from compass_runner.protocol import plans as asks
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.server.duties import TICK
-from compass_runner.store import claims, endings
-from compass_runner.store.claims import Ending
+from compass_runner.store import claims
 from compass_runner.store.tokens import Identity
+from compass_runner.store.work import Ending
 
 from .support import FakeWork, Stalling, bullets, open_world, settled, verdict
 
@@ -88,7 +89,7 @@ async def test_bounded_drain_hands_a_slow_step_to_the_next_supervisor(world, aut
 
 async def test_bounded_drain_lets_go_of_what_a_pass_under_way_claims(world, autojump_clock):
     async def write(query, *args):
-        await trio.sleep(1 if query is claims.claim else 0)
+        await trio.sleep(1 if query is claiming.claim else 0)
         return await world.store.write(query, *args)
 
     await world.submit(bullets("a"))
@@ -217,11 +218,11 @@ async def test_claim_once_a_worker_that_lost_its_claim_changes_nothing(
 
 async def test_claim_once_a_late_finish_changes_nothing(world, autojump_clock):
     await world.submit(bullets("a"))
-    [claim], _ = await world.store.write(claims.claim, "", "old", 1)
-    assert await world.store.write(claims.take_over, claim.token, 0, "new")
-    assert not await world.store.write(claims.take_over, claim.token, 0, "third")
+    [claim], _ = await world.store.write(claiming.claim, "", "old", 1)
+    assert await world.store.write(claiming.take_over, claim.token, 0, "new")
+    assert not await world.store.write(claiming.take_over, claim.token, 0, "third")
     before = await world.rows()
-    await world.store.write(endings.finish, claim.token, "old", verdict())
+    await world.store.write(finishing.finish, claim.token, "old", verdict())
     assert await world.rows() == before
 
 

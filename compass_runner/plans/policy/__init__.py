@@ -1,0 +1,1 @@
+"""The decisions about plans, as pure functions over plain values. None reads a store or a clock."""

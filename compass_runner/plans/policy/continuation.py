@@ -1,0 +1,119 @@
+"""`--continue`: which old step each step of an edited plan is, and what it keeps of the old run."""
+
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+from attrs import evolve, frozen
+
+from ...protocol.errors import Code, CompassError
+from ...protocol.plans import PlanOptions
+from ...protocol.steps import Step
+from ..states import HALT, STEP, Halt, HaltChange, StepChange, StepState
+
+
+@frozen(kw_only=True)
+class StepRecord:
+    """What a step can take with it from one run of its plan to the next."""
+
+    state: StepState = StepState.WAITING
+    # Names the step's work on the branch. With None, the step needs a new key.
+    key: str | None = None
+    attempts: int = 0
+    session_id: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    # The result in its stored form, which is only copied.
+    result: Mapping[str, object] | None = None
+
+    @property
+    def finished(self) -> bool:
+        """Whether its work was done. A step that is done with no result was only ticked."""
+        return self.state == StepState.DONE and self.result is not None
+
+
+def continued_options(name: str, old: PlanOptions, new: PlanOptions) -> PlanOptions:
+    """Return the new options, but with the old run's branch and starting commit.
+
+    Raises `INVALID_ARGUMENT` if the old run worked in another place.
+    """
+    was, now = old.workspace, new.workspace
+    if (was.repository, was.in_place) != (now.repository, now.in_place):
+        where = "in place" if was.in_place else was.repository or "in empty workspaces"
+        raise CompassError(
+            Code.INVALID_ARGUMENT, f"{name} ran elsewhere ({where}); continue it there"
+        )
+    return evolve(new, workspace=evolve(was, copy=now.copy))
+
+
+def match_steps(new: Sequence[Step], old: Sequence[Step]) -> dict[str, int]:
+    """Map the id of each new step that the old plan had too, to its index in `old`.
+
+    It is the same step if it has the id that the plan gave it, or else the same text, or else a
+    title that only it has. A generated id proves nothing, since a new step may have taken it. Old
+    steps with the same text are told apart by a neighbour if they can be, and otherwise by order.
+    """
+    repeated = {text for text, count in Counter(step.text for step in old).items() if count > 1}
+    left = dict(enumerate(_traits(old, repeated)))
+    unmatched = dict(zip((step.id for step in new), _traits(new, repeated), strict=True))
+    found: dict[str, int] = {}
+    for trait in ("id", "previous", "next", "text", "title"):
+        alike: dict[object, list[int]] = {}
+        for at, traits in left.items():
+            if traits[trait] is not None:
+                alike.setdefault(traits[trait], []).append(at)
+        rivals = Counter(traits[trait] for traits in unmatched.values())
+        for name, traits in list(unmatched.items()):
+            places = alike.get(value := traits[trait])
+            if places and (trait == "text" or len(places) == rivals[value] == 1):
+                found[name] = at = places.pop(0)
+                del left[at], unmatched[name]
+    return found
+
+
+def _traits(plan: Sequence[Step], repeated: Container[str]) -> Iterator[dict[str, object]]:
+    def pair(step: Step, neighbour: Step | None) -> tuple[str, str] | None:
+        return (step.text, neighbour.text) if neighbour and step.text in repeated else None
+
+    for previous, step, following in zip([None, *plan], plan, [*plan[1:], None], strict=False):
+        yield {
+            "id": step.id if step.named else None,
+            "previous": pair(step, previous),
+            "next": pair(step, following),
+            "text": step.text,
+            "title": step.title,
+        }
+
+
+def edit_is_ignored(new: Step, old: Step, record: StepRecord) -> bool:
+    """Return whether the user should be told that a step was edited, but will not run again."""
+    return record.finished and new.text != old.text and not new.ticked
+
+
+def resumes(record: StepRecord, old_scope: str, new_scope: str) -> bool:
+    """Return whether an old step's attempt goes on. Another scope cannot reach its container."""
+    return record.state == StepState.RUNNING and old_scope == new_scope
+
+
+def resumed_halt(new: Step, old: Step, halt: Halt | None) -> Halt | None:
+    """Return the halt of an attempt that is resumed. It must stop if its step has changed."""
+    changed = new.text != old.text or new.ticked
+    return HALT.after(halt, HaltChange.EDIT if changed else HaltChange.CONTINUE)
+
+
+def first_record(
+    step: Step | None, old: StepRecord | None, *, blocked: bool, resumed: bool
+) -> StepRecord:
+    """Return the record with which a step begins a run. `step` is None for a join.
+
+    `old` is its record from the run before, if any. `blocked` says that it depends on something.
+    """
+    old = old or StepRecord()
+    if resumed or old.finished:
+        return old
+    state = STEP.after(old.state, StepChange.RESET)
+    if step is None or step.ticked:
+        return StepRecord(state=STEP.after(state, StepChange.TICK))
+    if not blocked:
+        state = STEP.after(state, StepChange.UNBLOCK)
+    # A step whose state is as it was, such as one that was paused, still shows its last attempt.
+    return evolve(old, attempts=0) if state == old.state else StepRecord(state=state, key=old.key)

@@ -1,0 +1,129 @@
+"""Halts steps and plans, and ends a plan once nothing of it runs."""
+
+import time
+from collections.abc import Mapping
+
+from sqlalchemy import Connection
+
+from ...protocol.errors import Code, CompassError
+from ...store import claims, events, plans, steps
+from ...store.changes import announce
+from ...store.events import event
+from ..policy import scheduling
+from ..states import (
+    HALT,
+    PLAN,
+    STEP,
+    Halt,
+    HaltChange,
+    PlanChange,
+    PlanState,
+    PlanStatus,
+    StepChange,
+    StepState,
+    read_halt,
+    read_status,
+)
+
+# One run of a plan: the plan's id, and its first event, which changes each time it is continued.
+RunId = tuple[str, int]
+
+
+def kill(db: Connection, tenant: str, plan_id: str, step_id: str) -> None:
+    """Have a step stopped. Raises `NOT_FOUND`, or `FAILED_PRECONDITION` if it is not running."""
+    plans.lock(db)
+    plan = plans.state_of(db, tenant, plan_id)
+    if (step := steps.named(db, plan_id, step_id)) is None:
+        raise CompassError(Code.NOT_FOUND, f"{plan_id} has no step {step_id!r}; see `plan show`")
+    state = step.state if plan.state == PlanState.RUNNING else plan.state
+    if state != StepState.RUNNING:
+        raise CompassError(Code.FAILED_PRECONDITION, f"step {step_id} is {state}, not running")
+    _halt_claims(db, plan_id, HaltChange.KILL, step.position)
+    announce(db, plans.WORK)
+
+
+def cancel(db: Connection, tenant: str, plan_id: str) -> None:
+    """Have a plan stopped, unless it has ended. Raises `NOT_FOUND` if the tenant has no such."""
+    plans.state_of(db, tenant, plan_id)
+    halt(db, plan_id, PlanChange.CANCEL, "it was cancelled")
+
+
+def count_down(db: Connection, scope: str, counted: Mapping[RunId, float]) -> dict[RunId, float]:
+    """Store and return the seconds that plans have left, and halt those that have none.
+
+    `counted` has the seconds that are left by the calling supervisor's clock.
+    """
+    plans.lock(db)
+    left = {}
+    for plan_id, first_event, stored in plans.with_deadline(db, scope):
+        run = plan_id, first_event
+        left[run] = scheduling.time_left(stored, counted.get(run))
+        plans.change(db, plan_id, time_left=left[run])
+        if left[run] <= 0:
+            halt(db, plan_id, PlanChange.TIME_OUT, "it ran past its deadline")
+    return left
+
+
+def interrupt_all(db: Connection, scope: str) -> None:
+    """Mark the scope's running plans as interrupted.
+
+    This is for a `run` process that has the scope to itself, so whoever ran these plans is dead.
+    """
+    plans.lock(db)
+    for plan in plans.running_in(db, scope):
+        claims.disown(db, plan.id)
+        if plan.origin is None:  # Nobody can continue it, so keep its work and remove containers.
+            halt(db, plan.id, PlanChange.ABANDON, "its process ended")
+        else:
+            status = read_status(plan.state, plan.halt)
+            _end(db, plan.id, status, PlanChange.INTERRUPT, reason="its process ended")
+
+
+def halt(db: Connection, plan_id: str, change: PlanChange, reason: str) -> None:
+    """Begin no more steps. Unless the plan only pauses, have the running ones stopped."""
+    plans.lock(db)
+    before = read_status(*plans.state_and_halt(db, plan_id))
+    if (status := PLAN.after(before, change)) == before:
+        return
+    plans.change(db, plan_id, halt=status.halt, reason=reason)
+    if status.stops_steps:
+        _halt_claims(db, plan_id, HaltChange.CANCEL)
+    end_if_over(db, plan_id)
+
+
+def _halt_claims(
+    db: Connection, plan_id: str, change: HaltChange, position: int | None = None
+) -> None:
+    halts: dict[str, Halt | None] = {
+        claim.token: HALT.after(read_halt(claim.halt), change)
+        for claim in claims.of_plan(db, plan_id)
+        if position in (None, claim.position)
+    }
+    claims.set_halts(db, halts)
+
+
+def end_if_over(db: Connection, plan_id: str) -> None:
+    """Wake the supervisor, and end the plan if none of its steps runs or can begin."""
+    announce(db, plans.WORK)
+    if claims.any_of_plan(db, plan_id):
+        return
+    status = read_status(*plans.state_and_halt(db, plan_id))
+    if status.state != PlanState.RUNNING:
+        return
+    unfinished = steps.occupied(db, plan_id, scheduling.UNFINISHED)
+    change = scheduling.conclusion(status, unfinished)
+    if change == PlanChange.SUCCEED:
+        _end(db, plan_id, status, change, reason=None)
+    elif change is not None:
+        if status.stops_steps:
+            for state in (StepState.WAITING, StepState.READY):
+                steps.move_all(db, plan_id, state, STEP.after(state, StepChange.CANCEL))
+        _end(db, plan_id, status, change)
+
+
+def _end(
+    db: Connection, plan_id: str, before: PlanStatus, change: PlanChange, **columns: object
+) -> None:
+    status = PLAN.after(before, change)
+    plans.change(db, plan_id, ended_at=time.time(), **status._asdict(), **columns)
+    events.add(db, plan_id, event("plan.ended", None, status.state))

@@ -1,0 +1,126 @@
+"""Starts a new plan, or continues an old one."""
+
+import time
+from typing import Any
+
+from sqlalchemy import Connection
+
+from ...protocol import codec
+from ...protocol.errors import Code, CompassError
+from ...protocol.plans import PlanInfo, PlanOptions, SubmitPlan
+from ...protocol.steps import Plan
+from ...store import claims, events, plans, steps
+from ...store.changes import announce
+from ...store.events import event
+from ...store.prepared import Row
+from ...store.tokens import Identity
+from ..policy import continuation
+from ..policy.scheduling import back_of_queue
+from ..states import ACTIVE, PLAN, PlanChange, PlanState, StepState, read_halt, read_status
+from .graph import lay_out
+from .stopping import end_if_over
+
+
+def create(
+    db: Connection, who: Identity, plan_id: str, scope: str, asked: SubmitPlan, plan: Plan
+) -> PlanInfo:
+    """Store a new plan. A repeat has the same `plan_id`, and gets the plan that is there."""
+    plans.lock(db)
+    if not plans.exists(db, plan_id):
+        plans.add(
+            db,
+            id=plan_id,
+            tenant=who.tenant,
+            account=who.account,
+            name=asked.name,
+            origin=asked.origin,
+            # Prompts reserve no branch: most change nothing, and would leave one behind.
+            branch=asked.options.workspace.branch if asked.prompts else None,
+            created_at=time.time(),
+            **ACTIVE._asdict(),
+            **_settings(db, scope, plan, asked.options),
+        )
+        lay_out(db, plan_id, plan, {}, ())
+        events.add(db, plan_id, event("plan.started"))
+        end_if_over(db, plan_id)
+    return plans.info(db, who.tenant, plan_id)
+
+
+def continue_plan(
+    db: Connection, who: Identity, scope: str, asked: SubmitPlan, plan: Plan
+) -> PlanInfo:
+    """Continue the newest plan of this origin, which may have been edited.
+
+    Raises `ALREADY_RUNNING` if it has not ended, and `INVALID_ARGUMENT` if it has not run here.
+    """
+    plans.lock(db)
+    if (old := plans.newest(db, who.tenant, asked.origin)) is None:
+        raise CompassError(
+            Code.INVALID_ARGUMENT, f"{asked.name} has not run here; run it without --continue"
+        )
+    if old.state == PlanState.RUNNING:
+        raise CompassError(
+            Code.ALREADY_RUNNING,
+            f"{asked.name} is still running; wait for it, or use `plan cancel {old.id}`",
+        )
+    options = continuation.continued_options(asked.name, plans.options(old), asked.options)
+    status = PLAN.after(read_status(old.state, old.halt), PlanChange.CONTINUE)
+    settings = _settings(db, scope, plan, options)
+    plans.change(db, old.id, first_event=old.last_event + 1, **status._asdict(), **settings)
+    events.add(db, old.id, event("plan.continued"), *_carry_over(db, old, scope, plan))
+    announce(db, plans.CONTINUED)
+    end_if_over(db, old.id)
+    return plans.info(db, who.tenant, old.id)
+
+
+def _settings(db: Connection, scope: str, plan: Plan, options: PlanOptions) -> dict[str, object]:
+    """Return the columns that each run of a plan sets afresh."""
+    return {
+        "served": back_of_queue(plans.highest_served(db, scope)),
+        "scope": scope,
+        "waiting": None,
+        "ended_at": None,
+        "reason": None,
+        "options": codec.unstructure(options),
+        "context": plan.context,
+        "max_parallel": options.max_parallel,
+        "spend_cap": options.spend_cap,
+        "time_left": options.deadline,
+    }
+
+
+def _carry_over(db: Connection, old: Row, scope: str, plan: Plan) -> list[dict[str, Any]]:
+    """Lay out the new steps with what the old ones had reached. Return notices for the user."""
+    rows = steps.all_of(db, old.id)
+    old_steps = [steps.definition(row) for row in rows]
+    matches = continuation.match_steps(plan.steps, old_steps)
+    held = {each.position: each for each in claims.drop_all(db, old.id)}
+    notices, earlier, resumed = [], {}, set()
+    for position, step in enumerate(plan.steps):
+        if (at := matches.get(step.id)) is None:
+            continue
+        record = earlier[step.id] = _record(rows[at])
+        if continuation.edit_is_ignored(step, old_steps[at], record):
+            notices.append(event("plan.notice", step.id, "edited, but done: it is not run again"))
+        elif continuation.resumes(record, old.scope, scope):
+            claim = held.pop(rows[at].position)
+            halt = continuation.resumed_halt(step, old_steps[at], read_halt(claim.halt))
+            claims.add(db, **claim._asdict() | {"position": position, "owner": None, "halt": halt})
+            resumed.add(step.id)
+    lay_out(db, old.id, plan, earlier, resumed)
+    for claim in held.values():
+        left = f"the interrupted session {claim.session_id} is not taken up; its container stays"
+        notices.append(event("plan.notice", None, left))
+    return notices
+
+
+def _record(row: Row) -> continuation.StepRecord:
+    return continuation.StepRecord(
+        state=StepState(row.state),
+        key=row.key,
+        attempts=row.attempts,
+        session_id=row.session_id,
+        started_at=row.started_at,
+        ended_at=row.ended_at,
+        result=row.result,
+    )
