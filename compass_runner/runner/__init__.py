@@ -1,1 +1,5 @@
-"""The runner: it dials a server, owns containers, and is the truth on what is live."""
+"""The runner, which dials a server, owns containers, and alone knows which sessions are live.
+
+`runner` assembles the parts. A command goes from `handler` to `host`, which uses `provisioner` to
+build a container and `launcher` to begin a `lifetime`. What an agent says goes through `spool`.
+"""

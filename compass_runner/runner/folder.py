@@ -29,7 +29,10 @@ def _lock(state_dir: Path, folder: Path) -> int:
 
 @asynccontextmanager
 async def claim_folder(state_dir: Path, runner_id: str) -> AsyncIterator[Path]:
-    """Lock `state_dir/runners/<runner_id>`. The kernel lets go of it however the process ends."""
+    """Lock `state_dir/runners/<runner_id>` for the block, or raise `ALREADY_RUNNING`.
+
+    The kernel releases the lock however the process ends.
+    """
     folder = state_dir / "runners" / runner_id
     fd = await trio.to_thread.run_sync(_lock, state_dir, folder)
     try:

@@ -19,10 +19,28 @@ _ONLY_A_NAME = (commands.Cancel, commands.Stop, commands.Reload, commands.Remove
 
 
 class CommandTarget(Protocol):
-    """What commands act on. The dispatcher relies on two promises.
+    """What commands act on. The handler and the ledger rely on two promises.
 
-    A method takes its place in line, or has its effect, before its first checkpoint. And once it
-    has had its effect it returns, even if cancelled: `Cancelled` means that nothing happened.
+    First, a method joins its lock's queue, or has its effect, before its first checkpoint.
+
+    Second, a method that is cancelled either finishes under a shield and returns, so that its
+    result is recorded, or raises `Cancelled` and is safe to repeat. The repeat then ends as one
+    uninterrupted run would have. Until then, this is all that `Cancelled` leaves behind:
+
+    `provision`, `prompt`
+        Nothing. A half-built container is rolled back, and a queued turn is never taken back.
+    `start`
+        No session, agent, secret or transcript entry. The server may have seen a bind, history and
+        config files may be in the container, and its background processes may have been ended.
+    `reload`
+        Either nothing, or its first half: the old lifetime has ended, with its turns, and the
+        session is `ERRORED`. The second half needs the server, so it cannot finish without a link.
+    `stop`, `remove`
+        Only the aborts that they requested of earlier commands. A teardown always finishes.
+    `use_git`
+        Any part of its work. The repeat reads the branch to see what is left to do.
+    `rotate_secrets`
+        Nothing, so the session keeps its old secrets.
     """
 
     async def provision(self, command: commands.Provision) -> commands.Provisioned: ...
@@ -32,8 +50,6 @@ class CommandTarget(Protocol):
     async def reload(self, command: commands.Reload) -> commands.Started: ...
     async def remove(self, command: commands.Remove) -> Done: ...
     async def rotate_secrets(self, signal: commands.SecretsVersion) -> None: ...
-
-    # This may be cancelled after its effect, but to repeat it then changes nothing.
     async def use_git(self, command: WorkspaceCommand) -> object: ...
 
     # These take no lock and do no I/O, so they are not async.
@@ -43,7 +59,7 @@ class CommandTarget(Protocol):
 
 
 class CommandHandler:
-    """Outlives every link, since a command is repeated on the link after the one that broke."""
+    """It outlives every link, since a command is repeated on the link after the one that broke."""
 
     def __init__(self, host: CommandTarget, ledger: Ledger[object]) -> None:
         self._host = host

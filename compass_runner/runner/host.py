@@ -3,9 +3,15 @@
 `one-transition`: whatever changes a container holds its lock. A command that names a session
 resolves it to a container, takes that lock, and looks again.
 
-`arrival-order`: no method here has a checkpoint before it joins its container's line.
+`arrival-order`: no method here has a checkpoint before it joins the queue of that lock.
+
+`no-head-of-line`: before it joins the queue, a `stop` or `remove` requests the abort of commands
+ahead of it that could be stuck, as `aborts` describes.
+
+`handler.CommandTarget` says what each method leaves behind if it is cancelled.
 """
 
+import logging
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -20,6 +26,8 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
 from ..protocol.limits import MAX_QUEUED_TURNS, MAX_UNANSWERED
 from ..protocol.workspaces import ReserveBranch, WorkspaceCommand
+from .aborts import AbortTable
+from .errors import NoSuchContainer, NoSuchSession
 from .inputs import SessionInputs
 from .launcher import Launcher
 from .provisioner import DESTROY_TIMEOUT, Provisioner
@@ -28,11 +36,15 @@ from .sessions import Session, SessionTable, Transition
 from .spool.segments import Header
 from .spool.spool import Spool
 
+logger = logging.getLogger(__name__)
+
 _SYNC_TIMEOUT = 30
 _ROTATION_PAUSES = (1, 4, 15, 60)
 
 
 class Host:
+    """Takes over the `containers` of an earlier runner. The sessions that `died` are `ERRORED`."""
+
     def __init__(
         self,
         provisioner: Provisioner,
@@ -41,6 +53,8 @@ class Host:
         workspaces: Workspaces,
         spool: Spool,
         nursery: trio.Nursery,
+        containers: Iterable[Container],
+        died: Iterable[Header],
     ) -> None:
         self._nursery = nursery
         self._provisioner = provisioner
@@ -48,49 +62,50 @@ class Host:
         self._inputs = inputs
         self._workspaces = workspaces
         self._spool = spool
-        # Prompts that wait for a lock, by session; and those of them that a `cancel` has covered.
+        # The prompts that wait for a lock, by session, and those that a `cancel` has covered.
         # The marks outlive a link, since such a prompt is sent again and its `cancel` is not.
         self._waiting_turns: dict[str, set[str]] = {}
         self._cancelled_turns: OrderedDict[str, None] = OrderedDict()
-        self._ring_config, self.config_signals = trio.open_memory_channel[None](1)
-        self.containers: dict[str, Container] = {}
+        self._signal_config, self.config_signals = trio.open_memory_channel[None](1)
+        self._builds = AbortTable()
+        self._git_commands = AbortTable()
+        self.containers = {container.name: container for container in containers}
         self.sessions = SessionTable()
         self.lock_waits = Waits()
         self.locks = ContainerLocks(time_wait=self.lock_waits.timing)
         self.draining = False
-
-    def recover(self, containers: Iterable[Container], died: Iterable[Header]) -> None:
-        """Take over from an earlier runner. The sessions that died with it are `ERRORED`."""
-        self.containers = {container.name: container for container in containers}
         for header in died:
             if container := self.containers.get(header.container_name):
                 self.sessions.add(Session(header.session_id, container, header.agent))
                 self._inputs.with_secrets.add(container.name)
 
     async def provision(self, command: commands.Provision) -> commands.Provisioned:
+        """Build the container, unless it exists."""
         name = command.container_name
-        with self._provisioner.admit(name) as ticket:
+        with self._provisioner.admit(name) as slot_wait, self._builds.register(name) as abort:
             async with self.locks.hold(name):
                 if name not in self.containers:
                     self._check_open()
-                    self.containers[name] = await self._provisioner.build(command, ticket)
+                    with abort.allowed("removed while it was being made", patience=0):
+                        self.containers[name] = await self._provisioner.build(command, slot_wait)
         return commands.Provisioned(name)
 
     async def start(self, command: commands.Start) -> commands.Started:
+        """Begin a lifetime of a new or resumed session, and return once its agent is ready."""
         name, session_id = command.container_name, command.session
         if self.sessions.will_be_live(session_id) and self.sessions.home(session_id) != name:
             raise _already_running(session_id, self.sessions.home(session_id))
         with self.sessions.expect(session_id, name, begins=True) as transition:
             async with self.locks.hold(name):
-                for earlier in transition.earlier:  # It is on its way out of another container.
+                for earlier in transition.earlier:  # It is still leaving another container.
                     await earlier.done.wait()
                 if (container := self.containers.get(name)) is None:
-                    raise CompassError(Code.NOT_FOUND, f"no container {name}; provision it first")
+                    raise NoSuchContainer(name)
                 for old in (self.sessions.in_container(name), self.sessions.get(session_id)):
                     if old is not None and old.live:
                         raise _already_running(old.id, old.container.name)
                     if old is not None and old.lifetime is not None:
-                        await old.lifetime.stop("error")  # It may still be going down.
+                        await old.lifetime.stop("error")  # It may not have ended yet.
                 self._check_open()
                 self._launcher.check(command.agent)
                 session = Session(session_id, container, command.agent, command.env)
@@ -99,15 +114,16 @@ class Host:
                     with self._launcher.slot(session_id):
                         await self._launcher.launch(session, transition, resume=resume)
                 except BaseException:
-                    await self._inputs.take_secrets_back(container)
+                    await self._inputs.delete_secrets(container)
                     raise
                 if (old := self.sessions.get(session_id)) and old.container is not container:
-                    self._nursery.start_soon(self._tidy, old.container)
+                    self._nursery.start_soon(self._delete_old_secrets, old.container)
                 self.sessions.add(session)
         self._refresh_if_behind(session)
         return commands.Started(session_id)
 
     async def prompt(self, command: commands.Prompt, turn_id: str) -> commands.Prompted:
+        """Queue a turn, and return once its prompt is on disk."""
         session_id = command.session_id
         if len(self._waiting_turns.get(session_id, ())) >= 4 * MAX_QUEUED_TURNS:
             raise CompassError(Code.RESOURCE_EXHAUSTED, "too many prompts are waiting; retry later")
@@ -115,7 +131,7 @@ class Host:
         try:
             async with self._hold_session(session_id) as session:
                 if self.sessions.get(session_id) is None:
-                    raise _no_session(session_id)
+                    raise NoSuchSession(session_id)
                 if session is None or session.lifetime is None or not session.live:
                     raise CompassError(
                         Code.FAILED_PRECONDITION, f"session {session_id} is ERRORED; resume it"
@@ -138,9 +154,10 @@ class Host:
         )
 
     def cancel(self, command: commands.Cancel) -> Done:
+        """Cancel every turn that has arrived, including those that still wait for the lock."""
         session = self.sessions.get(command.session_id)
-        if session is None and self.sessions.status(command.session_id) is None:  # Nor starting.
-            raise _no_session(command.session_id)
+        if self.sessions.status(command.session_id) is None:  # One that is starting has a status.
+            raise NoSuchSession(command.session_id)
         for turn_id in self._waiting_turns.get(command.session_id, ()):
             self._cancelled_turns[turn_id] = None
             if len(self._cancelled_turns) > 2 * MAX_UNANSWERED:
@@ -150,7 +167,11 @@ class Host:
         return Done()
 
     async def stop(self, command: commands.Stop) -> Done:
+        """End the session's processes and forget it. An unknown session counts as stopped."""
         if (name := self.sessions.home(command.session_id)) is not None:
+            # At shutdown the lost link ends them instead, which a plan does not count as a failure.
+            if not self.draining:
+                self._git_commands.request(name)
             with self.sessions.expect(command.session_id, name, begins=False):
                 async with self._hold_session(command.session_id) as session:
                     if session is not None:
@@ -160,12 +181,13 @@ class Host:
         return Done()
 
     async def reload(self, command: commands.Reload) -> commands.Started:
+        """Stop the agent and resume it in place. If the resume fails, the session is `ERRORED`."""
         if (name := self.sessions.home(command.session_id)) is None:
-            raise _no_session(command.session_id)
+            raise NoSuchSession(command.session_id)
         with self.sessions.expect(command.session_id, name, begins=True) as transition:
             async with self._hold_session(command.session_id) as session:
                 if self.sessions.get(command.session_id) is None:
-                    raise _no_session(command.session_id)
+                    raise NoSuchSession(command.session_id)
                 if session is None:
                     raise CompassError(Code.UNAVAILABLE, f"its move to {name} has failed; retry")
                 await self.reload_locked(session, transition)
@@ -187,10 +209,13 @@ class Host:
                 session.launching = False
 
     async def remove(self, command: commands.Remove) -> Done:
+        """Stop the container's session, and delete it. An unknown one counts as removed."""
         name = command.container_name
         self._provisioner.abort_waiting(name)
         if command.force:
-            self._provisioner.abort_running(name)
+            self._builds.request(name)
+            # A plain `remove` waits for these, as they may be saving the only copy of some work.
+            self._git_commands.request(name)
         with ExitStack() as leaving:
             for session_id in self.sessions.bound_for(name):
                 leaving.enter_context(self.sessions.expect(session_id, name, begins=False))
@@ -208,22 +233,27 @@ class Host:
         return Done()
 
     async def use_git(self, command: WorkspaceCommand) -> object:
+        """Run a git command. Any of them is safe to abort, and to send again."""
         if isinstance(command, ReserveBranch):
             return await self._workspaces.reserve(command)
-        async with self.locks.hold(command.container_name):
-            if (container := self.containers.get(command.container_name)) is None:
-                raise CompassError(Code.NOT_FOUND, f"no container {command.container_name}")
-            return await self._workspaces.act(container, command)
+        name = command.container_name
+        with self._git_commands.register(name) as abort:
+            async with self.locks.hold(name):
+                if (container := self.containers.get(name)) is None:
+                    raise NoSuchContainer(name)
+                with abort.allowed(f"a stop or remove cut the {command.kind} short; send it again"):
+                    return await self._workspaces.act(container, command)
 
     def status(self, command: commands.Status) -> commands.Statuses:
         if command.session_id is None:
             return commands.Statuses(self.sessions.statuses())
         if (status := self.sessions.status(command.session_id)) is None:
-            raise _no_session(command.session_id)
+            raise NoSuchSession(command.session_id)
         return commands.Statuses((status,))
 
     async def rotate_secrets(self, signal: commands.SecretsVersion) -> None:
-        # The signal is not sent again on this link, so a passing fault must not lose it.
+        """Give a session the current secrets, with no reload."""
+        # The signal is not sent again on this link, so a transient fault must not lose it.
         for pause in _ROTATION_PAUSES:
             with suppress(CompassError, OSError):
                 await self._rotate_once(signal)
@@ -232,28 +262,65 @@ class Host:
         await self._rotate_once(signal)
 
     async def _rotate_once(self, signal: commands.SecretsVersion) -> None:
+        """Fetch without the container's lock, so that a slow server delays no `stop`."""
+        # Taking the lock once puts this behind a `start` that arrived earlier.
         async with self._hold_session(signal.session_id) as session:
-            if session and session.lifetime and session.secrets_version != signal.version:
-                session.lifetime.env = await self._inputs.put_secrets(session)
+            if session is None or (lifetime := session.lifetime) is None:
+                return
+        # This lock runs rotations one after another, so an older fetch cannot be written last.
+        # There is no checkpoint before it, so the turn of a later prompt waits for it too.
+        async with lifetime.env_lock:
+            if session.secrets_version == signal.version:
+                return
+            secrets = await self._inputs.fetch_secrets(session)
+            async with self.locks.hold(session.container.name):
+                # A stopped session must get none, and a later lifetime has fetched its own.
+                if self.sessions.get(session.id) is session and session.lifetime is lifetime:
+                    lifetime.env = await self._inputs.put_secrets(session, secrets)
 
     def config_changed(self) -> None:
         self._inputs.config_stale = True
         self._wake_config_worker()
 
+    async def kill_when_cancelled(self) -> None:
+        """Wait to be cancelled, and then kill every process in every container.
+
+        Lifetimes and teardowns are shielded, so without this a cancelled runner would take as long
+        as the stop grace to end.
+        """
+        try:
+            await trio.sleep_forever()
+        finally:
+            async with trio.open_nursery() as nursery:
+                for lifetime in self._launcher.running:
+                    nursery.start_soon(lifetime.kill)
+                # A container that never had a session may still have its init running.
+                busy = {lifetime.container.name for lifetime in self._launcher.running}
+                for name in self.containers.keys() - busy:
+                    nursery.start_soon(self._kill_processes, name)
+
+    async def _kill_processes(self, name: str) -> None:
+        with trio.move_on_after(10, shield=True):
+            try:
+                if container := self.containers.get(name):
+                    await container.end_processes(0)
+            except (OSError, CompassError) as error:
+                logger.error("could not end the processes of %s: %s", name, error)
+
     def _refresh_if_behind(self, session: Session) -> None:
-        # A pass that ran while it was launching will have passed it by.
+        # A pass that ran while the session was launching has skipped it.
         if session.config_version != self._inputs.config_version:
             self._wake_config_worker()
 
     def _wake_config_worker(self) -> None:
         with suppress(trio.WouldBlock):  # A pass is due already, and will see the newest version.
-            self._ring_config.send_nowait(None)
+            self._signal_config.send_nowait(None)
 
     @asynccontextmanager
     async def _hold_session(self, session_id: str) -> AsyncIterator[Session | None]:
         """Hold the lock of the session's home, and give the session if it is there by then.
 
-        A failed resume may have left it `ERRORED` in its old container. The tempting way is to
+        A failed resume may have left it `ERRORED` in its old container. It is tempting to
         follow it there, but a later `start` may hold that lock while it waits for us.
         """
         if (name := self.sessions.home(session_id)) is None:
@@ -268,29 +335,25 @@ class Host:
         if session.lifetime is not None:
             await session.lifetime.stop("stopped")
         self.sessions.forget(session)
-        self._nursery.start_soon(self._tidy, session.container)
+        self._nursery.start_soon(self._delete_old_secrets, session.container)
 
-    async def _tidy(self, container: Container) -> None:
-        """Take back the secrets of a session that has left, unless another has moved in."""
+    async def _delete_old_secrets(self, container: Container) -> None:
+        """Delete the secrets of a session that has left, unless another has started there."""
         name = container.name
         async with self.locks.hold(name):
             if self.containers.get(name) is container and not self.sessions.in_container(name):
-                await self._inputs.take_secrets_back(container)
+                await self._inputs.delete_secrets(container)
 
     async def _stop_locked(self, session: Session) -> None:
         if session.lifetime is not None:
             await session.lifetime.stop("shutdown" if self.draining else "stopped")
         self.sessions.forget(session)
-        await self._inputs.take_secrets_back(session.container)
+        await self._inputs.delete_secrets(session.container)
 
     def _check_open(self) -> None:
         if self.draining:
             raise CompassError(Code.UNAVAILABLE, "the runner is shutting down")
         self._spool.check_writable()
-
-
-def _no_session(session_id: str) -> CompassError:
-    return CompassError(Code.NOT_FOUND, f"no live session {session_id}")
 
 
 def _already_running(session_id: str, name: str | None) -> CompassError:

@@ -8,8 +8,9 @@ from ..agents.history import History
 from ..engines.interface import Container
 from ..protocol import bundle
 from ..protocol.bundle import File
-from ..protocol.calls import FetchConfig, FetchSecrets, FetchTranscript
-from ..protocol.errors import Code, CompassError
+from ..protocol.calls import FetchConfig, FetchSecrets, FetchTranscript, Secrets
+from ..protocol.errors import CompassError
+from .errors import CallFailed
 from .sessions import Session
 from .spool.disk import Disk
 from .uplink import Uplink
@@ -20,6 +21,8 @@ _HISTORY, _CONFIG, _SECRETS = "history.jsonl", "config", "secrets"
 
 
 class SessionInputs:
+    """The caller of a method that writes into a container must hold that container's lock."""
+
     def __init__(self, uplink: Uplink, disk: Disk) -> None:
         self._uplink = uplink
         self._disk = disk
@@ -27,11 +30,11 @@ class SessionInputs:
         self._fetching = trio.Lock()
         self.config_version = 0
         self.config_stale = True
-        # The containers that may have secrets in them, by name.
+        # The names of the containers that may have secrets in them.
         self.with_secrets: set[str] = set()
 
     async def put_history(self, session: Session, history: History) -> None:
-        """Write the transcript from its last checkpoint on, a page at a time, and digest it."""
+        """Write the transcript from its last checkpoint on, page by page, and fill `history`."""
         container, after, more = session.container, 0, True
         await container.put(_HISTORY, b"")
         while more:
@@ -49,14 +52,15 @@ class SessionInputs:
                 # A raw line break in JSON can only be white space between values.
                 lines.append(entry.entry_json.replace("\n", " ").replace("\r", " ") + "\n")
             await container.append(_HISTORY, "".join(lines).encode())
-        session.given["COMPASS_RESUME_SESSION_FILE"] = _path(container, _HISTORY)
+        session.runner_env["COMPASS_RESUME_SESSION_FILE"] = _path(container, _HISTORY)
 
     async def fetch_config(self) -> None:
         """Get the newest bundle, if there has been a signal or an enroll since the last time."""
         async with self._fetching:
             if not self.config_stale or not await self._uplink.agreed("config"):
                 return
-            self.config_stale = False  # First, so that a signal during the fetch is not missed.
+            # This comes first, so that a signal during the fetch is not missed.
+            self.config_stale = False
             try:
                 config = await self._uplink.call(
                     FetchConfig(self.config_version), "fetch the config"
@@ -74,27 +78,35 @@ class SessionInputs:
         version = self.config_version
         if version:
             await session.container.put_tree(_CONFIG, self._config)
-            session.given["COMPASS_CONFIG_DIR"] = _path(session.container, _CONFIG)
+            session.runner_env["COMPASS_CONFIG_DIR"] = _path(session.container, _CONFIG)
         return version
 
-    async def put_secrets(self, session: Session) -> dict[str, str]:
-        """Write the current secrets as files, and return the whole environment for the agent."""
-        container, secrets = session.container, {}
-        if await self._uplink.agreed("secrets"):
-            fetch = FetchSecrets(container.name, session.id)
-            found = await self._uplink.call(fetch, "fetch the session's secrets")
-            secrets = found.secrets
-            session.masker.learn(secrets.values())  # Before any process can see them.
-            if found.version or secrets or container.name in self.with_secrets:
-                self.with_secrets.add(container.name)
-                files = {name: File(value.encode()) for name, value in secrets.items()}
-                await container.put_tree(_SECRETS, files)
-            session.secrets_version = found.version
-            session.given["COMPASS_SECRETS_DIR"] = _path(container, _SECRETS)
-        return secrets | session.env | session.given
+    async def fetch_secrets(self, session: Session) -> Secrets | None:
+        """Return the current secrets, or `None` if the server lacks that feature."""
+        if not await self._uplink.agreed("secrets"):
+            return None
+        fetch = FetchSecrets(session.container.name, session.id)
+        return await self._uplink.call(fetch, "fetch the session's secrets")
 
-    async def take_secrets_back(self, container: Container) -> None:
-        """Never fails, since a full disk must not fail a `stop`; and finishes if cancelled."""
+    async def put_secrets(self, session: Session, found: Secrets | None) -> dict[str, str]:
+        """Write the secrets as files, and return the whole environment for the agent."""
+        if found is None:
+            return session.env | session.runner_env
+        container = session.container
+        session.masker.learn(found.secrets.values())  # No process can see them before this.
+        if found.version or found.secrets or container.name in self.with_secrets:
+            self.with_secrets.add(container.name)
+            files = {name: File(value.encode()) for name, value in found.secrets.items()}
+            await container.put_tree(_SECRETS, files)
+        session.secrets_version = found.version
+        session.runner_env["COMPASS_SECRETS_DIR"] = _path(container, _SECRETS)
+        return found.secrets | session.env | session.runner_env
+
+    async def delete_secrets(self, container: Container) -> None:
+        """Delete the secrets' files, even if cancelled.
+
+        An error is only logged, since a full disk must not fail a `stop`.
+        """
         if container.name in self.with_secrets:
             with trio.move_on_after(5, shield=True):
                 try:
@@ -109,4 +121,4 @@ def _path(container: Container, name: str) -> str:
 
 
 def _bad_history(problem: str) -> CompassError:
-    return CompassError(Code.INTERNAL, f"could not restore the session's history: {problem}")
+    return CallFailed("restore the session's history", problem)

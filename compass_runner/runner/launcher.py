@@ -1,25 +1,34 @@
-"""Begins a lifetime: drain, bind, history, config and secrets, and only then the agent."""
+"""Begins a lifetime: drain, bind, history, config and secrets, and only then the agent.
 
-from collections.abc import Iterator, Mapping
+All of that happens under the container's lock, so a later `stop` or `remove` may abort each wait
+but the one for the bind's reply. A bind that has been sent cannot be taken back, and its reply says
+whether the runner now holds the session. If it does, a failed launch still writes a
+`lifetime_start` and a `lifetime_end`, because only the latter gives that hold back.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import trio
 
 from ..agents.history import History
 from ..agents.interface import Agent
-from ..protocol.calls import BindLifetime
 from ..protocol.errors import Code, CompassError, as_refusal
+from .errors import Aborted
 from .inputs import SessionInputs
 from .lifetime import Lifetime
 from .options import RunnerOptions
 from .sessions import Session, Transition
-from .spool.spool import LifetimeLog, Spool
+from .spool.log import LifetimeLog
+from .spool.spool import Spool
 from .uplink import Uplink
 
 DRAIN_TIMEOUT = 60
 
 
 class Launcher:
+    """Runs each lifetime as a task in `nursery`, which outlives every link."""
+
     def __init__(
         self,
         agents: Mapping[str, Agent],
@@ -36,7 +45,7 @@ class Launcher:
         self._options = options
         self._nursery = nursery
         self._launching: set[str] = set()
-        # Each with its session's id.
+        # Maps each lifetime whose task is running to the id of its session.
         self.running: dict[Lifetime, str] = {}
 
     def check(self, agent: str) -> None:
@@ -67,7 +76,7 @@ class Launcher:
             self._launching.discard(session_id)
 
     async def launch(self, session: Session, transition: Transition, *, resume: bool) -> None:
-        """Give the session a running agent, or raise and leave none.
+        """Give the session a running agent. If this raises or is cancelled, no agent is left.
 
         The caller holds the container's lock and has made every check that could refuse, which
         is `bind-after-accept`: a bind moves the base, and would leave a hole in the transcript
@@ -75,61 +84,72 @@ class Launcher:
         """
         if resume:
             await self._drain(session.id, transition)
-            bind = BindLifetime(session.container.name, session.id)
-            await self._uplink.call(bind, "bind the session")
-        log = self._spool.new_log(session.id, session.container.name, session.agent)
-        lifetime, config_version = await self._prepare(session, log, resume, transition)
+        with _waiting_for("the reply to enroll", transition):
+            await self._uplink.wait_enrolled()
+        if resume:
+            await self._uplink.bind(session.container.name, session.id)
+
+        def new_log(on_lost: Callable[[str], None] | None = None) -> LifetimeLog:
+            log = self._spool.new_log(session.id, session.container.name, session.agent, on_lost)
+            log.add({"type": "lifetime_start", "agent": session.agent, "resumed": resume})
+            return log
+
+        history = History(session.agent)
+        try:
+            env, config_version = await self._prepare(session, transition, history, resume=resume)
+        except Exception as error:
+            refusal = as_refusal(error, "preparing the container")
+            if resume:
+                log = new_log()
+                log.end(_end_reason(error), refusal.message)
+                log.begin()
+            raise refusal from None
+
+        agent, grace = self._agents[session.agent], self._options.stop_grace
+        lifetime = Lifetime(agent, session.container, new_log, session.masker, env, grace, history)
         self.running[lifetime] = session.id
         self._nursery.start_soon(self._run, lifetime)
         try:
-            with _in_time(transition):
+            with _waiting_for("its agent", transition):
                 await lifetime.launched()
         except BaseException as error:
-            await lifetime.stop("error")
+            await lifetime.stop(_end_reason(error))
+            # A cancelled launch writes nothing, since its command will be sent again.
             if resume and isinstance(error, Exception):
-                log.begin()  # The bind took a hold, which only a `lifetime_end` gives back.
+                lifetime.log.begin()
             raise
-        log.begin()
+        lifetime.log.begin()
         session.lifetime, session.config_version = lifetime, config_version
         session.refresh_owed = False
-        # So that a runner killed right after answering still knows the session when it is back.
+        # A runner that is killed right after answering must still know the session when it is back.
         with trio.move_on_after(5, shield=True):
-            await log.synced()
+            await lifetime.log.synced()
 
     async def _drain(self, session_id: str, transition: Transition) -> None:
         """`drain-before-bind`: an old entry stored after the bind would get the new base."""
         if session_id not in self._spool.logs:
             return
-        with trio.move_on_after(DRAIN_TIMEOUT), transition.drain:
+        stopped = "stopped while its last entries were being stored"
+        with trio.move_on_after(DRAIN_TIMEOUT), transition.abort.allowed(stopped, patience=0):
             await self._spool.drained(session_id)
             return
-        if transition.drain.cancelled_caught:
-            raise CompassError(Code.ABORTED, "stopped while its last entries were being stored")
         raise CompassError(
             Code.UNAVAILABLE, "the server has not yet stored the session's last entries; retry"
         )
 
     async def _prepare(
-        self, session: Session, log: LifetimeLog, resume: bool, transition: Transition
-    ) -> tuple[Lifetime, int]:
-        log.add({"type": "lifetime_start", "agent": session.agent, "resumed": resume})
-        session.given["COMPASS_SESSION"] = session.id
-        history = History(session.agent)
-        try:
-            with _in_time(transition):
-                if resume:
-                    await self._inputs.put_history(session, history)
-                config_version = await self._inputs.put_config(session)
-                env = await self._inputs.put_secrets(session)
-        except Exception as error:
-            refusal = as_refusal(error, "preparing the container")
-            if resume:
-                log.end("error", refusal.message)
-                log.begin()
-            raise refusal from None
-        agent, grace = self._agents[session.agent], self._options.stop_grace
-        lifetime = Lifetime(agent, session.container, log, session.masker, env, grace, history)
-        return lifetime, config_version
+        self, session: Session, transition: Transition, history: History, *, resume: bool
+    ) -> tuple[dict[str, str], int]:
+        """Put the agent's files in place. Returns its environment and the config's version."""
+        session.runner_env["COMPASS_SESSION"] = session.id
+        if resume:
+            with _waiting_for("its history", transition):
+                await self._inputs.put_history(session, history)
+        with _waiting_for("the config", transition):
+            config_version = await self._inputs.put_config(session)
+        with _waiting_for("its secrets", transition):
+            secrets = await self._inputs.fetch_secrets(session)
+            return await self._inputs.put_secrets(session, secrets), config_version
 
     async def _run(self, lifetime: Lifetime) -> None:
         try:
@@ -139,9 +159,17 @@ class Launcher:
 
 
 @contextmanager
-def _in_time(transition: Transition) -> Iterator[None]:
-    # An error, not a cancel from outside: that passes for a lost link and ends no lifetime.
-    with trio.move_on_at(transition.deadline) as scope:
+def _waiting_for(what: str, transition: Transition) -> Iterator[None]:
+    """End the block with an error if the transition is aborted or passes its deadline.
+
+    A cancellation from outside would not do, as that looks like a lost link and ends no lifetime.
+    """
+    stopped = f"stopped while it waited for {what}"
+    with trio.move_on_at(transition.deadline) as scope, transition.abort.allowed(stopped):
         yield
     if scope.cancelled_caught:
-        raise CompassError(Code.INTERNAL, "the agent was not ready in time; reload the session")
+        raise CompassError(Code.INTERNAL, f"it waited too long for {what}; reload the session")
+
+
+def _end_reason(error: BaseException) -> str:
+    return "stopped" if isinstance(error, Aborted) else "error"

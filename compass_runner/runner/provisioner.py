@@ -1,4 +1,9 @@
-"""`provision-cap`: only so many containers are built at once, and nothing else waits for that."""
+"""Builds containers, and leaves nothing of one that it could not finish.
+
+`provision-cap`: only so many are built at once, and nothing else waits for that.
+
+`bounded-relay`: a build has a deadline, after which it is rolled back and fails like any other.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -15,6 +20,7 @@ from ..protocol.commands import Provision
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.limits import MAX_WAITING_PROVISIONS
 from ..protocol.workspaces import Workspace
+from .aborts import Abort, AbortTable
 from .options import RunnerOptions
 from .reporting import Waits
 
@@ -30,8 +36,7 @@ class Provisioner:
         self._options = options
         self.waits = Waits()
         self._limit = ProvisionLimit(options.max_provisions, time_wait=self.waits.timing)
-        self._tickets: dict[str, set[trio.CancelScope]] = {}
-        self._building: dict[str, trio.CancelScope] = {}
+        self._slot_waits = AbortTable()
         self._admitted = 0
 
     @property
@@ -43,63 +48,60 @@ class Provisioner:
         return self._admitted - self.running
 
     @contextmanager
-    def admit(self, name: str) -> Iterator[trio.CancelScope]:
-        """Count a provision from its arrival. The ticket is the scope of its wait for a slot."""
+    def admit(self, name: str) -> Iterator[Abort]:
+        """Count a provision from its arrival, and give the abort of its wait for a slot."""
         if self.waiting >= MAX_WAITING_PROVISIONS:
             raise CompassError(
                 Code.RESOURCE_EXHAUSTED, f"{self.waiting} provisions are waiting; retry later"
             )
-        ticket = trio.CancelScope()
-        self._tickets.setdefault(name, set()).add(ticket)
         self._admitted += 1
         try:
-            yield ticket
+            with self._slot_waits.register(name) as slot_wait:
+                yield slot_wait
         finally:
             self._admitted -= 1
-            self._tickets[name].remove(ticket)
-            if not self._tickets[name]:
-                del self._tickets[name]
 
     def abort_waiting(self, name: str) -> None:
         """Let no provision of this container that has arrived so far wait for a slot."""
-        for ticket in self._tickets.get(name, ()):
-            ticket.cancel()
+        self._slot_waits.request(name)
 
-    def abort_running(self, name: str) -> None:
-        if scope := self._building.get(name):
-            scope.cancel()
-
-    async def build(self, command: Provision, ticket: trio.CancelScope) -> Container:
+    async def build(self, command: Provision, slot_wait: Abort) -> Container:
         """Make the container in a slot. If this fails or is cancelled, nothing is left.
 
         The caller holds the container's lock already. The other way round, provisions of one
         container would fill every slot while they waited for each other.
         """
-        name = command.container_name
         async with AsyncExitStack() as held:
-            # A `remove` aborts only a provision that would have to wait.
-            with ticket if self._limit.full else nullcontext():
+            # A plain `remove` aborts only a provision that would have to wait.
+            removed = "removed while it waited for a slot"
+            with slot_wait.allowed(removed, patience=0) if self._limit.full else nullcontext():
                 await held.enter_async_context(self._limit.slot())
-            if ticket.cancelled_caught:
-                raise CompassError(Code.ABORTED, "removed while it waited for a slot")
-            with trio.CancelScope() as self._building[name]:
-                held.callback(self._building.pop, name)
-                return await self._make(command)
-        raise CompassError(Code.ABORTED, "removed while it was being made")
+            return await self._make(command)
 
     async def _make(self, command: Provision) -> Container:
-        wanted = command.workspace or Workspace()
-        source = await find_source(self._options.source) if wanted.in_place or wanted.copy else None
-        borrowed = source if wanted.in_place else None
-        container = await self._engine.create(command.container_name, borrowed)
-        try:
-            await self._workspaces.fill(container, wanted, source)
-            await self._set_up(container)
-            await container.commit()
-        except BaseException:
-            await self._roll_back(container)
-            raise
-        return container
+        wanted, limit = command.workspace or Workspace(), self._options.provision_timeout
+        waiting_for = "the engine"
+        with trio.move_on_after(limit):
+            needs_source = wanted.in_place or wanted.copy
+            source = await find_source(self._options.source) if needs_source else None
+            borrowed = source if wanted.in_place else None
+            container = await self._engine.create(command.container_name, borrowed)
+            try:
+                waiting_for = "its workspace to be cloned or copied"
+                await self._workspaces.fill(container, wanted, source)
+                waiting_for = "the --setup command"
+                await self._set_up(container)
+                waiting_for = "the engine"
+                await container.commit()
+            except BaseException:
+                await self._roll_back(container)
+                raise
+            return container
+        raise CompassError(
+            Code.FAILED_PRECONDITION,
+            f"after {limit:g} s, the provision of {command.container_name} was still waiting for"
+            f" {waiting_for}; see why that hangs, or raise --provision-timeout",
+        )
 
     async def _set_up(self, container: Container) -> None:
         if self._options.setup:

@@ -1,4 +1,9 @@
-"""The config worker: reloads the sessions whose config is behind, each at its own pace."""
+"""The config worker: reloads the sessions whose config is behind, each at its own pace.
+
+`no-self-deadlock`: a signal starts a pass, which fetches the config and starts one task for each
+session that is behind. That task waits without the lock until its session is idle. Then it takes
+the lock once, and calls a reload that takes none.
+"""
 
 import logging
 
@@ -17,7 +22,7 @@ _RETRY_AFTER = 5
 
 
 class ConfigWorker:
-    """Lives as long as one link."""
+    """It lasts as long as one link."""
 
     def __init__(self, host: Host, inputs: SessionInputs) -> None:
         self._host = host
@@ -35,7 +40,7 @@ class ConfigWorker:
                     await trio.sleep(_RETRY_AFTER)
                     self._host.config_changed()
                     continue
-                # A pass does not wait for its legs: one long turn would hold up the next version.
+                # A pass does not wait for these tasks, or one long turn would delay the next pass.
                 for session in self._host.sessions:
                     if self._behind(session) and session not in self._refreshing:
                         self._refreshing.add(session)
@@ -49,11 +54,11 @@ class ConfigWorker:
         )
 
     async def _refresh_session(self, session: Session) -> None:
-        tried = None  # One try for each version; a failed one waits for the next pass.
+        tried = None  # Each version is tried once. After a failure it waits for the next pass.
         try:
             while self._behind(session) and tried != self._inputs.config_version:
                 if session.lifetime is not None:
-                    await session.lifetime.idle()  # Without the lock, so that `stop` gets through.
+                    await session.lifetime.idle()  # It holds no lock, so `stop` gets through.
                 # A command that is about to stop or restart it goes first.
                 await self._host.sessions.settled(session.id)
                 async with self._host.locks.hold(session.container.name):
@@ -65,7 +70,7 @@ class ConfigWorker:
             self._refreshing.remove(session)
 
     async def _reload(self, session: Session) -> None:
-        """Launching puts the config in place, and advances the version only if it succeeds."""
+        """Reload it. The launch puts the config in place, and advances the version on success."""
         name = session.container.name
         try:
             with self._host.sessions.expect(session.id, name, begins=True) as transition:

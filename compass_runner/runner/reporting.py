@@ -14,6 +14,8 @@ PERIOD = 5
 
 
 class Waits:
+    """Adds up how long one kind of wait has taken."""
+
     def __init__(self) -> None:
         self.so_far = Durations.none()
 
@@ -27,7 +29,10 @@ class Waits:
 
 
 async def report(link: Link, measure: Callable[[], ReportMetrics]) -> None:
-    """Metrics are not worth a link: a server that refuses or ignores a report just gets no more."""
+    """Send the figures when they have changed, until the server refuses or ignores a report.
+
+    That only ends the reports, since metrics are not worth dropping a link for.
+    """
     sent = None
     with suppress(CompassError, trio.TooSlowError):
         while True:

@@ -50,7 +50,7 @@ _ENROLL_REFUSALS: dict[Code, type[LinkError]] = {
 
 @frozen
 class RunnerStatistics:
-    """A snapshot. When no link is up, all that belongs to commands is zero."""
+    """What a runner holds at one moment. With no link, no command, lock or slot is in use."""
 
     containers: int
     live_sessions: int
@@ -64,35 +64,35 @@ class RunnerStatistics:
 
 
 class Runner:
-    """Made by `open_runner`."""
+    """A runner that is ready to serve one link at a time. `open_runner` makes it."""
 
     def __init__(
         self,
         options: RunnerOptions,
-        engine: Engine,
         agents: Mapping[str, Agent],
-        workspaces: Workspaces,
         spool: Spool,
-        lifetimes: trio.Nursery,
+        uplink: Uplink,
+        inputs: SessionInputs,
+        provisioner: Provisioner,
+        launcher: Launcher,
+        host: Host,
     ) -> None:
         self._options = options
         self._agents = agents
         self._spool = spool
+        self._uplink = uplink
+        self._inputs = inputs
+        self._provisioner = provisioner
+        self._launcher = launcher
+        self._host = host
         self._boot_id = new_id()
         self._ledger = Ledger[object](2 * MAX_UNANSWERED)
-        self._uplink = Uplink()
-        self._inputs = SessionInputs(self._uplink, spool.disk)
-        self._provisioner = Provisioner(engine, workspaces, options)
-        self._launcher = Launcher(agents, spool, self._uplink, self._inputs, options, lifetimes)
-        self._host = Host(
-            self._provisioner, self._launcher, self._inputs, workspaces, spool, lifetimes
-        )
-        self._handler = CommandHandler(self._host, self._ledger)
-        self._linked = False
+        self._handler = CommandHandler(host, self._ledger)
+        #: It is set when a server first accepts this runner.
         self.has_enrolled = trio.Event()
 
     async def connect(self, dial: Dial, *, once: bool = False) -> None:
-        """Serve a server, redialling until cancelled; or, with `once`, until the link ends.
+        """Serve a server and redial until cancelled, or with `once` until the first link ends.
 
         Raises `TokenRefused` or `Replaced`, and with `once` any other `LinkError` too.
         """
@@ -103,15 +103,9 @@ class Runner:
 
     async def serve(self, transport: Transport) -> None:
         """Serve one link. Returns after a clean close, and otherwise raises its `LinkError`."""
-        if self._linked:
-            raise trio.BusyResourceError("a runner has one link at a time")
         link = Link(transport, frames.RUNNER)
-        self._uplink.connected(link)
-        self._linked = True
-        try:
+        with self._uplink.using(link):
             await link.serve(self._handler.handle, partial(self._run_background, link))
-        finally:
-            self._linked = False
 
     async def _run_background(self, link: Link) -> None:
         try:
@@ -127,12 +121,8 @@ class Runner:
 
     def _figures(self) -> ReportMetrics:
         return ReportMetrics(
-            self._unsent(), self._host.lock_waits.so_far, self._provisioner.waits.so_far
+            self._spool.unsent, self._host.lock_waits.so_far, self._provisioner.waits.so_far
         )
-
-    def _unsent(self) -> int:
-        lines = self._spool.logs.values()
-        return sum(log.written - log.acked for line in lines for log in line)
 
     async def _enroll(self, link: Link) -> None:
         enroll = Enroll(
@@ -160,14 +150,15 @@ class Runner:
         for session_id in reply.disowned:
             for log in self._spool.logs.get(session_id, ()):
                 log.lose("the server has given it up as lost")
-        self._uplink.enrolled(features)
+        self._uplink.mark_enrolled(features)
         self.has_enrolled.set()
         logger.info("enrolled as %s", self._options.runner_id)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new work, give running turns `seconds` to end, stop every session, and upload.
 
-        Takes at most that long, plus the stop grace, plus five seconds. The rest stays spooled.
+        It takes at most that long, plus the stop grace, plus five seconds. Entries that have not
+        been sent by then stay in the spool.
         """
         self._host.draining = True
         with trio.move_on_after(seconds):
@@ -179,7 +170,7 @@ class Runner:
                     nursery.start_soon(self._stop, status.session_id)
             with trio.move_on_after(_LAST_UPLOAD):
                 for session_id in list(self._spool.logs):
-                    if self._linked:
+                    if self._uplink.connected:
                         await self._spool.drained(session_id)
 
     async def _stop(self, session_id: str) -> None:
@@ -188,28 +179,8 @@ class Runner:
         except CompassError as error:
             logger.warning("%s", error.message)
 
-    async def _kill_when_cancelled(self) -> None:
-        # Teardowns are shielded for as long as the grace. Killing cuts them all short.
-        try:
-            await trio.sleep_forever()
-        finally:
-            async with trio.open_nursery() as nursery:
-                for lifetime in self._launcher.running:
-                    nursery.start_soon(lifetime.kill)
-                # A container that never had a session may still have its init running.
-                busy = {lifetime.container.name for lifetime in self._launcher.running}
-                for name in self._host.containers.keys() - busy:
-                    nursery.start_soon(self._quiet, name)
-
-    async def _quiet(self, name: str) -> None:
-        with trio.move_on_after(10, shield=True):
-            try:
-                if container := self._host.containers.get(name):
-                    await container.end_processes(0)
-            except (OSError, CompassError) as error:
-                logger.error("could not end the processes of %s: %s", name, error)
-
     def statistics(self) -> RunnerStatistics:
+        """Count what the runner holds now."""
         return RunnerStatistics(
             containers=len(self._host.containers),
             live_sessions=sum(session.live for session in self._host.sessions),
@@ -219,7 +190,7 @@ class Runner:
             locks_in_use=len(self._host.locks),
             provisions_running=self._provisioner.running,
             provisions_waiting=self._provisioner.waiting,
-            unsent_entries=self._unsent(),
+            unsent_entries=self._spool.unsent,
         )
 
 
@@ -233,20 +204,31 @@ async def open_runner(
 ) -> AsyncIterator[Runner]:
     """Recover what an earlier runner left, and be ready to connect.
 
-    Leaving the block kills every agent at once; `drain` first to be gentle. Containers stay.
+    Leaving the block kills every agent at once, as does a cancellation. Call `drain` first to let
+    their turns end. Containers and unsent entries stay for the next runner.
     """
     spool = None
     try:
+        # `services-last`: the block ends first, then the lifetimes, and then the spool's writers.
         async with open_service_nursery() as writers, open_service_nursery() as lifetimes:
             spool = Spool(spool_folder, disk or Disk(), options.spool_limit, writers)
-            workspaces = Workspaces(spool_folder.with_name("git"))
-            runner = Runner(options, engine, agents, workspaces, spool, lifetimes)
             died = await spool.recover()
-            runner._host.recover(await engine.recover(), died)
-            await spool.disk.run(partial(workspaces.recover, runner._host.containers))
-            async with open_service_nursery(shield=False) as nursery:
-                nursery.start_soon(runner._kill_when_cancelled)
-                yield runner
+            containers = await engine.recover()
+            workspaces = Workspaces(spool_folder.with_name("git"))
+            await spool.disk.run(partial(workspaces.recover, {each.name for each in containers}))
+
+            uplink = Uplink()
+            inputs = SessionInputs(uplink, spool.disk)
+            provisioner = Provisioner(engine, workspaces, options)
+            launcher = Launcher(agents, spool, uplink, inputs, options, lifetimes)
+            host = Host(
+                provisioner, launcher, inputs, workspaces, spool, lifetimes, containers, died
+            )
+            async with open_service_nursery(shield=False) as unshielded:
+                # A cancellation may have closed this nursery already.
+                await trio.lowlevel.checkpoint_if_cancelled()
+                unshielded.start_soon(host.kill_when_cancelled)
+                yield Runner(options, agents, spool, uplink, inputs, provisioner, launcher, host)
     finally:
         if spool is not None:
             with trio.move_on_after(10, shield=True):

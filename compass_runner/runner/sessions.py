@@ -1,4 +1,19 @@
-"""Where each session is, and where it will be once every command that has arrived has run."""
+"""Where each session is, and where it will be once every command that has arrived has run.
+
+Locks belong to containers, but `prompt`, `stop` and `reload` name only a session. A server may send
+them right behind a `start` that has not run yet, or behind a resume that moves the session to
+another container. To keep `arrival-order`, each must join the queue of the right lock on arrival.
+
+So the table has two parts. One holds the sessions that exist, and changes only when a command takes
+effect. The other holds each session's transitions: the commands that will begin or end a lifetime,
+and have arrived but not finished. `expect` adds one before the command's first checkpoint. The last
+transition says where the session is going, which is its `home`, and whether it will be live there.
+
+A transition can fail, so these answers are only predictions, and a command looks again once it has
+the lock. Two locks do not order their holders, so a `start` also waits for the session's `earlier`
+transitions in other containers. It waits only for commands that arrived before it, so there is no
+cycle.
+"""
 
 import math
 from collections import Counter
@@ -11,6 +26,7 @@ from attrs import Factory, define, field
 from ..agents.masking import Masker
 from ..engines.interface import Container
 from ..protocol.commands import SessionStatus, State
+from .aborts import Abort
 from .lifetime import Lifetime
 
 
@@ -21,14 +37,14 @@ class Session:
     agent: str
     env: dict[str, str] = field(factory=dict, repr=False)
     masker: Masker = Factory(Masker)
-    # `None` after a failed reload, or if the last one died with an earlier runner.
+    # It is `None` after a failed reload, or if the last one died with an earlier runner.
     lifetime: Lifetime | None = None
     launching: bool = False
-    # Our variables for the current lifetime, which secrets and `env` do not override.
-    given: dict[str, str] = Factory(dict)
+    # The variables that the runner sets, which secrets and `env` do not override.
+    runner_env: dict[str, str] = Factory(dict)
     config_version: int = 0
     secrets_version: int = 0
-    # A config refresh has stopped it and not yet brought it back.
+    # Whether a config refresh has stopped it and not yet restarted it.
     refresh_owed: bool = False
 
     @property
@@ -44,19 +60,22 @@ class Session:
 
 @define(eq=False)
 class Transition:
-    """A command, arrived and unfinished, that begins or ends a lifetime."""
+    """A command that begins or ends a lifetime, from its arrival until it has finished."""
 
     container_name: str
     begins: bool
+    # The session's unfinished transitions in other containers.
     earlier: tuple["Transition", ...]
     done: trio.Event = Factory(trio.Event)
-    # The scope of its wait for the last lifetime's entries, which a later `stop` cancels.
-    drain: trio.CancelScope = Factory(trio.CancelScope)
-    # By when its agent must be ready.
+    # A later `stop` or `remove` requests this.
+    abort: Abort = Factory(Abort)
+    # The time by which its agent must be ready.
     deadline: float = math.inf
 
 
 class SessionTable:
+    """The sessions of one runner, and their transitions. Only `settled` ever waits."""
+
     def __init__(self) -> None:
         self._by_id: dict[str, Session] = {}
         self._by_container: dict[str, Session] = {}
@@ -73,7 +92,7 @@ class SessionTable:
         return self._by_container.get(name)
 
     def add(self, session: Session) -> None:
-        """It takes the place of whichever `ERRORED` sessions had its id or its container."""
+        """Add a session, in place of any `ERRORED` ones that have its id or its container."""
         for old in (self.get(session.id), self.in_container(session.container.name)):
             if old is not None:
                 self.forget(old)
@@ -84,22 +103,23 @@ class SessionTable:
             del self._by_id[session.id], self._by_container[session.container.name]
 
     def home(self, session_id: str) -> str | None:
-        """The container in whose line a command for this session belongs."""
-        if line := self._expected.get(session_id):
-            return line[-1].container_name
+        """Return the container whose lock a command for this session must take."""
+        if queue := self._expected.get(session_id):
+            return queue[-1].container_name
         session = self.get(session_id)
         return session.container.name if session else None
 
     def bound_for(self, name: str) -> list[str]:
-        """The sessions whose home is this container."""
+        """Return the sessions whose home is this container."""
         ids = set(self._expected_in.get(name, ()))
         if session := self.in_container(name):
             ids.add(session.id)
         return [each for each in ids if self.home(each) == name]
 
     def will_be_live(self, session_id: str) -> bool:
-        if line := self._expected.get(session_id):
-            return line[-1].begins
+        """Return whether the session will be live if all of its transitions succeed."""
+        if queue := self._expected.get(session_id):
+            return queue[-1].begins
         session = self.get(session_id)
         return session is not None and session.live
 
@@ -107,28 +127,32 @@ class SessionTable:
         return session_id in self._expected
 
     async def settled(self, session_id: str) -> None:
-        while line := self._expected.get(session_id):
-            await line[-1].done.wait()
+        """Wait until the session has no transition."""
+        while queue := self._expected.get(session_id):
+            await queue[-1].done.wait()
 
     @contextmanager
     def expect(self, session_id: str, name: str, *, begins: bool) -> Iterator[Transition]:
-        """Reserve a session on arrival, so that the commands behind know where to queue."""
-        line = self._expected.setdefault(session_id, [])
-        # Those in our own container's line are ahead of us there anyway.
-        elsewhere = tuple(each for each in line if each.container_name != name)
+        """Announce a transition for the block, so that later commands know where to queue.
+
+        One that ends a lifetime requests the abort of all those before it.
+        """
+        queue = self._expected.setdefault(session_id, [])
+        # Those in the same container are ahead in its lock's queue anyway.
+        elsewhere = tuple(each for each in queue if each.container_name != name)
         transition = Transition(name, begins, elsewhere)
         if not begins:
-            for each in line:
-                each.drain.cancel()
-        line.append(transition)
+            for each in queue:
+                each.abort.request()
+        queue.append(transition)
         here = self._expected_in.setdefault(name, Counter())
         here[session_id] += 1
         try:
             yield transition
         finally:
             transition.done.set()
-            line.remove(transition)
-            if not line:
+            queue.remove(transition)
+            if not queue:
                 del self._expected[session_id]
             here[session_id] -= 1
             if not here[session_id]:
@@ -137,6 +161,7 @@ class SessionTable:
                 del self._expected_in[name]
 
     def status(self, session_id: str) -> SessionStatus | None:
+        """Return the session's status. It is `STARTING` from the arrival of its `start`."""
         session = self.get(session_id)
         if session is None or not session.live:
             for each in self._expected.get(session_id, ()):

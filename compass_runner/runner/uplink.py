@@ -1,49 +1,78 @@
 """The current link, for the parts of a runner that outlive it and call the server through it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import trio
 
 from ..link.errors import PeerSilent
 from ..link.link import Link
 from ..protocol.calls import BindLifetime
-from ..protocol.errors import Code, CompassError
+from ..protocol.errors import CompassError
 from ..protocol.fields import R, Request
+from .errors import CallFailed, CallUnanswered
 
 CALL_TIMEOUT = 30
 
 
 class Uplink:
-    """Only tasks in a connection's nursery call, so there always is a link, and it is theirs."""
-
-    _link: Link
+    """Only a link's own tasks make calls, so a call always goes out on its caller's link."""
 
     def __init__(self) -> None:
+        self._link: Link | None = None
         self._enrolled = trio.Event()
         self._features: frozenset[str] = frozenset()
 
-    def connected(self, link: Link) -> None:
-        self._link = link
-        self._enrolled = trio.Event()
+    @property
+    def connected(self) -> bool:
+        return self._link is not None
 
-    def enrolled(self, features: frozenset[str]) -> None:
+    @contextmanager
+    def using(self, link: Link) -> Iterator[None]:
+        """Make this the current link for the block. Raises `BusyResourceError` if there is one."""
+        if self.connected:
+            raise trio.BusyResourceError("a runner has one link at a time")
+        self._link, self._enrolled = link, trio.Event()
+        try:
+            yield
+        finally:
+            self._link = None
+
+    def mark_enrolled(self, features: frozenset[str]) -> None:
+        """Let calls through, now that the server has accepted us with these features."""
         self._features = features
         self._enrolled.set()
 
+    async def wait_enrolled(self) -> None:
+        """Wait for the reply to `enroll`. A command can arrive in the same message, or earlier."""
+        if not self._enrolled.is_set():
+            await self._enrolled.wait()
+
     async def agreed(self, feature: str) -> bool:
-        # A command can arrive in the same message as the reply to `enroll`.
-        await self._enrolled.wait()
+        """Return whether both ends have this feature, once that is known."""
+        await self.wait_enrolled()
         return feature in self._features
 
     async def call(self, body: Request[R], doing: str) -> R:
-        """Every failure is `INTERNAL`: the server's `NOT_FOUND`, passed on as the result of a
-        `start`, would make it provision the container again."""
+        """Return the server's reply, or raise `CallFailed`. Cancelling does not take it back."""
         with trio.move_on_after(CALL_TIMEOUT):
-            await self._enrolled.wait()
+            await self.wait_enrolled()
             try:
-                return await self._link.call(body)
+                return await self._current().call(body)
             except CompassError as error:
-                raise CompassError(Code.INTERNAL, f"could not {doing}: {error}") from None
-        silence = f"could not {doing}: no answer to {body.kind} in {CALL_TIMEOUT} s"
-        if isinstance(body, BindLifetime):
-            # On a live link it could still land, and move the base under a later lifetime.
-            self._link.fail(PeerSilent(silence))
-        raise CompassError(Code.INTERNAL, silence)
+                raise CallFailed(doing, str(error)) from None
+        raise CallUnanswered(doing, f"no answer to {body.kind} in {CALL_TIMEOUT} s")
+
+    async def bind(self, container_name: str, session_id: str) -> None:
+        """Bind the session's next lifetime, and drop the link if the server does not answer."""
+        try:
+            await self.call(BindLifetime(container_name, session_id), "bind the session")
+        except CallUnanswered as error:
+            # On a live link it could still take effect, and move the base under a later lifetime.
+            self._current().fail(PeerSilent(error.message))
+            raise
+
+    def _current(self) -> Link:
+        if self._link is None:
+            raise RuntimeError("only a link's own tasks may call the server")
+        return self._link

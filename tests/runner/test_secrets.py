@@ -6,8 +6,9 @@ import pytest
 import trio
 
 from compass_runner.protocol.errors import Code, CompassError
+from compass_runner.runner.uplink import Uplink
 
-from .looking import at_once, resume, states, turn
+from .looking import at_once, output, resume, states, turn
 
 
 def files(rig, container):
@@ -158,3 +159,47 @@ async def test_a_session_with_no_secrets_does_not_inherit_any(rig, monkeypatch):
     monkeypatch.setattr(rig._server, "fetch_secrets", lambda body: {"version": 0, "secrets": {}})
     await rig.send("start", container_name="c", session_id="next")
     assert files(rig, "c") == {}
+
+
+@pytest.mark.parametrize("end", [{"session_id": "s"}, {"container_name": "c"}])
+async def test_no_head_of_line_stop_passes_a_slow_rotation(rig, end):
+    await rig.session("c", "s")
+    gate = rig.gate("fetch_secrets", "s")
+    rig.set_secrets({"KEY": "first-value"}, signal="s")
+    await gate.reached()
+    with at_once():
+        await rig.send("prompt", session_id="s", text="true")
+        await rig.send("stop" if "session_id" in end else "remove", **end)
+    await rig.send("provision", container_name="c")
+    gate.open()
+    await rig.settle()
+    assert files(rig, "c") == {}
+
+
+async def test_arrival_order_a_turn_waits_for_the_rotation_before_it(rig):
+    await rig.session("c", "s")
+    rig.gate("fetch_secrets").open(delay=3)
+    rig.set_secrets({"KEY": "first-value"}, signal="s")
+    await rig.send("prompt", session_id="s", text="echo $KEY")
+    await trio.sleep(4)
+    assert output(rig, "s") == "***\n"
+
+
+@pytest.mark.parametrize("newer", ["rotation", "reload"])
+async def test_one_transition_an_older_fetch_never_overwrites_a_newer_one(rig, monkeypatch, newer):
+    async def call_with_one_late_reply(self, body, doing):
+        reply = await call(self, body, doing)
+        if getattr(reply, "secrets", None) == {"KEY": "older-value"}:
+            await trio.sleep(10)
+        return reply
+
+    call = Uplink.call
+    monkeypatch.setattr(Uplink, "call", call_with_one_late_reply)
+    await rig.session("c", "s")
+    rig.set_secrets({"KEY": "older-value"}, signal="s")
+    await rig.settle()
+    rig.set_secrets({"KEY": "newer-value"}, signal="s" if newer == "rotation" else None)
+    if newer == "reload":
+        await rig.send("reload", session_id="s")
+    await trio.sleep(20)
+    assert files(rig, "c") == {"KEY": b"newer-value"}

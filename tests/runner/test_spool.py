@@ -90,7 +90,7 @@ async def test_gapless_an_entry_is_synced_before_it_is_offered(tmp_path, monkeyp
 
         monkeypatch.setattr(os, name, spy)
     async with open_spool(tmp_path, Disk()) as spool:
-        spool.on_sendable = lambda log: steps.append("offer")
+        monkeypatch.setattr(spool, "offer", lambda log: steps.append("offer"))
         await written(spool, ["a"])
     assert steps == ["pwrite", "fdatasync", "fsync", "offer", "pwrite", "fdatasync", "offer"]
     assert files(tmp_path)[0].stat().st_mode & 0o777 == 0o600

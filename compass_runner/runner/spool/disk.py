@@ -1,4 +1,4 @@
-"""The spool's way to the disk. Tests on a virtual clock pass in one that needs no thread."""
+"""The spool's blocking calls. Tests on a virtual clock pass in a `Disk` that needs no thread."""
 
 import os
 from collections.abc import Callable
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 class Disk:
     def __init__(self) -> None:
-        # Its own limiter, so that a slow disk cannot use up the threads that `stop` needs.
+        # It has its own limiter, so that a slow disk cannot use up the threads that `stop` needs.
         self._threads = trio.CapacityLimiter(16)
 
     async def run(self, work: Callable[[], T]) -> T:
@@ -20,7 +20,10 @@ class Disk:
         return await trio.to_thread.run_sync(work, limiter=self._threads)
 
     def write(self, path: Path, offset: int, data: bytes) -> None:
-        """Blocking. Make `data` the end of the file, durably; or leave the file as it was."""
+        """Write `data` at `offset`, which is the end of the file, and sync it. This blocks.
+
+        If it raises `OSError`, the file is as it was.
+        """
         fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             written = 0

@@ -1,15 +1,17 @@
-"""An agent's way onto its log: masked, and in entries of a modest size."""
+"""The `Recorder` that agents get. It masks secrets, and cuts long text into entries."""
 
 from collections.abc import Iterable
 
 from ...agents.interface import Recorder, TextSink
 from ...agents.masking import Masker
 from ...protocol.limits import KiB
-from .spool import LifetimeLog
+from .log import LifetimeLog
 
 _MAX_TEXT = 16 * KiB  # Characters in one entry.
-# Fields that we or the server made up. A short secret must not garble them.
+# The runner or the server chose these values, and a short secret must not garble them.
 _OURS = {"turn_id", "stream"}
+# The server acts on these, so an extra one would end a turn or a lifetime that is still running.
+_RUNNERS_TYPES = {"lifetime_start", "prompt", "turn_end", "lifetime_end"}
 
 
 class LogRecorder(Recorder):
@@ -33,6 +35,8 @@ class LogRecorder(Recorder):
         return self._masker.mask(text)
 
     def _masked(self, type: str, fields: dict[str, object]) -> dict[str, object]:
+        if type in _RUNNERS_TYPES:
+            raise ValueError(f"only the runner records {type!r} entries; choose another type")
         entry = {"type": type, **fields}
         if self._masker.has_secrets:
             for name in fields.keys() - _OURS:

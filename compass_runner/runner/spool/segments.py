@@ -34,7 +34,7 @@ _BODY = len("01234567 p- ")
 
 
 class EntryRole(enum.StrEnum):
-    """What an entry means for recovery, which then need not parse the others."""
+    """What an entry means for recovery, which need not parse the plain ones."""
 
     PLAIN = "-"
     PROMPT = "p"
@@ -54,7 +54,7 @@ class Header:
     session_id: str
     container_name: str
     agent: str
-    # Makes idempotency keys unique across lifetimes.
+    # This makes idempotency keys unique across lifetimes.
     nonce: str
     first_seq: int = 1
     open_turns: tuple[str, ...] = ()
@@ -93,7 +93,7 @@ class Segments:
         self._disk = disk
         self._folder = folder
         self._segments: deque[_Segment] = deque()
-        # Where the entry after `acked` begins in the first segment; 0 for its start.
+        # Where the entry after `acked` begins in the first segment, or 0 if it is the first there.
         self._cursor = 0
         self.ordinal = ordinal
         self.header = header
@@ -105,7 +105,10 @@ class Segments:
         return len(self._segments) == 1
 
     def append(self, records: Sequence[Record], open_turns: tuple[str, ...]) -> int:
-        """Write and sync, all or nothing. `open_turns` are those before these records."""
+        """Write and sync all of the records or none, and return their size on disk.
+
+        `open_turns` are the turns that were open before these records.
+        """
         data = b"".join(map(_line, records))
         if self._segments and (last := self._segments[-1]).size < _SEGMENT_BYTES:
             self._disk.write(last.path, last.size, data)
@@ -121,7 +124,10 @@ class Segments:
         return len(data)
 
     def read(self, max_bytes: int) -> tuple[list[Record], int]:
-        """The first unacknowledged records, at least one, and their size on disk."""
+        """Return the first unacknowledged records, at least one, and their size on disk.
+
+        Raises `ValueError` if the first is damaged.
+        """
         self._trim()
         segment = self._segments[0]
         start = self._cursor or segment.ack_at + _ACK_BYTES
@@ -166,8 +172,8 @@ class Segments:
     def set_aside(self, why: str) -> None:
         _set_aside((segment.path for segment in self._segments), why)
 
-    def _load(self, file: BinaryIO, header: Header, found: "Recovered") -> bool:
-        """Take in a file whose header has been read. False if it was not whole."""
+    def load(self, file: BinaryIO, header: Header, found: "Recovered") -> bool:
+        """Recover a file whose header has been read. Returns false if its end was damaged."""
         path, ack_at = Path(file.name), file.tell()
         if len(line := file.read(_ACK_BYTES)) < _ACK_BYTES:
             raise ValueError("it is cut short")
@@ -203,7 +209,7 @@ class Recovered:
     open_turns: dict[str, None]
     backlog: int = 0
     ended: bool = False
-    # False if the server has more than the files do, so that we cannot go on numbering.
+    # It is false if the server has more than the files do, as the numbering cannot continue then.
     usable: bool = True
 
     def note(self, record: Record) -> None:
@@ -215,7 +221,7 @@ class Recovered:
 
 
 def recover(disk: Disk, folder: Path) -> list[Recovered]:
-    """Every lifetime in the folder, oldest first. What is not whole is set aside."""
+    """Return every lifetime in the folder, oldest first. What is damaged is set aside."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lifetimes: dict[int, list[tuple[Path, Header | None]]] = {}
     for path in sorted(folder.glob(f"{'[0-9]' * 12}-*.spool")):
@@ -254,7 +260,7 @@ def _recover_one(
         with path.open("r+b") as file:
             file.readline()
             try:
-                whole = found.segments._load(file, header, found)
+                whole = found.segments.load(file, header, found)
             except ValueError:
                 break
         unused.popleft()
@@ -288,6 +294,7 @@ def _keep_tail(file: BinaryIO, path: Path) -> None:
 
 
 def _set_aside(paths: Iterable[Path], why: str) -> None:
-    # Newest first: if we die midway, a later file left alone would pass for a trimmed spool.
+    # The newest goes first. If we died midway, a later file left alone would look like a spool
+    # that had been trimmed.
     for path in sorted(paths, reverse=True):
         logger.warning("set aside %s: %s", path.rename(_aside(path)), why)

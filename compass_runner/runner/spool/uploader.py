@@ -1,4 +1,9 @@
-"""Sends the spool to the server, for as long as one link lasts."""
+"""Sends the spool to the server, for as long as one link lasts.
+
+Each log with something to send gets a task, which has one commit in flight at a time and retries
+until it is acknowledged. An entry's idempotency key is the same each time, so the server stores it
+once. The size of a commit follows the speed of the link.
+"""
 
 import json
 import logging
@@ -12,20 +17,19 @@ from ...protocol.calls import CommitTranscript, NewEntry
 from ...protocol.errors import Code, CompassError
 from ...protocol.limits import KiB
 from ..uplink import CALL_TIMEOUT
+from .log import LifetimeLog
 from .segments import EntryRole, Record
-from .spool import LifetimeLog, Spool
+from .spool import Spool
 
 logger = logging.getLogger(__name__)
 
 _MIN_COMMIT, _MAX_COMMIT = 4 * KiB, 128 * KiB
-_QUICK = 0.25  # Seconds for a commit to be answered.
-_SLOWEST_LINK = 4 * KiB  # A second.
+_QUICK = 0.25  # A commit that is answered within this many seconds may be followed by larger.
+_SLOWEST_LINK = 4 * KiB  # Bytes per second.
 _FINAL = (Code.PERMISSION_DENIED, Code.INVALID_ARGUMENT)
 
 
 class Uploader:
-    """One task for each session with something to send, and one commit at a time in each."""
-
     def __init__(self, spool: Spool, link: Link, linger: float = 0) -> None:
         self._spool = spool
         self._link = link
@@ -38,25 +42,20 @@ class Uploader:
         self._in_flight = 0
 
     async def run(self) -> None:
+        """Upload until cancelled."""
         async with trio.open_nursery() as nursery:
-
-            def upload_soon(log: LifetimeLog) -> None:
-                if log not in self._busy:
-                    self._busy.add(log)
-                    nursery.start_soon(self._upload, log)
-
-            self._spool.on_sendable = upload_soon
-            try:
-                for line in self._spool.logs.values():
-                    upload_soon(line[0])
-                await trio.sleep_forever()
-            finally:
-                self._spool.on_sendable = None
+            offered = [logs[0] for logs in self._spool.logs.values()]
+            while True:
+                for log in offered:
+                    if log not in self._busy:
+                        self._busy.add(log)
+                        nursery.start_soon(self._upload, log)
+                offered = await self._spool.take_offered()
 
     async def _upload(self, log: LifetimeLog) -> None:
         # A short turn's start, prompt and end then cost the server one commit instead of three.
         with trio.move_on_after(self._linger):
-            await log.pressing()
+            await log.worth_sending()
         pause = 0.05
         while log.acked < log.written and log.lost is None:
             try:
@@ -68,7 +67,7 @@ class Uploader:
             except (ValueError, FileNotFoundError) as damage:
                 log.lose(f"its spool cannot be read: {damage}")
                 # Its ends will never be sent. The server writes them when we enroll without it.
-                await log.gone.wait()
+                await log.retired.wait()
                 self._link.fail(ConnectionLost(f"a spool file is damaged: {damage}"))
             except (CompassError, OSError) as error:
                 if isinstance(error, CompassError) and error.code in _FINAL:
@@ -97,7 +96,7 @@ class Uploader:
                     raise refusal
 
     async def _commit(self, log: LifetimeLog, entries: list[NewEntry]) -> CompassError | None:
-        """Returns an `INVALID_ARGUMENT`, and raises any other error."""
+        """Send one commit. Returns an `INVALID_ARGUMENT` error, and raises any other."""
         commit = CommitTranscript(log.header.session_id, tuple(entries))
         began, allowed = trio.current_time(), self._commit_size
         sent = sum(len(entry.entry_json) for entry in entries)
@@ -114,10 +113,11 @@ class Uploader:
                 self._in_flight -= sent
             took = trio.current_time() - began
             if took < _QUICK:  # A small commit is quick on any link.
-                # Over twice, or a second entry as large as the first would never quite fit.
+                # It more than doubles, or a second entry as large as the first would never fit.
                 self._commit_size = min(max(self._commit_size, 5 * sent // 2), _MAX_COMMIT)
             else:
-                # From the size it was sent under: commits that were late together count once.
+                # Scale the limit that it was sent under, so that commits which were late together
+                # shrink it only once.
                 fitting = int(allowed * _QUICK / took)
                 self._commit_size = max(min(self._commit_size, fitting), _MIN_COMMIT)
             return None
@@ -126,7 +126,7 @@ class Uploader:
 
 
 def _marker(record: Record, refusal: CompassError) -> str:
-    """What stands in for a refused entry. An end stays an end, or its turn would never close."""
+    """Return what replaces a refused entry. An end stays an end, or its turn would never close."""
     entry = json.loads(record.json)
     marker = {"type": "unstorable", "was": entry["type"], "message": refusal.message[:500]}
     if record.role in (EntryRole.TURN_END, EntryRole.LIFETIME_END):
