@@ -90,6 +90,27 @@ def test_ctrl_c_during_setup_leaves_no_process(processes, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("command", ["run", "connect"])
+def test_a_hung_setup_fails_by_name_and_leaves_no_process(processes, tmp_path, command):
+    """`bounded-relay`."""
+    note = tmp_path / "pids"
+    hung = f"trap '' TERM; setsid sleep 600 & echo $$ $! >> {note}; wait"
+    flags = ("--setup", hung, "--provision-timeout", "2s")
+    if command == "run":
+        done = processes.run(*RUN, *flags, "-p", "echo ran", code=1)
+    else:
+        processes.serve()
+        runner = processes.connect(*flags)
+        until(lambda: "enrolled" in runner.errors)
+        done = processes.run("provision", "web", code=1)
+    assert done.stdout == ""
+    assert "waiting for the --setup command" in done.stderr
+    assert "--provision-timeout" in done.stderr
+    assert [is_running(pid) for pid in note.read_text().split()] == [False, False]
+    assert not list(processes.state_dir.glob("runners/*/containers/*"))
+
+
+@pytest.mark.slow
 def test_a_reader_that_leaves_ends_the_run_quietly(processes):
     run = processes.spawn(*RUN, "-p", "echo $$; while :; do echo more; sleep 0.02; done")
     pid = run.line()

@@ -28,12 +28,12 @@ def test_every_command_has_help_with_an_example(here, command):
     assert re.search(rf"(?s)Examples?:.*compass-runner {command}", shown)
 
 
-def test_the_runner_flags_have_the_defaults_of_the_library():
+def test_a_provision_gets_thirty_minutes_by_default():
     seen = {}
     click.command("x")(options.runner(lambda **given: seen.update(given))).main(
         [], standalone_mode=False
     )
-    assert seen["runner_options"] == RunnerOptions()
+    assert seen["runner_options"] == RunnerOptions(provision_timeout=1800)
 
 
 def test_on_windows_the_program_says_where_it_does_run(monkeypatch):
