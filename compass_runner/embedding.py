@@ -34,6 +34,7 @@ from .protocol.fields import LABEL, NAME
 from .protocol.frames import RUNNER_PATH
 from .protocol.tokens import runner_id_in
 from .runner import runner as internal
+from .runner.folder import claim_folder
 from .runner.options import RunnerOptions
 from .runner.runner import Runner, RunnerStatistics
 
@@ -89,8 +90,6 @@ async def open_runner(
     `stop_grace` plus five seconds. An exception or a cancellation kills the agents at once. Either
     way, containers and unsent entries stay in the folder for the next runner with this id.
     """
-    from .runner.folder import claim_folder  # It needs Linux, and the rig imports this module.
-
     settings = check_options(options)
     make_engine, offered = check_engine(engine), check_agents(agents)
     check_value("enroll_timeout", enroll_timeout)
@@ -244,7 +243,7 @@ def check_value(name: str, value: object) -> None:
 
 
 def check_options(options: Mapping[str, Any]) -> RunnerOptions:
-    """Raise `TypeError` for an unknown option, and `ValueError` for a bad value."""
+    """Return the options. Raises `TypeError` for an unknown one, `ValueError` for a bad value."""
     known, checked = attrs.fields_dict(RunnerOptions), dict(options)
     for name, value in options.items():
         if name not in known:
@@ -264,7 +263,7 @@ def check_engine(engine: EngineFactory | None) -> EngineFactory:
     Either check raises `TypeError`.
     """
     if engine is None:
-        from .engines.process import ProcessEngine  # It needs Linux.
+        from .engines.process import ProcessEngine  # The rig does without it.
 
         return ProcessEngine
     advice = "engine must be a function from a folder to an engine, such as the engine's class"

@@ -1,4 +1,4 @@
-"""The references name all that there is, and every link leads somewhere."""
+"""The references list every command and public name, and every link resolves."""
 
 import inspect
 import re
@@ -33,7 +33,7 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub makes them from headings."""
+    """Return the anchors that GitHub makes from the page's headings."""
     tokens = parse(page)
     titles = (tokens[at + 1].content for at, it in enumerate(tokens) if it.type == "heading_open")
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
@@ -71,7 +71,7 @@ def flags_in(text):
 
 
 def option_groups():
-    """The first table, in which a row with no group belongs to the one above."""
+    """Read the first table, in which a row with no group belongs to the one above."""
     groups, name = {}, None
     table = CLI.partition("| group |")[2].partition("\n\n")[0]
     for first, options in re.findall(r"^\| (.*?) ?\| (`.*?) \| ", table, re.M):

@@ -17,7 +17,7 @@ from compass_runner.runner.runner import open_runner
 
 
 class Server:
-    """Agrees to no feature, so it must never see an array or a call beyond the basic four."""
+    """It agrees to no feature, so it must never see an array or a call beyond the basic four."""
 
     def __init__(self, socket):
         self.socket = socket
@@ -59,7 +59,7 @@ class Server:
         return [each for each in found if having.items() <= each.items()]
 
     def ask(self, kind, request_id=None, **body):
-        """The result, or the error's code."""
+        """Return the result, or the error's code."""
         request_id = request_id or next(self.ids)
         self.socket.send(json.dumps({"request_id": request_id, kind: body}))
         while request_id not in self.results:
@@ -114,13 +114,13 @@ def drive(server):
 
 
 async def test_a_foreign_server_drives_the_runner_through_every_command(tmp_path):
-    verdict = Future()
+    outcome = Future()
 
     def handle(socket):
         try:
-            verdict.set_result(drive(Server(socket)))
+            outcome.set_result(drive(Server(socket)))
         except Exception as error:
-            verdict.set_exception(error)
+            outcome.set_exception(error)
 
     parts = ProcessEngine(tmp_path / "containers"), {"shell": ShellAgent()}, tmp_path / "spool"
     with serve(handle, "127.0.0.1", 0, subprotocols=["compass.v1"]) as listener:
@@ -130,4 +130,4 @@ async def test_a_foreign_server_drives_the_runner_through_every_command(tmp_path
         async with open_runner(RunnerOptions(runner_id="r1"), *parts) as runner:
             await runner.connect(partial(dial, url, "/v1/runner", "secret"), once=True)
     await trio.to_thread.run_sync(thread.join)
-    verdict.result(0)
+    outcome.result(0)

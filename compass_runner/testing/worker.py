@@ -27,7 +27,7 @@ from ..runner.options import RunnerOptions
 from .cuttable import CuttableLink
 from .harness import RunnerHarness, open_harness
 
-# The deadline of the harness's clean-up is well short of this many seconds.
+# The harness's clean-up has a deadline that is well short of this many seconds.
 _EXIT_TIMEOUT = 60
 
 

@@ -11,13 +11,13 @@ def listen():
     """Give a function that serves a handler in a thread and returns its URL."""
     with ExitStack() as stack:
 
-        def listen(handler):
+        def listen(handler, ssl=None):
             def handle(link):
                 with suppress(ConnectionClosed):
                     handler(link)
 
-            server = serve(handle, "127.0.0.1", 0, subprotocols=["compass.v1"])
-            url = f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
+            server = serve(handle, "127.0.0.1", 0, subprotocols=["compass.v1"], ssl=ssl)
+            url = f"{'wss' if ssl else 'ws'}://127.0.0.1:{server.socket.getsockname()[1]}"
             thread = threading.Thread(target=server.serve_forever)
             thread.start()
             stack.callback(thread.join)

@@ -17,7 +17,7 @@ def answer(link, reply):
 
 
 def documented():
-    """The code on the manual's page, by the name of the file that it is said to be."""
+    """Return the code on the manual's page, by the name of the file that it is said to be."""
     page = (ROOT / "docs/testing.md").read_text()
     found = re.findall(r"\(\.\./examples/testing/(\w+\.py)\):\n\n```python\n(.*?)```", page, re.S)
     assert len(found) == page.count("```python"), "an example on the page names no file"
@@ -25,7 +25,7 @@ def documented():
 
 
 def run_pytest(project, *plugins):
-    """Pytest's output in a project with no configuration, and only ours and these plugins."""
+    """Run pytest with no configuration and only ours and these plugins, and return its output."""
     options = [f"-p{name}" for name in ("compass_runner.pytest_plugin", *plugins)]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-Werror", "--strict-markers", *options],

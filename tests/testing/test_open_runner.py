@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import attrs
 import pytest
 import trio
+import trio.testing
 
 import compass_runner
 from compass_runner import (
@@ -110,6 +111,7 @@ async def test_leaving_stops_the_sessions_and_stores_their_last_entries(client, 
 async def test_a_drain_lets_a_running_turn_end(client, tmp_path):
     async def finish(turn):
         await draining.wait()
+        await trio.testing.wait_all_tasks_blocked()  # With no time for turns, it is cancelled here.
         return 7
 
     draining = trio.Event()

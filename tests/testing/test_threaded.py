@@ -74,11 +74,11 @@ def test_a_failure_to_enroll_names_its_cause(listen, handler, timeout, code, why
 
 
 def test_a_failure_that_nobody_waited_for_is_raised_on_leaving():
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
         with (
             pytest.raises(CompassError, match="could not enroll: cannot connect to 127"),
-            connect_runner(f"ws://127.0.0.1:{deaf.getsockname()[1]}", wait=False) as runner,
+            connect_runner(f"ws://127.0.0.1:{closed.getsockname()[1]}", wait=False) as runner,
         ):
             runner._worker._thread.join(20)
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import ssl
 import threading
 from queue import Queue
 
 import pytest
 import trio
+import trustme
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
@@ -22,10 +24,10 @@ BOX, SESSION = {"container_name": "box"}, {"session_id": "s"}
 class Server:
     """A threaded server that enrolls every link, and reports what it sees through queues."""
 
-    def __init__(self, listen):
+    def __init__(self, listen, tls=None):
         self.enrolls, self.ends, self.results, self.entries = [], Queue(), Queue(), Queue()
         self._keys, self._sent = set(), 0
-        self.url = listen(self._handle)
+        self.url = listen(self._handle, tls)
 
     def _handle(self, link):
         self.link = link
@@ -75,6 +77,17 @@ def test_a_cut_sends_no_close_frame_and_the_same_runner_comes_back(server):
             runner.wait_enrolled()
             assert runner.enrolls == len(server.enrolls) == count
     assert len({each["boot_id"] for each in server.enrolls}) == 1
+
+
+def test_a_link_over_tls_can_be_cut_too(listen, tmp_path):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    server = Server(listen, tls)
+    with connect_runner(server.url, ca_file=tmp_path / "ca.pem") as runner:
+        runner.cut()
+        assert server.ends.get(timeout=20) is None
+        runner.wait_enrolled()
 
 
 def test_it_can_stay_away_after_a_cut(server):
