@@ -12,11 +12,11 @@ async def provision(probe: Probe) -> None:
     found = await probe.run(session, "ls; touch kept")
     require(found == "", f"a new workspace should be empty, but holds {show(found)}")
     await probe.do("provision", container_name=name)
-    runs = await probe.gates.marks(name)
+    runs = await probe.gates.visits(name)
     require(runs == 1, f"$COMPASS_SETUP should have run once, not {runs} times")
     require(await probe.run(session, "ls") == "kept\n", "a second provision changed the workspace")
-    await probe.gates.doom(doomed := fresh("c"))
-    await probe.send(sent := command("provision", container_name=doomed))
+    await probe.gates.fail_setup(failing := fresh("c"))
+    await probe.send(sent := command("provision", container_name=failing))
     require("error" in await probe.answer(sent), "it should fail with its set-up script", sent.id)
 
 
@@ -69,7 +69,7 @@ async def cancel(probe: Probe) -> None:
     await probe.ended(session, running, stop_reason="cancelled", exit_code=None)
     await probe.ended(session, queued, stop_reason="cancelled", exit_code=None)
     require(await probe.run(session, "echo on") == "on\n", "the next turn should run")
-    require(not await probe.gates.marks(never), "the queued turn ran")
+    require(not await probe.gates.visits(never), "the queued turn ran")
 
 
 async def stop(probe: Probe) -> None:
@@ -83,8 +83,8 @@ async def stop(probe: Probe) -> None:
     await probe.do("stop", session_id=session)
     await probe.gates.release(gate)
     await probe.refused("NOT_FOUND", "status", session_id=session)
-    await probe.linger()
-    require(not await probe.gates.marks(after), "a process was still running after the answer")
+    await probe.wait_briefly()
+    require(not await probe.gates.visits(after), "a process was still running after the answer")
 
 
 async def reload(probe: Probe) -> None:

@@ -6,7 +6,7 @@ rules repeat an id, so that one flaw does not fail the others.
 
 from attrs import evolve
 
-from .probe import MAX_PROVISIONS, Command, Probe, command, fresh, require
+from .probe import MAX_PROVISIONS, Probe, ProbeCommand, command, fresh, require
 
 
 async def no_head_of_line(probe: Probe) -> None:
@@ -26,15 +26,15 @@ async def joined(probe: Probe) -> None:
     """A repeat of a running command joins it."""
     # A provision that fails leaves nothing behind, so a second execution would set up again.
     await probe.gates.hold(name := fresh("c"))
-    await probe.gates.doom(name)
+    await probe.gates.fail_setup(name)
     await probe.send(sent := command("provision", container_name=name))
     await probe.reached(name)
     await probe.send(sent)
-    await probe.linger()
+    await probe.wait_briefly()
     await probe.gates.release(name)
     await probe.answer(sent)
-    await probe.linger()
-    runs = await probe.gates.marks(name)
+    await probe.wait_briefly()
+    runs = await probe.gates.visits(name)
     require(runs == 1, f"the provision ran {runs} times", sent.id)
 
 
@@ -48,7 +48,7 @@ async def _prompt_twice(probe: Probe, *, reconnect: bool) -> None:
     await probe.send(sent)
     require(await probe.result(sent) == first, "the repeat got another result", sent.id)
     await probe.run(session, "true")  # It queues behind a second execution, if there is one.
-    runs = await probe.gates.marks(gate)
+    runs = await probe.gates.visits(gate)
     require(runs == 1, f"the prompt ran {runs} times", sent.id)
 
 
@@ -82,7 +82,7 @@ async def arrival_order(probe: Probe) -> None:
     name, first, second = fresh("c"), fresh("s"), fresh("s")
     await probe.gates.hold(name)
     turns = [command("prompt", session_id=second, text=f"echo {n} >> order") for n in range(5)]
-    queue: list[Command] = [
+    queue: list[ProbeCommand] = [
         command("provision", container_name=name),
         command("start", container_name=name, session_id=first),
         command("stop", session_id=first),
@@ -107,8 +107,8 @@ async def provision_cap(probe: Probe) -> None:
     await probe.gates.hold(*names)
     await probe.send(*(queue := [command("provision", container_name=name) for name in names]))
     await probe.reached(*names)
-    await probe.linger()
-    running = await probe.gates.marks(*names)
+    await probe.wait_briefly()
+    running = await probe.gates.visits(*names)
     require(running <= MAX_PROVISIONS, f"{running} ran at once, with a cap of {MAX_PROVISIONS}")
     await probe.gates.release(*names)
     for sent in queue:

@@ -5,7 +5,7 @@ from shlex import quote
 import trio
 
 
-class Gates:
+class FileGates:
     """A script that passes the gate NAME leaves a mark, then waits while NAME is held.
 
     Deleting the folder opens every gate, so no script outlives the check.
@@ -17,13 +17,13 @@ class Gates:
     def script(self, name: str) -> str:
         """Shell text that passes a gate. `name` is ours, and may be a shell variable."""
         gate = f'{quote(str(self._folder))}/"{name}"'
-        return f"echo >> {gate}.marks; while [ -e {gate}.held ]; do sleep 0.02; done"
+        return f"echo >> {gate}.visits; while [ -e {gate}.held ]; do sleep 0.02; done"
 
     @property
     def setup(self) -> str:
         """The set-up script: each container has a gate of its own name."""
-        doomed = f'{quote(str(self._folder))}/"$COMPASS_CONTAINER".doomed'
-        return f"{self.script('$COMPASS_CONTAINER')}; [ ! -e {doomed} ]"
+        failing = f'{quote(str(self._folder))}/"$COMPASS_CONTAINER".fail'
+        return f"{self.script('$COMPASS_CONTAINER')}; [ ! -e {failing} ]"
 
     async def hold(self, *names: str) -> None:
         for name in names:
@@ -33,11 +33,11 @@ class Gates:
         for name in names:
             await (self._folder / f"{name}.held").unlink()
 
-    async def doom(self, container: str) -> None:
+    async def fail_setup(self, container: str) -> None:
         """Make its set-up script fail."""
-        await (self._folder / f"{container}.doomed").touch()
+        await (self._folder / f"{container}.fail").touch()
 
-    async def marks(self, *names: str) -> int:
+    async def visits(self, *names: str) -> int:
         """How many times scripts have come to these gates."""
-        paths = [self._folder / f"{name}.marks" for name in names]
+        paths = [self._folder / f"{name}.visits" for name in names]
         return sum([(await path.stat()).st_size for path in paths if await path.exists()])

@@ -1,7 +1,7 @@
 """Rules for the connection and its frames. A rule's docstring is its line in the report."""
 
-from .probe import PREFIX, RUNNER_ID, Broken, Probe, command, fresh, require
-from .shapes import ENROLL, misfit
+from .probe import PREFIX, RUNNER_ID, Probe, RuleViolation, command, fresh, require
+from .shapes import ENROLL, mismatch
 
 
 async def handshake(probe: Probe) -> None:
@@ -15,8 +15,8 @@ async def handshake(probe: Probe) -> None:
 async def enroll(probe: Probe) -> None:
     """Enrolls under its id, with nothing to report."""
     body = probe.server.enroll["enroll"]
-    if problem := misfit(body, ENROLL, "enroll"):
-        raise Broken(problem)
+    if problem := mismatch(body, ENROLL, "enroll"):
+        raise RuleViolation(problem)
     require(body["runner_id"] == RUNNER_ID, "runner_id should be $COMPASS_RUNNER_ID")
     require(body["containers"] == body["sessions"] == [], "a new state folder should hold nothing")
 
@@ -60,8 +60,8 @@ async def reconnect(probe: Probe) -> None:
     turn, gate = await probe.held_turn(session)
     await probe.reconnect()
     after = probe.server.enroll["enroll"]
-    if problem := misfit(after, ENROLL, "enroll"):
-        raise Broken(problem, "enroll")
+    if problem := mismatch(after, ENROLL, "enroll"):
+        raise RuleViolation(problem, "enroll")
     same = isinstance(before, dict) and after["boot_id"] == before.get("boot_id")
     require(same, "boot_id should last as long as the process", "enroll")
     require(container in after["containers"], f"enroll should list {container}", "enroll")

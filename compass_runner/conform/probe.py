@@ -8,9 +8,9 @@ from typing import Any
 import trio
 from attrs import frozen
 
-from .gates import Gates
-from .server import Server
-from .shapes import STATUS, Json, misfit, show
+from .gates import FileGates
+from .server import ProbeServer
+from .shapes import STATUS, Json, mismatch, show
 
 RUNNER_ID = "conform"
 PREFIX = "/under/a/prefix"
@@ -18,7 +18,7 @@ MAX_PROVISIONS = 2
 STOP_GRACE = 1
 
 
-class Broken(Exception):
+class RuleViolation(Exception):
     """A rule is broken. With `about`, only the frames that hold that text are to blame."""
 
     def __init__(self, problem: str, about: str = "") -> None:
@@ -28,7 +28,7 @@ class Broken(Exception):
 
 def require(holds: object, problem: str, about: str = "") -> None:
     if not holds:
-        raise Broken(problem, about)
+        raise RuleViolation(problem, about)
 
 
 def fresh(stem: str) -> str:
@@ -37,7 +37,7 @@ def fresh(stem: str) -> str:
 
 
 @frozen
-class Command:
+class ProbeCommand:
     id: str
     kind: str
     body: Any
@@ -47,22 +47,22 @@ class Command:
         return {"request_id": self.id, self.kind: self.body}
 
 
-def command(kind: str, **body: object) -> Command:
-    return Command(fresh("r"), kind, body)
+def command(kind: str, **body: object) -> ProbeCommand:
+    return ProbeCommand(fresh("r"), kind, body)
 
 
 @frozen
 class Probe:
-    server: Server
-    gates: Gates
+    server: ProbeServer
+    gates: FileGates
     token: str
     # Seconds for anything that should come at once, and for a dial.
-    patience: float
-    dial_patience: float
+    timeout: float
+    dial_timeout: float
 
     @contextmanager
     def expecting(self, what: str, seconds: float | None = None) -> Iterator[None]:
-        seconds = seconds or self.patience
+        seconds = seconds or self.timeout
         with trio.move_on_after(seconds) as scope:
             yield
         require(not scope.cancelled_caught, f"waited {seconds:g} s for {what}")
@@ -71,19 +71,19 @@ class Probe:
         with self.expecting(what):
             await self.server.until(ready)
 
-    async def linger(self) -> None:
+    async def wait_briefly(self) -> None:
         """Leave time for what must not happen. A slow machine can hide a fault, not invent one."""
-        await trio.sleep(self.patience / 15)
+        await trio.sleep(self.timeout / 15)
 
     async def reached(self, *gates: str) -> None:
         with self.expecting(f"the script of {' or '.join(gates)} to run"):
             while True:
-                if await self.gates.marks(*gates):
+                if await self.gates.visits(*gates):
                     return
                 await trio.sleep(0.01)
 
     async def redialled(self, after: int) -> None:
-        with self.expecting("the runner to dial and enroll again", self.dial_patience):
+        with self.expecting("the runner to dial and enroll again", self.dial_timeout):
             await self.server.until(lambda: self.server.enrolled > after)
 
     async def reconnect(self) -> None:
@@ -91,39 +91,39 @@ class Probe:
         await self.server.cut()
         await self.redialled(link)
 
-    async def send(self, *commands: Command) -> None:
+    async def send(self, *commands: ProbeCommand) -> None:
         """One message for each, without waiting for answers."""
         for each in commands:
             await self.send_as(each.frame, each)
 
-    async def send_as(self, message: object, *commands: Command) -> None:
+    async def send_as(self, message: object, *commands: ProbeCommand) -> None:
         """Send a message of the rule's own making, and expect answers to these commands."""
         self.server.answers.update({each.id: None for each in commands})
         await self.server.send(message)
 
-    async def answer(self, sent: Command) -> Json:
+    async def answer(self, sent: ProbeCommand) -> Json:
         answers = self.server.answers
         await self.until(f"the answer to {sent.kind} {sent.id}", lambda: answers[sent.id])
         return answers[sent.id] or {}
 
-    async def result(self, sent: Command, **fields: object) -> Json:
+    async def result(self, sent: ProbeCommand, **fields: object) -> Json:
         """It must succeed, with these fields."""
         answer = await self.answer(sent)
         result = answer.get(sent.kind)
         if "error" in answer or not isinstance(result, dict):
             got = show(answer.get("error", answer))
-            raise Broken(f"{sent.kind} should succeed, but got {got}", sent.id)
+            raise RuleViolation(f"{sent.kind} should succeed, but got {got}", sent.id)
         for key, value in fields.items():
             problem = f"{sent.kind}'s {key} should be {show(value)}, not {show(result.get(key))}"
             require(result.get(key) == value, problem, sent.id)
         return result
 
-    async def refusal(self, sent: Command, code: str) -> str:
+    async def refusal(self, sent: ProbeCommand, code: str) -> str:
         """It must fail with this code. Returns the message."""
         error = (await self.answer(sent)).get("error")
         if not isinstance(error, dict) or error.get("code") != code:
             got = "succeeded" if error is None else f"got {show(error)}"
-            raise Broken(f"{sent.kind} should get {code}, but {got}", sent.id)
+            raise RuleViolation(f"{sent.kind} should get {code}, but {got}", sent.id)
         return str(error.get("message"))
 
     async def do(self, kind: str, **body: object) -> Json:
@@ -176,8 +176,8 @@ class Probe:
     async def statuses(self, **body: str) -> dict[str, tuple[str, str]]:
         """The container and the state of each session."""
         listed: Any = (await self.do("status", **body)).get("statuses")
-        if problem := misfit(listed, [STATUS], "statuses"):
-            raise Broken(problem, "status")
+        if problem := mismatch(listed, [STATUS], "statuses"):
+            raise RuleViolation(problem, "status")
         return {row["session_id"]: (row["container_name"], row["state"]) for row in listed}
 
 

@@ -12,7 +12,7 @@ from ..link.errors import LinkError
 from ..link.listen import HttpRequest, Upgrade
 from ..link.transport import Transport
 from . import shapes
-from .shapes import Json, clip, misfit, parse
+from .shapes import Json, clip, mismatch, parse
 from .transcript import Transcript
 
 _FRAME_CHARACTERS = 400
@@ -20,7 +20,7 @@ _FRAMES_KEPT = 200
 _FAULTS_KEPT = 10
 
 
-class Mishap(Enum):
+class CommitFault(Enum):
     """What can be made to happen to a commit."""
 
     UNAVAILABLE = auto()
@@ -29,7 +29,7 @@ class Mishap(Enum):
     LOST_ACK = auto()
 
 
-class Server:
+class ProbeServer:
     def __init__(self, faults: dict[str, str]) -> None:
         # What was wrong with frames that no rule was waiting for, each with an example.
         self.faults = faults
@@ -43,7 +43,7 @@ class Server:
         self.answers: dict[str, Json | None] = {}
         self.transcripts: defaultdict[str, Transcript] = defaultdict(Transcript)
         # The rest are by session: what its next commits meet, acks held back, binds to refuse.
-        self.mishaps: dict[str, list[Mishap]] = {}
+        self.commit_faults: dict[str, list[CommitFault]] = {}
         self.withheld: dict[str, list[Json]] = {}
         self.unbindable: set[str] = set()
         self._link: Transport | None = None
@@ -111,7 +111,7 @@ class Server:
                 self._fault("a message must be text that holds a JSON object", str(message))
             elif "request_id" in frame:
                 self._take_result(frame)
-            elif problem := misfit(frame.get("call_id"), shapes.ID, "call_id"):
+            elif problem := mismatch(frame.get("call_id"), shapes.ID, "call_id"):
                 self._fault(problem, frame)
             elif "enroll" in frame:
                 reply = {"reattached": self.enrolled > 0, "features": []}
@@ -125,7 +125,7 @@ class Server:
         if not isinstance(request, str) or request not in self.answers:
             self._fault("a result must repeat the id of a command", frame)
             return
-        if "error" in frame and (problem := misfit(frame["error"], shapes.ERROR, "error")):
+        if "error" in frame and (problem := mismatch(frame["error"], shapes.ERROR, "error")):
             self._fault(problem, frame)
         self.answers[request] = frame
 
@@ -138,9 +138,9 @@ class Server:
             self._fault("a call must have exactly one of the kinds that need no feature", call)
             return _error("UNIMPLEMENTED", "no such call was agreed")
         kind, body = kinds[0], call[kinds[0]]
-        problem = misfit(body, shapes.CALLS[kind], kind)
+        problem = mismatch(body, shapes.CALLS[kind], kind)
         if problem is None and kind == "commit_transcript":
-            problems = (shapes.misfit_entry(entry["entry_json"]) for entry in body["entries"])
+            problems = (shapes.entry_mismatch(entry["entry_json"]) for entry in body["entries"])
             problem = next(filter(None, problems), None)
         if problem is not None:
             self._fault(problem, call)
@@ -157,12 +157,12 @@ class Server:
         return {kind: {}}
 
     async def _commit(self, call_id: str, session: str, entries: list[Json]) -> Json:
-        mishap = self.mishaps[session].pop(0) if self.mishaps.get(session) else None
-        if mishap in (Mishap.UNAVAILABLE, Mishap.INTERNAL):
-            return _error(mishap.name, "failed on purpose")
-        if mishap is not Mishap.LOST_COMMIT:
+        fault = self.commit_faults[session].pop(0) if self.commit_faults.get(session) else None
+        if fault in (CommitFault.UNAVAILABLE, CommitFault.INTERNAL):
+            return _error(fault.name, "failed on purpose")
+        if fault is not CommitFault.LOST_COMMIT:
             self.transcripts[session].commit(entries)
-        if mishap is not None:
+        if fault is not None:
             await self.cut()
         elif session in self.withheld:
             self.withheld[session].append({"call_id": call_id, "commit_transcript": {}})

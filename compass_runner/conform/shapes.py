@@ -61,7 +61,7 @@ def parse(text: str | bytes) -> Any:
         return None
 
 
-def misfit(value: Any, shape: Any, path: str) -> str | None:
+def mismatch(value: Any, shape: Any, path: str) -> str | None:
     """How `value` first departs from `shape`. Fields that the shape lacks are allowed."""
     if isinstance(shape, re.Pattern):
         fits = isinstance(value, str) and shape.fullmatch(value)
@@ -70,16 +70,16 @@ def misfit(value: Any, shape: Any, path: str) -> str | None:
     if type(value) is not kind:
         return f"{path} must be {_WORDS[kind]}"
     if isinstance(shape, dict):
-        parts = (misfit(value.get(key), part, f"{path}.{key}") for key, part in shape.items())
+        parts = (mismatch(value.get(key), part, f"{path}.{key}") for key, part in shape.items())
     elif isinstance(shape, list):
-        parts = (misfit(item, shape[0], f"{path}[{n}]") for n, item in enumerate(value))
+        parts = (mismatch(item, shape[0], f"{path}[{n}]") for n, item in enumerate(value))
     else:
         return None
     return next(filter(None, parts), None)
 
 
-def misfit_entry(text: str) -> str | None:
+def entry_mismatch(text: str) -> str | None:
     entry = parse(text)
-    return misfit(entry, {"type": str}, "entry_json") or misfit(
+    return mismatch(entry, {"type": str}, "entry_json") or mismatch(
         entry, ENTRIES.get(entry["type"], {}), f"entry_json({entry['type']})"
     )

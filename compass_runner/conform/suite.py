@@ -15,10 +15,10 @@ from attrs import frozen
 from .._nursery import open_service_nursery
 from ..link.listen import serve_http
 from . import command_rules, dispatch_rules, link_rules, transcript_rules
-from .gates import Gates
-from .probe import MAX_PROVISIONS, PREFIX, RUNNER_ID, STOP_GRACE, Broken, Probe, Rule
-from .server import Server
-from .subject import Subject, open_subject
+from .gates import FileGates
+from .probe import MAX_PROVISIONS, PREFIX, RUNNER_ID, STOP_GRACE, Probe, Rule, RuleViolation
+from .process import RunnerProcess, open_runner_process
+from .server import ProbeServer
 
 _FRAMES_SHOWN = 12
 _BAD_DIAL = "dialled, but not for a websocket with the subprotocol compass.v1"
@@ -32,7 +32,7 @@ async def _well_formed(probe: Probe) -> None:
     if faults := probe.server.faults:
         probe.server.frames.clear()
         probe.server.frames.extend(faults.values())
-        raise Broken("; ".join(faults))
+        raise RuleViolation("; ".join(faults))
 
 
 RULES: dict[str, Rule] = {
@@ -45,7 +45,7 @@ RULES: dict[str, Rule] = {
 
 
 @frozen
-class Verdict:
+class RuleResult:
     rule: str
     outcome: Literal["pass", "fail", "skip"]
     problem: str | None = None
@@ -58,56 +58,61 @@ class Verdict:
         return RULES[self.rule].__doc__ or ""
 
 
+Verdict = RuleResult
+
+
 async def check(
     command: Sequence[str],
     rules: Sequence[str],
-    report: Callable[[Verdict], Awaitable[None]],
+    report: Callable[[RuleResult], Awaitable[None]],
     patience: float = PATIENCE,
 ) -> None:
-    """Report one verdict for each of `rules`, in order."""
+    """Report one result for each of `rules`, in order."""
     waiting = deque(rules)
     faults: dict[str, str] = {}
     deadline = trio.current_time() + _WHOLE * patience
-    excuse = None
-    while waiting and excuse is None:
-        async with _open_probe(command, faults, patience) as (probe, subject):
+    skip_reason = None
+    while waiting and skip_reason is None:
+        async with _open_probe(command, faults, patience) as (probe, runner):
             while waiting:
-                await report(verdict := await _attempt(probe, subject, waiting.popleft(), deadline))
-                if verdict.outcome != "pass":
+                await report(result := await _attempt(probe, runner, waiting.popleft(), deadline))
+                if result.outcome != "pass":
                     break
-                if verdict.rule != "handshake":  # The enroll may have come already.
+                if result.rule != "handshake":  # The enroll may have come already.
                     probe.server.frames.clear()
-            if not probe.server.enrolled and verdict.rule != "handshake":
-                excuse = "the runner did not enroll"
+            if not probe.server.enrolled and result.rule != "handshake":
+                skip_reason = "the runner did not enroll"
             if not probe.server.links:
-                excuse = "the runner did not connect"
+                skip_reason = "the runner did not connect"
         if trio.current_time() >= deadline:
-            excuse = "out of time"
+            skip_reason = "out of time"
     for rule in waiting:
-        await report(Verdict(rule, "skip", excuse))
+        await report(RuleResult(rule, "skip", skip_reason))
 
 
 async def _dialled(probe: Probe) -> None:
     server = probe.server
-    with trio.move_on_after(probe.dial_patience):
+    with trio.move_on_after(probe.dial_timeout):
         await server.until(lambda: server.links)
         return
     if server.request is None:
-        raise Broken(f"the command did not dial $COMPASS_URL within {probe.dial_patience:g} s")
-    raise Broken(f"the command {_BAD_DIAL}")
+        raise RuleViolation(
+            f"the command did not dial $COMPASS_URL within {probe.dial_timeout:g} s"
+        )
+    raise RuleViolation(f"the command {_BAD_DIAL}")
 
 
-async def _attempt(probe: Probe, subject: Subject, name: str, deadline: float) -> Verdict:
-    broken: Broken | None = None
+async def _attempt(probe: Probe, runner: RunnerProcess, name: str, deadline: float) -> RuleResult:
+    violation: RuleViolation | None = None
 
     async def watch() -> None:
-        nonlocal broken
-        how = await subject.ended()
+        nonlocal violation
+        how = await runner.ended()
         if probe.server.request is None:
             how += " before it dialled $COMPASS_URL"
         elif not probe.server.links:
             how += f" after it {_BAD_DIAL}"
-        broken = broken or Broken(f"the command {how}")
+        violation = violation or RuleViolation(f"the command {how}")
         scope.cancel()
 
     with trio.move_on_at(deadline) as scope:
@@ -118,27 +123,27 @@ async def _attempt(probe: Probe, subject: Subject, name: str, deadline: float) -
                 if name != "handshake":
                     await probe.until("the runner to call enroll", lambda: probe.server.enrolled)
                 await RULES[name](probe)
-            except Broken as error:
-                broken = error
+            except RuleViolation as error:
+                violation = error
             else:
-                return Verdict(name, "pass")
-    if broken is None:
-        return Verdict(name, "skip", "out of time")
-    frames = [frame for frame in probe.server.frames if broken.about in frame]
-    return Verdict(name, "fail", str(broken), tuple(frames[-_FRAMES_SHOWN:]), subject.stderr)
+                return RuleResult(name, "pass")
+    if violation is None:
+        return RuleResult(name, "skip", "out of time")
+    frames = [frame for frame in probe.server.frames if violation.about in frame]
+    return RuleResult(name, "fail", str(violation), tuple(frames[-_FRAMES_SHOWN:]), runner.stderr)
 
 
 @asynccontextmanager
 async def _open_probe(
     command: Sequence[str], faults: dict[str, str], patience: float
-) -> AsyncIterator[tuple[Probe, Subject]]:
+) -> AsyncIterator[tuple[Probe, RunnerProcess]]:
     """A new server, folder and runner process."""
     folder = trio.Path(await trio.to_thread.run_sync(tempfile.mkdtemp, "", "compass-conform-"))
     try:
         for part in ("gates", "state"):
             await (folder / part).mkdir(0o700)
-        gates = Gates(folder / "gates")
-        probe = Probe(Server(faults), gates, token_urlsafe(), patience, _DIAL * patience)
+        gates = FileGates(folder / "gates")
+        probe = Probe(ProbeServer(faults), gates, token_urlsafe(), patience, _DIAL * patience)
         async with open_service_nursery() as nursery:
             [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
             nursery.start_soon(serve_http, [listener], probe.server.route)
@@ -152,8 +157,8 @@ async def _open_probe(
                 "COMPASS_MAX_PROVISIONS": str(MAX_PROVISIONS),
                 "COMPASS_STOP_GRACE": str(STOP_GRACE),
             }
-            async with open_subject(command, settings) as subject:
-                yield probe, subject
+            async with open_runner_process(command, settings) as runner:
+                yield probe, runner
     finally:
         with trio.move_on_after(2, shield=True):
             delete = partial(shutil.rmtree, folder, ignore_errors=True)

@@ -1,7 +1,7 @@
 """Rules for lifetimes and their entries."""
 
 from .probe import Probe, command, fresh, require
-from .server import Mishap
+from .server import CommitFault
 from .shapes import show
 
 
@@ -49,11 +49,11 @@ async def drain_before_bind(probe: Probe) -> None:
     stop = command("stop", session_id=session)
     await probe.send(stop)
     await probe.until("a commit after the stop", lambda: acks)
-    await probe.linger()
+    await probe.wait_briefly()
     await probe.send(
         resume := command("start", container_name=container, resume_session_id=session)
     )
-    await probe.linger()
+    await probe.wait_briefly()
     early = probe.server.transcripts[session].binds
     require(not early, "it called bind_lifetime while a commit was unanswered")
     for ack in probe.server.withheld.pop(session):
@@ -97,15 +97,15 @@ async def numbering(probe: Probe) -> None:
     await _whole(probe, session, turn, "".join(f"{n}\n" for n in range(2000)))
 
 
-async def _survive(probe: Probe, *mishaps: Mishap) -> None:
+async def _survive(probe: Probe, *commit_faults: CommitFault) -> None:
     session, link = await probe.session(), probe.server.enrolled
     await probe.gates.hold(gate := fresh("turn"))
     turn = await probe.prompt(session, f"{probe.gates.script(gate)}; echo one; echo two")
     # Only now, since a dropped link could take the prompt's answer with it.
-    probe.server.mishaps[session] = list(mishaps)
+    probe.server.commit_faults[session] = list(commit_faults)
     await probe.gates.release(gate)
-    if Mishap.UNAVAILABLE not in mishaps:
-        await probe.until("a commit", lambda: not probe.server.mishaps[session])
+    if CommitFault.UNAVAILABLE not in commit_faults:
+        await probe.until("a commit", lambda: not probe.server.commit_faults[session])
         await probe.redialled(link)
     await probe.run(session, "true")  # Whatever is sent again comes before this turn's end.
     await _whole(probe, session, turn, "one\ntwo\n")
@@ -113,17 +113,17 @@ async def _survive(probe: Probe, *mishaps: Mishap) -> None:
 
 async def unavailable(probe: Probe) -> None:
     """A commit that gets UNAVAILABLE or INTERNAL is sent again."""
-    await _survive(probe, Mishap.UNAVAILABLE, Mishap.INTERNAL)
+    await _survive(probe, CommitFault.UNAVAILABLE, CommitFault.INTERNAL)
 
 
 async def lost_commit(probe: Probe) -> None:
     """A commit that is lost with its link leaves no hole."""
-    await _survive(probe, Mishap.LOST_COMMIT)
+    await _survive(probe, CommitFault.LOST_COMMIT)
 
 
 async def lost_ack(probe: Probe) -> None:
     """A commit whose acknowledgement is lost is not stored twice."""
-    await _survive(probe, Mishap.LOST_ACK)
+    await _survive(probe, CommitFault.LOST_ACK)
 
 
 async def one_turn_end(probe: Probe) -> None:
@@ -135,7 +135,7 @@ async def one_turn_end(probe: Probe) -> None:
     await probe.do("stop", session_id=session)
     for turn in (finished, running, queued):
         await probe.ended(session, turn)
-    await probe.linger()
+    await probe.wait_briefly()
     for turn in (finished, running, queued):
         ends = len(probe.server.transcripts[session].entries(type="turn_end", turn_id=turn))
         require(ends == 1, f"turn {turn} has {ends} turn_end entries", turn)
@@ -151,7 +151,7 @@ async def lifetime_end(probe: Probe) -> None:
     await probe.do("remove", container_name=container)
     for session in (stopped, removed):
         await probe.entry(session, "lifetime_end")
-    await probe.linger()
+    await probe.wait_briefly()
     for session in (stopped, removed):
         types = [entry["type"] for entry in probe.server.transcripts[session].entries()]
         after = types[types.index("lifetime_end") + 1 :]

@@ -11,13 +11,13 @@ from attrs import field, frozen
 from ..protocol.errors import CompassError
 from . import discovery, tls
 from .address import parse_url
-from .dial import choose_way, dial
+from .dial import choose_proxy, dial
 from .errors import DialFailed
 from .transport import Transport
 
 
 @frozen
-class Found:
+class DialSettings:
     url: str
     token: str = field(repr=False)
     local: discovery.LocalServer | None
@@ -34,7 +34,7 @@ class Destination:
     ca_file: Path | None = None
     allow_insecure: bool = False
 
-    def find(self) -> Found:
+    def find(self) -> DialSettings:
         """Raises `CompassError` if there is nothing that we may dial. It blocks."""
         url, token, local = self.url, self.token, None
         if url is not None:
@@ -42,11 +42,11 @@ class Destination:
         if url is None or token is None:
             url, token, local = discovery.complete(self.state_dir, url, token, self.token_file)
         if local is None:
-            choose_way(parse_url(url), allow_insecure=self.allow_insecure)
-        return Found(url, token, local, tls.trusting(self.ca_file) if self.ca_file else None)
+            choose_proxy(parse_url(url), allow_insecure=self.allow_insecure)
+        return DialSettings(url, token, local, tls.trusting(self.ca_file) if self.ca_file else None)
 
     @asynccontextmanager
-    async def dial(self, door: str, *, keepalive: float = 10) -> AsyncIterator[Transport]:
+    async def dial(self, path: str, *, keepalive: float = 10) -> AsyncIterator[Transport]:
         """Look anew each time: a restarted server may have moved, and a stranger taken its port."""
         try:
             found = await trio.to_thread.run_sync(self.find)
@@ -54,7 +54,7 @@ class Destination:
             raise DialFailed(error.message) from None
         async with dial(
             found.url,
-            door,
+            path,
             found.token,
             keepalive=keepalive,
             ssl_context=found.ssl_context,

@@ -65,16 +65,16 @@ async def dial(
             "the token must be one word of at most 8192 printable ASCII characters;"
             " copy it again from `compass-runner token create`",
         )
-    proxy = None if local else choose_way(address, allow_insecure=allow_insecure)
-    first_hop = f"the proxy {proxy.address}" if proxy else str(address)
+    proxy = None if local else choose_proxy(address, allow_insecure=allow_insecure)
+    nearest_name = f"the proxy {proxy.address}" if proxy else str(address)
     async with AsyncExitStack() as stack:
-        with _phase(f"cannot connect to {first_hop}"):
+        with _phase(f"cannot connect to {nearest_name}"):
             # Trio sets TCP_NODELAY, and keeps the kernel's queue of unsent bytes short.
-            hop = proxy.address if proxy else address
-            stream: trio.abc.Stream = await trio.open_tcp_stream(hop.host, hop.port)
+            nearest = proxy.address if proxy else address
+            stream: trio.abc.Stream = await trio.open_tcp_stream(nearest.host, nearest.port)
         stack.push_async_callback(_drop, stream)
         if proxy:
-            with _phase(f"cannot reach {address} through {first_hop}"):
+            with _phase(f"cannot reach {address} through {nearest_name}"):
                 stream = await proxy.tunnel(stream, address)
         if address.secure:
             with _phase(f"cannot set up TLS with {address}"):
@@ -88,7 +88,7 @@ async def dial(
         )
 
 
-def choose_way(address: Address, *, allow_insecure: bool) -> Proxy | None:
+def choose_proxy(address: Address, *, allow_insecure: bool) -> Proxy | None:
     """The proxy to go through, if any. Raises `INVALID_ARGUMENT` if there is no safe way."""
     if address.secure:
         return proxy_for(address, os.environ)
@@ -125,7 +125,7 @@ def _explain(error: BaseException) -> str:
     if error.__cause__ is not None:
         return _explain(error.__cause__)
     if isinstance(error, ssl.SSLCertVerificationError):
-        return tls.explain_distrust(error)
+        return tls.explain_bad_certificate(error)
     if isinstance(error, ssl.SSLError):
         return f"{error.reason or 'it hung up'}; if it does not speak TLS, use ws://"
     if isinstance(error, OSError) and error.errno:

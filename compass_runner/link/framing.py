@@ -30,7 +30,7 @@ _PEER_HAS_CLOSED = (ConnectionState.REMOTE_CLOSING, ConnectionState.CLOSED)
 _NO_RESERVED_BITS = RsvBits(False, False, False)
 
 
-class Reading(Enum):
+class ReaderAction(Enum):
     """What the reader should do next."""
 
     CONTINUE = auto()
@@ -61,17 +61,17 @@ class Framing(WSConnection):
         return bool(self._outgoing)
 
     @property
-    def reading(self) -> Reading:
+    def reader_action(self) -> ReaderAction:
         """Pause while too much waits for the receiver, and stop if no more input can be of use.
 
         The library's own bound counts messages, whatever their size, and stops pongs when it is
         reached (`test_a_full_queue_stops_pongs`).
         """
         if self._bad_frame:  # wsproto would keep all further input, and parse none of it.
-            return Reading.STOP
+            return ReaderAction.STOP
         if self._backlog > _MAX_BACKLOG:
-            return Reading.STOP if self.sealed else Reading.PAUSE
-        return Reading.CONTINUE
+            return ReaderAction.STOP if self.sealed else ReaderAction.PAUSE
+        return ReaderAction.CONTINUE
 
     def events(self) -> Generator[Event, None, None]:
         """Yield wsproto's events, counting the messages and answering a frame that it refuses."""

@@ -123,7 +123,7 @@ class _Server:
     async def _serve(self, stream: trio.abc.Stream) -> None:
         try:
             try:
-                await self._converse(stream)
+                await self._answer_request(stream)
             except* LinkError as ended:
                 log.warning("a link ended: %s", first_of(ended))
         except* Exception:
@@ -135,7 +135,7 @@ class _Server:
                 # collection, and a flood of handshakes would pile up thousands of them.
                 vars(stream).clear()
 
-    async def _converse(self, stream: trio.abc.Stream) -> None:
+    async def _answer_request(self, stream: trio.abc.Stream) -> None:
         http = h11.Connection(h11.SERVER)
         request = None
         try:

@@ -9,7 +9,7 @@ from attrs import Factory, define
 from .errors import ConnectionLost, LinkError, PeerSilent, SendFailed
 from .transport import Transport, error_for_close
 
-_PATIENCE = 30
+_TIMEOUT_SECONDS = 30
 
 
 @define
@@ -51,7 +51,7 @@ class MemoryTransport(Transport):
             await trio.lowlevel.checkpoint_if_cancelled()
             raise SendFailed("the send was broken on purpose")
         try:
-            with trio.fail_after(_PATIENCE):
+            with trio.fail_after(_TIMEOUT_SECONDS):
                 for message in messages:
                     if not self._shared.silent.is_set():
                         await self._send.send(message)
@@ -68,8 +68,8 @@ class MemoryTransport(Transport):
 
     async def keepalive(self) -> None:
         await self._shared.silent.wait()
-        await trio.sleep(_PATIENCE)
-        raise PeerSilent(f"nothing heard for {_PATIENCE} s")
+        await trio.sleep(_TIMEOUT_SECONDS)
+        raise PeerSilent(f"nothing heard for {_TIMEOUT_SECONDS} s")
 
     async def close(self, code: int = 1000, reason: str = "") -> None:
         if not self._shared.silent.is_set():

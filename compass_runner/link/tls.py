@@ -93,7 +93,7 @@ async def start_pinned(stream: trio.abc.Stream, fingerprint: str) -> trio.abc.St
     return secured
 
 
-def explain_distrust(error: ssl.SSLCertVerificationError) -> str:
+def explain_bad_certificate(error: ssl.SSLCertVerificationError) -> str:
     detail = error.verify_message.rstrip(".")
     if error.verify_code in _WRONG_NAME:
         return f"its certificate is for another name ({detail}); dial a name that it lists"

@@ -12,7 +12,7 @@ import trio
 
 from ..protocol.limits import KiB
 from .errors import SendFailed
-from .framing import Framing, Reading
+from .framing import Framing, ReaderAction
 
 CLOSE_SECONDS = 1
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
@@ -56,7 +56,7 @@ class Wire(trio.abc.Stream):
         """Let the writer and the reader act on a change in the `Framing`."""
         if self._framing.has_outgoing:
             self._idle_writer.unpark()
-        if self._paused_reader and self._framing.reading is not Reading.PAUSE:
+        if self._paused_reader and self._framing.reader_action is not ReaderAction.PAUSE:
             self._alive_at = trio.current_time()
             self._paused_reader.unpark()
 
@@ -130,9 +130,9 @@ class Wire(trio.abc.Stream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         """Read when the `Framing` allows it. If it says to stop, report an end of stream."""
         self._gathering_sender.unpark_all()
-        while (reading := self._framing.reading) is Reading.PAUSE:
+        while (action := self._framing.reader_action) is ReaderAction.PAUSE:
             await self._paused_reader.park()
-        if reading is Reading.STOP:
+        if action is ReaderAction.STOP:
             return b""
         data = await self._stream.receive_some(_SLICE)
         self._alive_at = trio.current_time()
@@ -144,7 +144,7 @@ class Wire(trio.abc.Stream):
         try:
             with trio.move_on_after(CLOSE_SECONDS):
                 await self.flush()
-                if self._framing.reading is Reading.STOP:
+                if self._framing.reader_action is ReaderAction.STOP:
                     await linger(self._stream)
         finally:
             await trio.aclose_forcefully(self._stream)

@@ -107,6 +107,6 @@ def test_nginx_carries_a_quiet_session_if_pings_beat_its_timeout(
 
     assert [entry.seq for entry in entries] == list(range(1, len(entries) + 1))
     assert "".join(e.data["text"] for e in entries if e.data["type"] == "output") == "a\nb\n"
-    counts = [links.count(f'/compass/v1/{door} HTTP/1.1" 101') for door in ("runner", "client")]
+    counts = [links.count(f'/compass/v1/{kind} HTTP/1.1" 101') for kind in ("runner", "client")]
     assert min(counts) > 1 if cut else counts == [1, 1]
     assert ("dialling again" in runner.errors) == cut

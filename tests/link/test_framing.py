@@ -7,7 +7,7 @@ from wsproto import Connection, ConnectionType
 from wsproto.events import BytesMessage, CloseConnection, Ping
 
 from compass_runner.link import framing
-from compass_runner.link.framing import Framing, Reading
+from compass_runner.link.framing import Framing, ReaderAction
 
 
 def feed(ours, data):
@@ -31,16 +31,16 @@ def test_fragments_are_counted_for_each_message_and_pings_are_not(monkeypatch):
     ours, three = Framing(ConnectionType.CLIENT), b"\x01\x00\x89\x00\x00\x00\x80\x00"
     assert not close_codes(feed(ours, three * 2 + b"\x01\x00\x00\x00\x00\x00"))
     assert close_codes(feed(ours, b"\x80\x00")) == [1009]
-    assert ours.reading is Reading.STOP
+    assert ours.reader_action is ReaderAction.STOP
 
 
 def test_empty_messages_fill_the_backlog(monkeypatch):
     monkeypatch.setattr(framing, "_MAX_BACKLOG", 1000)
     ours = Framing(ConnectionType.CLIENT)
     feed(ours, b"\x81\x00" * 16)
-    assert ours.reading is Reading.PAUSE
+    assert ours.reader_action is ReaderAction.PAUSE
     ours.message_taken("")
-    assert ours.reading is Reading.CONTINUE
+    assert ours.reader_action is ReaderAction.CONTINUE
 
 
 def test_a_full_backlog_stops_reading_once_we_close(monkeypatch):
@@ -48,7 +48,7 @@ def test_a_full_backlog_stops_reading_once_we_close(monkeypatch):
     ours = Framing(ConnectionType.CLIENT)
     feed(ours, b"\x81\x00")
     ours.send(CloseConnection(1000))
-    assert ours.reading is Reading.STOP
+    assert ours.reader_action is ReaderAction.STOP
 
 
 @given(
@@ -71,7 +71,7 @@ def test_sizes_are_exact_however_the_bytes_are_split(monkeypatch, sizes, cuts, s
         assert not close_codes(feed(ours, data[:cut]))
         data = data[cut:]
     for size in sizes:
-        assert ours.reading is Reading.PAUSE
+        assert ours.reader_action is ReaderAction.PAUSE
         ours.message_taken(bytes(1 + size))
-    assert ours.reading is Reading.CONTINUE
+    assert ours.reader_action is ReaderAction.CONTINUE
     assert close_codes(feed(ours, message(largest))) == [1009]

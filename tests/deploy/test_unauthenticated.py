@@ -41,7 +41,7 @@ async def test_a_tls_handshake_has_a_deadline(pki, autojump_clock, said):
         assert trio.current_time() == 10
 
 
-async def test_a_strangers_tls_state_is_freed_without_a_garbage_collection(pki, autojump_clock):
+async def test_a_silent_peers_tls_state_is_freed_without_a_garbage_collection(pki, autojump_clock):
     made = weakref.WeakSet()
 
     class Tracked(ssl.SSLObject):

@@ -17,7 +17,7 @@ _GRACE = 1
 _HOLD = ("/bin/sh", "-c", 'read -r _ && exec "$@" </dev/null', "sh")
 
 
-class Subject:
+class RunnerProcess:
     def __init__(self, process: trio.Process) -> None:
         self._process = process
         self._tail = b""
@@ -44,9 +44,9 @@ class Subject:
 
 
 @asynccontextmanager
-async def open_subject(
+async def open_runner_process(
     command: Sequence[str], settings: Mapping[str, str]
-) -> AsyncIterator[Subject]:
+) -> AsyncIterator[RunnerProcess]:
     """Run `command` with these as its only COMPASS_ variables. Leaving ends all its processes."""
     family = tags.of_container(randbits(40))
     env = {name: value for name, value in os.environ.items() if not name.startswith("COMPASS_")}
@@ -63,14 +63,14 @@ async def open_subject(
             start_new_session=True,
         )
         try:
-            subject = Subject(process)
-            nursery.start_soon(subject.drain)
+            runner = RunnerProcess(process)
+            nursery.start_soon(runner.drain)
             assert process.stdin is not None
             async with process.stdin as hold:
                 tags.attach(process.pid, family[0])
                 with suppress(trio.BrokenResourceError):
                     await hold.send_all(b"\n")
-            yield subject
+            yield runner
         finally:
             with trio.move_on_after(_GRACE + 2, shield=True):
                 await tags.end(family, _GRACE, [process])
