@@ -6,7 +6,7 @@ import trio
 
 
 class FileGates:
-    """A script that passes the gate NAME leaves a mark, then waits while NAME is held.
+    """Gates at which scripts wait. A script records its visit, then waits while the gate is held.
 
     Deleting the folder opens every gate, so no script outlives the check.
     """
@@ -15,13 +15,13 @@ class FileGates:
         self._folder = folder
 
     def script(self, name: str) -> str:
-        """Shell text that passes a gate. `name` is ours, and may be a shell variable."""
+        """Return shell text that passes a gate. `name` is trusted, and may be a shell variable."""
         gate = f'{quote(str(self._folder))}/"{name}"'
         return f"echo >> {gate}.visits; while [ -e {gate}.held ]; do sleep 0.02; done"
 
     @property
     def setup(self) -> str:
-        """The set-up script: each container has a gate of its own name."""
+        """The set-up script, in which each container passes a gate of its own name."""
         failing = f'{quote(str(self._folder))}/"$COMPASS_CONTAINER".fail'
         return f"{self.script('$COMPASS_CONTAINER')}; [ ! -e {failing} ]"
 
@@ -34,10 +34,10 @@ class FileGates:
             await (self._folder / f"{name}.held").unlink()
 
     async def fail_setup(self, container: str) -> None:
-        """Make its set-up script fail."""
+        """Make this container's set-up script fail once it is past its gate."""
         await (self._folder / f"{container}.fail").touch()
 
     async def visits(self, *names: str) -> int:
-        """How many times scripts have come to these gates."""
+        """Return how many times scripts have come to these gates."""
         paths = [self._folder / f"{name}.visits" for name in names]
         return sum([(await path.stat()).st_size for path in paths if await path.exists()])

@@ -1,4 +1,4 @@
-"""The words that rules are written in."""
+"""The actions and checks that rules are written with."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ STOP_GRACE = 1
 
 
 class RuleViolation(Exception):
-    """A rule is broken. With `about`, only the frames that hold that text are to blame."""
+    """The runner broke a rule. With `about`, only frames that hold that text are shown."""
 
     def __init__(self, problem: str, about: str = "") -> None:
         super().__init__(problem)
@@ -27,17 +27,20 @@ class RuleViolation(Exception):
 
 
 def require(holds: object, problem: str, about: str = "") -> None:
+    """Raise `RuleViolation` unless `holds` is true."""
     if not holds:
         raise RuleViolation(problem, about)
 
 
 def fresh(stem: str) -> str:
-    """A name or an id that no other rule uses."""
+    """Return a name or an id that no other rule uses."""
     return f"{stem}-{token_hex(4)}"
 
 
 @frozen
 class ProbeCommand:
+    """A command as plain JSON, so that a rule can also send a malformed one."""
+
     id: str
     kind: str
     body: Any
@@ -53,10 +56,12 @@ def command(kind: str, **body: object) -> ProbeCommand:
 
 @frozen
 class Probe:
+    """A rule's access to the runner. A wait or a check that fails raises `RuleViolation`."""
+
     server: ProbeServer
     gates: FileGates
     token: str
-    # Seconds for anything that should come at once, and for a dial.
+    # These are the seconds allowed for anything that should come at once, and for a dial.
     timeout: float
     dial_timeout: float
 
@@ -72,10 +77,11 @@ class Probe:
             await self.server.until(ready)
 
     async def wait_briefly(self) -> None:
-        """Leave time for what must not happen. A slow machine can hide a fault, not invent one."""
+        """Leave time for what must not happen. A slow machine can hide a fault, not cause one."""
         await trio.sleep(self.timeout / 15)
 
     async def reached(self, *gates: str) -> None:
+        """Wait until a script has come to one of these gates."""
         with self.expecting(f"the script of {' or '.join(gates)} to run"):
             while True:
                 if await self.gates.visits(*gates):
@@ -92,7 +98,7 @@ class Probe:
         await self.redialled(link)
 
     async def send(self, *commands: ProbeCommand) -> None:
-        """One message for each, without waiting for answers."""
+        """Send one message for each command, without waiting for answers."""
         for each in commands:
             await self.send_as(each.frame, each)
 
@@ -107,7 +113,7 @@ class Probe:
         return answers[sent.id] or {}
 
     async def result(self, sent: ProbeCommand, **fields: object) -> Json:
-        """It must succeed, with these fields."""
+        """Wait for the answer, require it to be a success with these fields, and return it."""
         answer = await self.answer(sent)
         result = answer.get(sent.kind)
         if "error" in answer or not isinstance(result, dict):
@@ -119,7 +125,7 @@ class Probe:
         return result
 
     async def refusal(self, sent: ProbeCommand, code: str) -> str:
-        """It must fail with this code. Returns the message."""
+        """Wait for the answer, require it to be an error with this code, and return its message."""
         error = (await self.answer(sent)).get("error")
         if not isinstance(error, dict) or error.get("code") != code:
             got = "succeeded" if error is None else f"got {show(error)}"
@@ -127,10 +133,12 @@ class Probe:
         return str(error.get("message"))
 
     async def do(self, kind: str, **body: object) -> Json:
+        """Send a command that must succeed, and return its result."""
         await self.send(sent := command(kind, **body))
         return await self.result(sent)
 
     async def refused(self, code: str, kind: str, **body: object) -> str:
+        """Send a command that must fail with this code, and return the error's message."""
         await self.send(sent := command(kind, **body))
         return await self.refusal(sent, code)
 
@@ -162,19 +170,19 @@ class Probe:
         return transcript.entries(type=kind, **fields)[0]
 
     async def ended(self, session: str, turn: str, **fields: object) -> None:
-        """The turn must end, with these fields."""
+        """Wait for the turn to end, and require its `turn_end` to have these fields."""
         end = await self.entry(session, "turn_end", turn_id=turn)
         for key, value in fields.items():
             problem = f"turn_end's {key} should be {show(value)}, not {show(end.get(key))}"
             require(end.get(key) == value, problem, turn)
 
     async def run(self, session: str, text: str) -> str:
-        """A whole turn. Returns its standard output."""
+        """Run a whole turn, and return its standard output."""
         await self.ended(session, turn := await self.prompt(session, text))
         return self.server.transcripts[session].output(turn)
 
     async def statuses(self, **body: str) -> dict[str, tuple[str, str]]:
-        """The container and the state of each session."""
+        """Ask for `status`, and return the container and the state of each session."""
         listed: Any = (await self.do("status", **body)).get("statuses")
         if problem := mismatch(listed, [STATUS], "statuses"):
             raise RuleViolation(problem, "status")

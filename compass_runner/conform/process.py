@@ -1,4 +1,4 @@
-"""The process under test."""
+"""Starts the runner under test, and ends it with all of its descendants."""
 
 import os
 import subprocess
@@ -13,11 +13,13 @@ from ..engines import tags
 
 _TAIL_BYTES = 2000
 _GRACE = 1
-# Holds the command until it is tagged, so that all its descendants can be found.
+# This delays the command until it is tagged, so that all its descendants can be found.
 _HOLD = ("/bin/sh", "-c", 'read -r _ && exec "$@" </dev/null', "sh")
 
 
 class RunnerProcess:
+    """The process of the runner under test."""
+
     def __init__(self, process: trio.Process) -> None:
         self._process = process
         self._tail = b""
@@ -25,10 +27,11 @@ class RunnerProcess:
 
     @property
     def stderr(self) -> str:
-        """The end of it."""
+        """The end of what it has written to stderr."""
         return self._tail.decode(errors="replace").strip()
 
     async def drain(self) -> None:
+        """Read its stderr until that is closed, keeping only the end."""
         assert self._process.stderr is not None
         async with self._process.stderr as pipe:
             async for data in pipe:
@@ -47,7 +50,10 @@ class RunnerProcess:
 async def open_runner_process(
     command: Sequence[str], settings: Mapping[str, str]
 ) -> AsyncIterator[RunnerProcess]:
-    """Run `command` with these as its only COMPASS_ variables. Leaving ends all its processes."""
+    """Run `command` with `settings` as its only COMPASS_ variables.
+
+    Leaving the block ends all of its processes within a deadline, even if cancelled.
+    """
     family = tags.of_container(randbits(40))
     env = {name: value for name, value in os.environ.items() if not name.startswith("COMPASS_")}
     # Our server is on loopback, where a proxy could not reach it.

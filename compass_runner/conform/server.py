@@ -21,7 +21,7 @@ _FAULTS_KEPT = 10
 
 
 class CommitFault(Enum):
-    """What can be made to happen to a commit."""
+    """A fault that a rule can inject into a commit."""
 
     UNAVAILABLE = auto()
     INTERNAL = auto()
@@ -30,19 +30,22 @@ class CommitFault(Enum):
 
 
 class ProbeServer:
+    """Serves the runner's links, and holds what the rules inspect and the faults they inject."""
+
     def __init__(self, faults: dict[str, str]) -> None:
-        # What was wrong with frames that no rule was waiting for, each with an example.
+        # This maps each problem in a frame that no rule was waiting for to an example of it.
         self.faults = faults
         self.frames: deque[str] = deque(maxlen=_FRAMES_KEPT)
         self.request: HttpRequest | None = None
         self.links = 0
-        # The first frame of the newest link that has enrolled, and that link's number.
+        # These are the newest enroll frame, and the number of the link that it came on.
         self.enroll: Json = {}
         self.enrolled = 0
-        # By request id. Only those that a rule has sent are here.
+        # This has a key for the id of each command that a rule has sent.
         self.answers: dict[str, Json | None] = {}
         self.transcripts: defaultdict[str, Transcript] = defaultdict(Transcript)
-        # The rest are by session: what its next commits meet, acks held back, binds to refuse.
+        # For each session, these hold the faults for its next commits, the acknowledgements that
+        # are held back, and whether to refuse its binds.
         self.commit_faults: dict[str, list[CommitFault]] = {}
         self.withheld: dict[str, list[Json]] = {}
         self.unbindable: set[str] = set()
@@ -51,16 +54,17 @@ class ProbeServer:
         self._changed = trio.Event()
 
     async def until(self, ready: Callable[[], object]) -> None:
+        """Wait until `ready()` is true. It is asked again after each message and each new link."""
         while not ready():
             await self._changed.wait()
 
     async def route(self, request: HttpRequest) -> Upgrade:
-        """Any path and token will do, so that a wrong one breaks a single rule."""
+        """Accept any path and token, so that a wrong one breaks only a single rule."""
         self.request = request
         return Upgrade(self._serve)
 
     async def send(self, message: object) -> None:
-        """A string goes as it is. With no link it is lost, as it would be in real life."""
+        """Send a string as it is, and anything else as JSON. With no link, it is lost."""
         text = message if isinstance(message, str) else json.dumps(message)
         async with self._sending:
             if self._link is not None:
@@ -69,6 +73,7 @@ class ProbeServer:
                     await self._link.send([text])
 
     async def cut(self) -> None:
+        """Close the current link, if there is one, with code 1011."""
         async with self._sending:
             link, self._link = self._link, None
         if link is not None:
@@ -130,7 +135,7 @@ class ProbeServer:
         self.answers[request] = frame
 
     async def _answer(self, call: Json) -> Json:
-        """The reply without its id, or nothing if there is to be none now."""
+        """Return the reply without its id, or an empty dict if none is to be sent now."""
         if self.enrolled != self.links:
             self._fault("the first call on a link must be enroll", call)
         kinds = [kind for kind in shapes.CALLS if kind in call]

@@ -54,7 +54,7 @@ def clip(text: str, most: int) -> str:
 
 
 def parse(text: str | bytes) -> Any:
-    """None unless it is JSON text."""
+    """Return the parsed value, or `None` if this is not JSON text."""
     try:
         return json.loads(text) if isinstance(text, str) else None
     except (ValueError, RecursionError):
@@ -62,7 +62,7 @@ def parse(text: str | bytes) -> Any:
 
 
 def mismatch(value: Any, shape: Any, path: str) -> str | None:
-    """How `value` first departs from `shape`. Fields that the shape lacks are allowed."""
+    """Say how `value` first differs from `shape`, or return `None`. Extra fields are allowed."""
     if isinstance(shape, re.Pattern):
         fits = isinstance(value, str) and shape.fullmatch(value)
         return None if fits else f"{path} must match {shape.pattern}"
@@ -79,6 +79,7 @@ def mismatch(value: Any, shape: Any, path: str) -> str | None:
 
 
 def entry_mismatch(text: str) -> str | None:
+    """Say what is wrong with an entry's JSON text, or return `None`."""
     entry = parse(text)
     return mismatch(entry, {"type": str}, "entry_json") or mismatch(
         entry, ENTRIES.get(entry["type"], {}), f"entry_json({entry['type']})"

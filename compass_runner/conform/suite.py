@@ -22,7 +22,7 @@ from .server import ProbeServer
 
 _FRAMES_SHOWN = 12
 _BAD_DIAL = "dialled, but not for a websocket with the subprotocol compass.v1"
-# In units of patience. With the default, and the time it takes to clean up, a check is under 30 s.
+# These are multiples of `--patience`. With its default, a check and its clean-up take under 30 s.
 _DIAL, _WHOLE = 3, 8
 PATIENCE = 3
 
@@ -46,10 +46,12 @@ RULES: dict[str, Rule] = {
 
 @frozen
 class RuleResult:
+    """The outcome of one rule, with the evidence if it failed."""
+
     rule: str
     outcome: Literal["pass", "fail", "skip"]
     problem: str | None = None
-    # `>` is from the runner, `<` from the server, and `-` befell the link.
+    # `>` is from the runner, `<` from the server, and `-` is something that happened to the link.
     frames: tuple[str, ...] = ()
     stderr: str = ""
 
@@ -67,7 +69,11 @@ async def check(
     report: Callable[[RuleResult], Awaitable[None]],
     patience: float = PATIENCE,
 ) -> None:
-    """Report one result for each of `rules`, in order."""
+    """Start `command` as a runner, and report one result for each of `rules`, in order.
+
+    `patience` is how many seconds an answer may take. If this is cancelled, the runner's processes
+    are ended and its folder is deleted.
+    """
     waiting = deque(rules)
     faults: dict[str, str] = {}
     deadline = trio.current_time() + _WHOLE * patience
@@ -91,6 +97,7 @@ async def check(
 
 
 async def _dialled(probe: Probe) -> None:
+    """Wait for the runner's first link. Raises `RuleViolation` if none comes in time."""
     server = probe.server
     with trio.move_on_after(probe.dial_timeout):
         await server.until(lambda: server.links)
@@ -103,6 +110,7 @@ async def _dialled(probe: Probe) -> None:
 
 
 async def _attempt(probe: Probe, runner: RunnerProcess, name: str, deadline: float) -> RuleResult:
+    """Run one rule. It fails if the runner exits, and is skipped if the deadline comes first."""
     violation: RuleViolation | None = None
 
     async def watch() -> None:
@@ -137,7 +145,7 @@ async def _attempt(probe: Probe, runner: RunnerProcess, name: str, deadline: flo
 async def _open_probe(
     command: Sequence[str], faults: dict[str, str], patience: float
 ) -> AsyncIterator[tuple[Probe, RunnerProcess]]:
-    """A new server, folder and runner process."""
+    """Set up a new server, folder and runner process, and remove them all afterwards."""
     folder = trio.Path(await trio.to_thread.run_sync(tempfile.mkdtemp, "", "compass-conform-"))
     try:
         for part in ("gates", "state"):

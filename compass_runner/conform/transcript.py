@@ -1,18 +1,18 @@
-"""The server's side of one session. It stores what it is given; the rules do the judging."""
+"""The server's side of one session. It stores what it is given, and the rules check it."""
 
 from attrs import Factory, define
 
 from .shapes import Json, parse
 
-_PAGE = 2  # Small, so that any history takes several pages.
+_PAGE = 2  # This is small, so that any history takes several pages.
 
 
 @define
 class Transcript:
     binds: int = 0
-    # For each page served: how many binds came before it, and whether it said `more`.
+    # For each page served, this records how many binds came before it, and whether it said `more`.
     fetches: list[tuple[int, bool]] = Factory(list)
-    # Whether one idempotency key has come with two contents.
+    # This is true once one idempotency key has come with two different entries.
     key_reused: bool = False
     _base: int = 0
     _stored: dict[str, Json] = Factory(dict)
@@ -44,7 +44,7 @@ class Transcript:
         return [row["entry_seq"] for row in self._rows()]
 
     def entries(self, **fields: str) -> list[Json]:
-        """Those that have these fields, in order."""
+        """Return the entries that have these fields, in order."""
         parsed = (parse(row["entry_json"]) for row in self._rows())
         return [e for e in parsed if all(e.get(key) == value for key, value in fields.items())]
 

@@ -6,7 +6,7 @@ from .shapes import show
 
 
 async def _stopped_session(probe: Probe) -> tuple[str, str]:
-    """A container, and a session that had one turn in it."""
+    """Return a container, and a stopped session that had one turn in it."""
     session = await probe.session(container := await probe.container())
     await probe.run(session, "echo before")
     await probe.do("stop", session_id=session)
@@ -73,7 +73,7 @@ async def history(probe: Probe) -> None:
 
 
 async def _whole(probe: Probe, session: str, turn: str, written: str) -> None:
-    """The turn's output must be stored, and the session's entries numbered 1 to n."""
+    """Require that the turn's output is stored, and that the entries are numbered 1 to n."""
     transcript = probe.server.transcripts[session]
     await probe.ended(session, turn)
     # A runner with several commits in flight may fill a hole late.
@@ -101,7 +101,7 @@ async def _survive(probe: Probe, *commit_faults: CommitFault) -> None:
     session, link = await probe.session(), probe.server.enrolled
     await probe.gates.hold(gate := fresh("turn"))
     turn = await probe.prompt(session, f"{probe.gates.script(gate)}; echo one; echo two")
-    # Only now, since a dropped link could take the prompt's answer with it.
+    # The faults begin only now, since a dropped link could lose the prompt's answer.
     probe.server.commit_faults[session] = list(commit_faults)
     await probe.gates.release(gate)
     if CommitFault.UNAVAILABLE not in commit_faults:

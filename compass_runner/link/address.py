@@ -1,4 +1,4 @@
-"""Where a URL points."""
+"""Parses and checks a server's URL."""
 
 import re
 from ipaddress import IPv4Address, IPv6Address, ip_address
@@ -13,6 +13,8 @@ _SECURE = {"ws": False, "http": False, "wss": True, "https": True}
 
 @frozen
 class Address:
+    """Where a server is. `prefix` is the URL's path, escaped and with no slash at its end."""
+
     secure: bool
     host: str
     port: int
@@ -32,7 +34,7 @@ class Address:
 
     @property
     def is_loopback(self) -> bool:
-        """By its spelling alone: what another name resolves to is up to whoever answers."""
+        """Whether it is spelled as loopback. Other names could be made to resolve anywhere."""
         return self.ip.is_loopback if self.ip else self.host == "localhost"
 
     def __str__(self) -> str:
@@ -40,6 +42,8 @@ class Address:
 
 
 def parse_url(url: str) -> Address:
+    """Return where a URL points. Raises `INVALID_ARGUMENT`, with the fix, for a bad one."""
+
     def bad(problem: str) -> CompassError:  # The URL is not repeated: it may hold a secret.
         return CompassError(
             Code.INVALID_ARGUMENT,

@@ -18,6 +18,8 @@ from .transport import Transport
 
 @frozen
 class DialSettings:
+    """Everything that one dial needs."""
+
     url: str
     token: str = field(repr=False)
     local: discovery.LocalServer | None
@@ -26,6 +28,8 @@ class DialSettings:
 
 @frozen(kw_only=True)
 class Destination:
+    """What the user gave. A URL or a token that is `None` comes from the state folder."""
+
     url: str | None
     token: str | None = field(repr=False)
     state_dir: Path
@@ -35,7 +39,7 @@ class Destination:
     allow_insecure: bool = False
 
     def find(self) -> DialSettings:
-        """Raises `CompassError` if there is nothing that we may dial. It blocks."""
+        """Work out what to dial, or raise `CompassError` if nothing may be dialled. It blocks."""
         url, token, local = self.url, self.token, None
         if url is not None:
             parse_url(url)
@@ -47,7 +51,11 @@ class Destination:
 
     @asynccontextmanager
     async def dial(self, path: str, *, keepalive: float = 10) -> AsyncIterator[Transport]:
-        """Look anew each time: a restarted server may have moved, and a stranger taken its port."""
+        """Find the server and connect to `path`, as `dial.dial` does.
+
+        It looks again each time, because a restarted server may have moved, and another program may
+        have taken its port. A failure to find it is a `DialFailed`.
+        """
         try:
             found = await trio.to_thread.run_sync(self.find)
         except CompassError as error:

@@ -53,10 +53,13 @@ async def dial(
     allow_insecure: bool = False,
     local: LocalServer | None = None,
 ) -> AsyncIterator[Transport]:
-    """Connect to one of a server's doors. Raises `DialFailed` or `TokenRefused`.
+    """Connect to one of a server's endpoints. Raises `DialFailed` or `TokenRefused`.
 
-    A `local` server is on this machine, so it needs no proxy, and is known by its fingerprint.
-    Leaving the block closes within a second: with 1000, 1001 if cancelled, or 1011 after an error.
+    A URL or a token that could never work is `INVALID_ARGUMENT`. A `local` server is on this
+    machine, so it needs no proxy, and is known by its certificate's fingerprint.
+
+    Leaving the block closes the websocket within a second: with code 1000, 1001 if cancelled, or
+    1011 after an error. If the dial itself is cancelled, the socket is closed at once.
     """
     address = parse_url(url)
     if not re.fullmatch(r"[!-~]{1,8192}", token):
@@ -89,7 +92,7 @@ async def dial(
 
 
 def choose_proxy(address: Address, *, allow_insecure: bool) -> Proxy | None:
-    """The proxy to go through, if any. Raises `INVALID_ARGUMENT` if there is no safe way."""
+    """Return the proxy to use, if any. Raises `INVALID_ARGUMENT` if the token would be exposed."""
     if address.secure:
         return proxy_for(address, os.environ)
     if address.is_loopback:  # A proxy would carry the token off this machine in the clear.
@@ -110,6 +113,7 @@ async def _drop(stream: trio.abc.Stream) -> None:
 
 @contextmanager
 def _phase(failure: str) -> Iterator[None]:
+    """Give a block its deadline, and turn its failure into a `DialFailed` about `failure`."""
     try:
         with trio.fail_after(_PHASE_SECONDS):
             yield

@@ -6,14 +6,15 @@ import trio
 from ..protocol.limits import KiB
 
 MAX_HEAD_BYTES = 16 * KiB
-# Tells the server's own 401 from that of a proxy in front of it.
+# This header value tells the server's own 401 from that of a proxy in front of it.
 CHALLENGE = b'Bearer realm="compass"'
 
 
 async def read_head(stream: trio.abc.Stream, http: h11.Connection) -> tuple[object, bytes, bytes]:
-    """The first event, the bytes it was made of, and those read beyond it.
+    """Return h11's first event, the bytes that it was made from, and those read beyond it.
 
-    Raises `h11.RemoteProtocolError` for a head that is malformed or too long.
+    Raises `h11.RemoteProtocolError` for a head that is malformed or too long. The caller sets the
+    deadline.
     """
     raw = bytearray()
     while (event := http.next_event()) is h11.NEED_DATA:
@@ -27,6 +28,6 @@ async def read_head(stream: trio.abc.Stream, http: h11.Connection) -> tuple[obje
 
 
 def printable(data: bytes, limit: int = 300) -> str:
-    """A peer's words as one short line that cannot drive a terminal."""
+    """Return a peer's text as one short line, with no characters that could control a terminal."""
     words = " ".join(data[:limit].decode(errors="replace").split())
     return "".join(each if each.isprintable() else "?" for each in words)

@@ -42,14 +42,17 @@ _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 @frozen
 class HttpRequest:
+    """What a route is told. `path` has no query, and `token` is the bearer token, if any."""
+
     method: str
-    # Without the query.
     path: str
     token: str | None = field(repr=False)
 
 
 @frozen
 class HttpResponse:
+    """A route's answer in plain HTTP. The connection is closed after it."""
+
     status: int
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
@@ -57,7 +60,7 @@ class HttpResponse:
 
 @frozen
 class Upgrade:
-    """Accept the websocket. It is closed when `handle` ends."""
+    """A route's answer that accepts the websocket, which is closed when `handle` ends."""
 
     handle: Callable[[Transport], Awaitable[None]]
 
@@ -68,7 +71,11 @@ Route = Callable[[HttpRequest], Awaitable[HttpResponse | Upgrade]]
 async def serve_http(
     listeners: Iterable[trio.abc.Listener[Any]], route: Route, *, keepalive: float = 10
 ) -> None:
-    """Serve until cancelled, then close the listeners, and every websocket with 1001."""
+    """Answer each connection as `route` says, until cancelled.
+
+    An exception from a route or a handler is logged, and ends only that connection. When cancelled,
+    this closes the listeners, and closes every websocket with code 1001.
+    """
     server = _Server(route, keepalive)
     async with trio.open_nursery() as nursery:
         for listener in listeners:
@@ -79,7 +86,7 @@ class _Server:
     def __init__(self, route: Route, keepalive: float) -> None:
         self._route = route
         self._keepalive = keepalive
-        # The waits on peers that have shown no token, oldest first, and where each comes from.
+        # This maps each wait on a peer that has shown no token, oldest first, to its address.
         self._unauthenticated: dict[trio.CancelScope, str] = {}
         self._routing = trio.CapacityLimiter(_MAX_ROUTING)
 
@@ -100,7 +107,10 @@ class _Server:
 
     @contextmanager
     def _waiting_unauthenticated(self, stream: trio.abc.Stream) -> Iterator[None]:
-        """An old wait makes way for the newest. Refusing would let idle sockets bar all."""
+        """Bound a wait on an unknown peer. If there are too many, an old one is cancelled.
+
+        Refusing the new one instead would let idle sockets keep everyone out.
+        """
         if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
             self._evict()
         with trio.move_on_after(_STEP_SECONDS) as scope:
@@ -111,7 +121,10 @@ class _Server:
                 self._unauthenticated.pop(scope, None)
 
     def _evict(self) -> bool:
-        """End the oldest wait of the source that has the most, so a flood displaces itself."""
+        """Cancel the oldest wait of the address that has the most, and return whether one existed.
+
+        That way a flood of connections displaces only itself.
+        """
         if not self._unauthenticated:
             return False
         [(busiest, _)] = Counter(self._unauthenticated.values()).most_common(1)

@@ -90,7 +90,7 @@ class MemoryTransport(Transport):
 
 
 def memory_pair(buffer: int = 64) -> tuple[MemoryTransport, MemoryTransport]:
-    """Two joined ends, with room for `buffer` messages each way."""
+    """Return two joined ends, with room for `buffer` messages each way."""
     to_right, from_left = trio.open_memory_channel[str](buffer)
     to_left, from_right = trio.open_memory_channel[str](buffer)
     left, right = MemoryTransport(to_right, from_right), MemoryTransport(to_left, from_left)

@@ -1,4 +1,4 @@
-"""The way out through an HTTP proxy: which one the environment names, and its CONNECT."""
+"""Finds the HTTP proxy that the environment names, and opens a CONNECT tunnel through it."""
 
 from base64 import b64encode
 from collections.abc import Mapping
@@ -19,13 +19,17 @@ from .heads import read_head
 
 @frozen
 class Proxy:
+    """An HTTP proxy. `variable` is the environment variable that named it."""
+
     address: Address
-    # The variable that named it.
     variable: str
     credentials: bytes | None = field(repr=False)
 
     async def tunnel(self, stream: trio.abc.Stream, to: Address) -> trio.abc.Stream:
-        """Any refusal is `DialFailed`, a 401 too: the proxy has no say on the token."""
+        """Turn a stream to the proxy into one that leads to `to`. The caller sets the deadline.
+
+        Any refusal raises `DialFailed`, even a 401, because the proxy does not judge the token.
+        """
         if self.address.secure:
             try:
                 stream = await tls.start(stream, self.address.host)
@@ -60,7 +64,7 @@ class Proxy:
 
 
 def proxy_for(address: Address, environ: Mapping[str, str]) -> Proxy | None:
-    """Raises `INVALID_ARGUMENT` for a setting that could never work."""
+    """Return the proxy for this address, if any. Raises `INVALID_ARGUMENT` for a bad setting."""
     variable, url = _setting(environ, "https_proxy" if address.secure else "http_proxy")
     exceptions = _setting(environ, "no_proxy")[1].lower().replace(",", " ").split()
     if not url or any(_covers(exception, address) for exception in exceptions):
@@ -80,13 +84,17 @@ def proxy_for(address: Address, environ: Mapping[str, str]) -> Proxy | None:
 
 
 def _setting(environ: Mapping[str, str], lower: str) -> tuple[str, str]:
-    """As in curl, the lower-case spelling wins."""
+    """Return a variable's name and value. As in curl, the lower-case spelling wins."""
     name = lower if lower in environ else lower.upper()
     return name, environ.get(name, "").strip()
 
 
 def _covers(exception: str, address: Address) -> bool:
-    """`*`, a domain with all under it, an IP address or a CIDR block; perhaps with a port."""
+    """Return whether an entry of NO_PROXY matches the address.
+
+    An entry is `*`, a domain with its subdomains, an IP address or a CIDR block, and may have a
+    port.
+    """
     if exception.count(":") == 1 or "]:" in exception:
         exception, _, port = exception.rpartition(":")
         if port != str(address.port):

@@ -1,4 +1,4 @@
-"""Keeps a link up: dial, serve, wait a while, dial again."""
+"""Keeps a link up by dialling again, with exponential backoff, whenever it ends."""
 
 import logging
 import random
@@ -21,7 +21,11 @@ _STABLE_AFTER = 5
 
 
 async def redial(dial: Dial, serve: Callable[[Transport], Awaitable[None]]) -> NoReturn:
-    """Runs until cancelled, or until the server says that coming back is no use."""
+    """Dial, call `serve` with the transport, and repeat after a pause, until cancelled.
+
+    Raises `TokenRefused` or `Replaced`, since dialling again would not help. Any other `LinkError`
+    is logged and retried, and any other exception passes through.
+    """
     failures = 0
     while True:
         connected_at = None
@@ -37,8 +41,9 @@ async def redial(dial: Dial, serve: Callable[[Transport], Awaitable[None]]) -> N
         if connected_at is not None and trio.current_time() - connected_at >= _STABLE_AFTER:
             failures = 0
         failures += 1
-        if failures.bit_count() == 1:  # The 1st, 2nd, 4th…, so a long outage logs little.
+        # Only the 1st, 2nd, 4th… failure is logged, so a long outage logs little.
+        if failures.bit_count() == 1:
             log.warning("%s; dialling again (attempt %d)", why, failures)
-        # Jitter keeps a fleet from coming back in step.
+        # Jitter keeps a fleet from reconnecting all at once.
         pause = min(_FIRST_PAUSE * 2 ** min(failures - 1, 10), _LONGEST_PAUSE)
         await trio.sleep(pause * random.uniform(0.5, 1))

@@ -15,20 +15,23 @@ from .errors import DialFailed
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 _MAX_FILE_BYTES = 2**22
-# OpenSSL's X509_V_ERR_ numbers.
+# These are OpenSSL's X509_V_ERR_ numbers.
 _OUT_OF_DATE, _WRONG_NAME = (9, 10), (62, 64)
 
 
 @frozen
 class Certificate:
-    """What a server shows."""
+    """A server's certificate, as a context to serve with and the SHA-256 that identifies it."""
 
     context: ssl.SSLContext
     fingerprint: str
 
 
 def load_certificate(chain: Path, key: Path | None) -> Certificate:
-    """With no `key`, the chain's file holds that too."""
+    """Load a server's certificate. With no `key`, the chain's file must hold the key too.
+
+    Raises `INVALID_ARGUMENT`, with the fix, for files that cannot be used.
+    """
     key = key or chain
     found = _CERTIFICATE.search(_read(chain, "--tls-cert"))
     if found is None:
@@ -57,7 +60,10 @@ def load_certificate(chain: Path, key: Path | None) -> Certificate:
 
 
 def trusting(ca_file: Path) -> ssl.SSLContext:
-    """A client's context that trusts the authorities in this file, and no others."""
+    """Return a client's context that trusts the authorities in this file, and no others.
+
+    Raises `INVALID_ARGUMENT` if the file cannot be read or holds no certificate.
+    """
     certificates = "\n".join(_CERTIFICATE.findall(_read(ca_file, "--ca-file")))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     # The file may hold an intermediate authority, or the server's own certificate.
@@ -75,7 +81,10 @@ def trusting(ca_file: Path) -> ssl.SSLContext:
 async def start(
     stream: trio.abc.Stream, host: str | None, context: ssl.SSLContext | None = None
 ) -> trio.SSLStream[trio.abc.Stream]:
-    """Shake hands as a client. By default, the system's authorities are trusted."""
+    """Do the TLS handshake as a client. By default, the system's authorities are trusted.
+
+    Raises `trio.BrokenResourceError` if it fails. The caller sets the deadline.
+    """
     context = context or await trio.to_thread.run_sync(_system_context, abandon_on_cancel=True)
     secured = trio.SSLStream(stream, context, server_hostname=host, https_compatible=True)
     await secured.do_handshake()
@@ -83,7 +92,10 @@ async def start(
 
 
 async def start_pinned(stream: trio.abc.Stream, fingerprint: str) -> trio.abc.Stream:
-    """Shake hands with the holder of exactly this certificate, whatever its names and signer."""
+    """Do the TLS handshake, and accept only this certificate, whatever its names and signer.
+
+    Raises `DialFailed` if the server has another.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
@@ -94,6 +106,7 @@ async def start_pinned(stream: trio.abc.Stream, fingerprint: str) -> trio.abc.St
 
 
 def explain_bad_certificate(error: ssl.SSLCertVerificationError) -> str:
+    """Say why a certificate was refused, and what to do about it."""
     detail = error.verify_message.rstrip(".")
     if error.verify_code in _WRONG_NAME:
         return f"its certificate is for another name ({detail}); dial a name that it lists"

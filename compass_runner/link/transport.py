@@ -10,7 +10,7 @@ CLOSE_REPLACED = 4409
 
 
 def error_for_close(code: int, reason: str) -> LinkError | None:
-    """What a close code means; `None` for a clean close."""
+    """Return the error that a close code means, or `None` for a clean close."""
     if code in (1000, 1001):
         return None
     meaning = {CLOSE_REVOKED: TokenRefused, CLOSE_REPLACED: Replaced}.get(code, ConnectionLost)
@@ -18,16 +18,22 @@ def error_for_close(code: int, reason: str) -> LinkError | None:
 
 
 class Transport(Protocol):
-    """Whole messages, in order. After a clean close, both directions raise `trio.EndOfChannel`."""
+    """Carries whole messages in order.
+
+    After a clean close, both `send` and `receive` raise `trio.EndOfChannel`.
+    """
 
     async def send(self, messages: Sequence[str]) -> None:
-        """Send these, in as few writes as may be. Raises `SendFailed`, also if it stalls.
+        """Send these in as few writes as possible. Raises `SendFailed` if that fails or stalls.
 
         Cancelling a send may leave half a message on the wire, so nothing may be sent after it.
         """
 
     async def receive(self) -> str | bytes:
-        """The next message. Raises a `LinkError` if the connection ended badly."""
+        """Wait for the next message. Raises a `LinkError` if the connection ended badly.
+
+        Cancelling it loses no message.
+        """
 
     async def keepalive(self) -> None:
         """Ping until cancelled or closed. Raises `PeerSilent` if nothing comes back."""

@@ -1,1 +1,4 @@
-"""What travels on the wire: messages, their codec, error codes and limits. No I/O."""
+"""What travels on the wire: messages, their codec, error codes and limits.
+
+Nothing in this package does I/O, so both ends and their tests share it.
+"""

@@ -14,16 +14,20 @@ from .plans import PlanRequest
 
 @frozen
 class NewContainer(Request[Provisioned]):
+    """Make a container on a runner: the one named, or else one that the server picks."""
+
     kind = "provision"
     container_name: Name
     runner_id: Name | None = None
     labels: tuple[Label, ...] = ()
-    # The agent that its runner must offer.
+    # If this is given, its runner must offer this agent.
     agent: Name | None = None
 
 
 @frozen
 class NewSession(Request[Started]):
+    """Start a session in a container, under an id that the server picks."""
+
     kind = "start"
     container_name: Name
     agent: Name = "shell"
@@ -32,6 +36,8 @@ class NewSession(Request[Started]):
 
 @frozen
 class Resume(Request[Started]):
+    """Begin a new lifetime of a stopped session, with its history."""
+
     kind = "resume"
     session_id: Name
     container_name: Name | None = None
@@ -60,7 +66,7 @@ class SessionList:
 
 @frozen
 class ListSessions(Request[SessionList]):
-    """One session; or every live one and the `recent` newest of the rest."""
+    """List one session, or else every live one and the `recent` newest of the rest."""
 
     kind = "status"
     session_id: Name | None = None
@@ -71,15 +77,16 @@ class ListSessions(Request[SessionList]):
 class TranscriptPage:
     entries: tuple[StoredEntry, ...]
     more: bool
-    # Whether a runner holds the session, so that more may yet come.
+    # This is true while a runner holds the session, so that more entries may yet come.
     live: bool
 
 
 @frozen
 class ReadTranscript(Request[TranscriptPage]):
-    """With `wait`, an empty page comes only after some seconds, or once the session is not live.
+    """Read a page of the entries after `after_seq`.
 
-    With `turn_id`, entries from before that turn's prompt are skipped.
+    With `wait`, an empty page comes only after some seconds, or once the session is not live. With
+    `turn_id`, entries from before that turn's prompt are skipped.
     """
 
     kind = "read_transcript"
@@ -109,7 +116,7 @@ class TurnState:
 
 @frozen
 class WaitTurn(Request[TurnState]):
-    """Answered when the turn has ended, or after some seconds with no `end`."""
+    """Wait for a turn to end. If it has not after some seconds, the answer has no `end`."""
 
     kind = "wait_turn"
     session_id: Name
@@ -136,6 +143,8 @@ class Versioned:
 
 @frozen
 class PushConfig(Request[Versioned]):
+    """Store a config bundle, as made by `bundle.pack`, for runners to fetch."""
+
     kind = "push_config"
     archive: str = field(repr=False)
 

@@ -17,7 +17,7 @@ from attrs import frozen
 from .errors import Code, CompassError
 from .limits import MAX_CONFIG_ARCHIVE_BYTES, MAX_CONFIG_BYTES, MAX_CONFIG_FILES, KiB, MiB
 
-# The files, and a header and padding for each.
+# This allows for the files, and a header and padding for each.
 _MAX_TAR_BYTES = MAX_CONFIG_BYTES + MAX_CONFIG_FILES * 4 * KiB
 _TOO_BIG = f"it holds over {MAX_CONFIG_BYTES // MiB} MiB; leave the large files out"
 _TOO_MANY = f"it holds over {MAX_CONFIG_FILES} files; leave some out"
@@ -56,7 +56,10 @@ def _check_packed(size: int) -> None:
 
 
 def pack(files: Mapping[str, File]) -> str:
-    """The same files always give the same archive, so an unchanged push can be recognised."""
+    """Return the archive of these files. Raises `INVALID_ARGUMENT` for a bad name or size.
+
+    The same files always give the same archive, so an unchanged push can be recognised.
+    """
     _check(files)
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
@@ -71,7 +74,7 @@ def pack(files: Mapping[str, File]) -> str:
 
 
 def unpack(archive: str) -> dict[str, File]:
-    """Raises `INVALID_ARGUMENT` for anything but plain files within the limits."""
+    """Return an archive's files. Raises `INVALID_ARGUMENT` unless they pass every check."""
     try:
         packed = base64.b64decode(archive, validate=True)
         _check_packed(len(packed))

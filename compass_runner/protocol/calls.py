@@ -11,13 +11,13 @@ from .figures import ReportMetrics
 class Enrolled:
     reattached: bool
     features: tuple[str, ...]
-    # Sessions that the runner listed but no longer holds. It must stop them.
+    # The runner listed these sessions but no longer holds them. It must stop them.
     disowned: tuple[Name, ...] = ()
 
 
 @frozen
 class Enroll(Request[Enrolled]):
-    """The first frame of a link: who the runner is and what it has."""
+    """Say who the runner is and what it has. This is the first frame of a link."""
 
     kind = "enroll"
     runner_id: Name
@@ -25,10 +25,10 @@ class Enroll(Request[Enrolled]):
     features: tuple[str, ...]
     containers: tuple[Name, ...]
     sessions: tuple[SessionStatus, ...]
-    # Every session whose `lifetime_end` is not yet acknowledged, live or stopped. If this is
-    # given, the server knows that no more entries will come for any other.
+    # This lists every session, live or stopped, whose `lifetime_end` is not yet acknowledged. If
+    # it is given, the server knows that no more entries will come for any other.
     spooled: tuple[Name, ...] | None = None
-    # The agents on offer. If this is not given, any may be asked for.
+    # These are the agents on offer. If this is not given, any may be asked for.
     agents: tuple[Name, ...] | None = None
     max_sessions: Seq | None = None
     # Work that asks for labels is placed only on a runner that has them all.
@@ -54,7 +54,7 @@ class NewEntry:
 
 @frozen
 class CommitTranscript(Request[Done]):
-    """Store entries of the current lifetime. Answered once they are durable."""
+    """Store entries of the current lifetime. It is answered once they are durable."""
 
     kind = "commit_transcript"
     session_id: Name
@@ -93,7 +93,7 @@ class Secrets:
 
 @frozen
 class FetchSecrets(Request[Secrets]):
-    """Read a session's current secrets. Needs the `secrets` feature."""
+    """Read a session's current secrets. It needs the `secrets` feature."""
 
     kind = "fetch_secrets"
     container_name: Name
@@ -102,15 +102,15 @@ class FetchSecrets(Request[Secrets]):
 
 @frozen
 class Config:
-    # 0 until a bundle is pushed.
+    # This is 0 until a bundle is pushed.
     version: Count
-    # A gzipped tar file in base64. Left out if the runner has this version already.
+    # This is a gzipped tar file in base64. It is left out if the runner has this version already.
     archive: str | None = field(default=None, repr=False)
 
 
 @frozen
 class FetchConfig(Request[Config]):
-    """Read the newest config bundle. Needs the `config` feature."""
+    """Read the newest config bundle. It needs the `config` feature."""
 
     kind = "fetch_config"
     have_version: Count

@@ -1,4 +1,4 @@
-"""Messages to and from plain JSON values, strictly.
+"""Converts messages to and from plain JSON values, strictly.
 
 Left alone, cattrs turns `None` into "None", "no" into `True` and "abc" into a list. Every hook
 here checks the exact type first.
@@ -178,7 +178,7 @@ def structure(value: object, kind: type[T], path: str) -> T:
 
 
 def unstructure(message: object) -> Any:
-    """A message as JSON data. Fields at their default are left out."""
+    """Return a message as JSON data. Fields at their default are left out."""
     return _converter.unstructure(message)
 
 
@@ -187,7 +187,10 @@ _sorting.register_unstructure_hook_func(_generic(dict), lambda mapping: sorted(m
 
 
 def canonical(message: object) -> str:
-    """A text that is the same for equal messages of one class. It is not JSON, which is slower."""
+    """Return a text that is the same for equal messages of one class.
+
+    It is not JSON, because that would be slower to make.
+    """
     return repr(_sorting.unstructure(message))
 
 
@@ -205,8 +208,8 @@ def _brackets(text: str) -> int:
     return text.count("[") + text.count("{")
 
 
-def _crowded(text: str) -> bool:
-    """Whether too many brackets stand outside strings. Going by slices finds a flood early."""
+def _has_too_many_collections(text: str) -> bool:
+    """Return whether too many brackets are outside strings. Slicing lets it stop early."""
     if len(text) <= MAX_JSON_COLLECTIONS or _brackets(text) <= MAX_JSON_COLLECTIONS:
         return False
     # Once the escapes are gone, every quote begins or ends a string.
@@ -223,7 +226,7 @@ def _crowded(text: str) -> bool:
 
 def loads(text: str) -> Any:
     """Parse JSON. Every way in which that can fail is a `ValueError`."""
-    if _crowded(text):
+    if _has_too_many_collections(text):
         raise ValueError(f"the JSON holds over {MAX_JSON_COLLECTIONS} arrays and objects")
     try:
         return _decoder.decode(text)

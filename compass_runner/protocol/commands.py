@@ -46,17 +46,17 @@ class Statuses:
 
 @frozen
 class Provision(Request[Provisioned]):
-    """Make a container. Succeeds unchanged if it exists."""
+    """Make a container. If it exists already, this succeeds and changes nothing."""
 
     kind = "provision"
     container_name: Name
-    # Needs the `workspaces` feature, as every `WorkspaceCommand` does.
+    # This needs the `workspaces` feature, as every `WorkspaceCommand` does.
     workspace: Workspace | None = None
 
 
 @frozen
 class Start(Request[Started]):
-    """Begin a lifetime: of a new session, or of an old one with its history."""
+    """Begin a lifetime, either of a new session or of an old one with its history."""
 
     kind = "start"
     container_name: Name
@@ -87,7 +87,7 @@ class Prompt(Request[Prompted]):
 
 @frozen
 class Cancel(Request[Done]):
-    """End the running and the queued turns. The session lives."""
+    """End the running and the queued turns. The session stays open."""
 
     kind = "cancel"
     session_id: Name
@@ -95,7 +95,7 @@ class Cancel(Request[Done]):
 
 @frozen
 class Stop(Request[Done]):
-    """End a session's processes. An unknown session succeeds."""
+    """End a session's processes. It succeeds for an unknown session too."""
 
     kind = "stop"
     session_id: Name
@@ -111,11 +111,11 @@ class Reload(Request[Started]):
 
 @frozen
 class Remove(Request[Done]):
-    """Stop a container's session and delete the container. An unknown container succeeds."""
+    """Stop a container's session and delete the container. It succeeds for an unknown one too."""
 
     kind = "remove"
     container_name: Name
-    # Also abort a provision that is under way, instead of waiting for it.
+    # If true, a provision that is under way is aborted, not waited for.
     force: bool = field(default=False, kw_only=True)
 
 

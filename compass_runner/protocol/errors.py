@@ -37,7 +37,7 @@ class Code(enum.StrEnum):
 
 
 class CompassError(Exception):
-    """A refusal: a `code` for programs, and a `message` that gives people the cause and fix."""
+    """A request was refused. `code` is for programs, and `message` gives the cause and the fix."""
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(code, message)
@@ -49,14 +49,15 @@ class CompassError(Exception):
 
 
 def first_of(error: BaseException) -> BaseException:
-    """A group's first exception, however deep, or else the error itself."""
+    """Return a group's first exception, however deeply nested, or else the error itself."""
     return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def as_refusal(error: BaseException, doing: str) -> CompassError:
-    """Any exception as an error fit to send. One that points to a bug is logged in full.
+    """Turn any exception into an error that can be sent. One that points to a bug is logged.
 
-    The result is always a new object, with no traceback to keep frames alive.
+    `doing` names the work that failed. The result is always a new object, with no traceback to keep
+    stack frames alive.
     """
     cause = first_of(error)
     if isinstance(cause, CompassError):

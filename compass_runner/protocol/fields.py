@@ -25,7 +25,7 @@ class Signal:
 
 
 def result_type(request: type[Request[Any]]) -> type:
-    """The `R` of a request class."""
+    """Return the type of the result that answers this class of request."""
     result: type = request.__orig_bases__[0].__args__[0]  # type: ignore[attr-defined]
     return result
 
@@ -51,7 +51,7 @@ class Text:
 
 @frozen
 class Range:
-    """A constraint on an integer. The default top is the largest that JSON carries safely."""
+    """A constraint on an integer. By default it may be as large as JSON carries safely."""
 
     low: int
     high: int = 2**53 - 1

@@ -6,14 +6,14 @@ from attrs import frozen
 
 from .fields import Count, Done, Request
 
-# The top of each bucket, in seconds. One more bucket holds the rest.
+# These are the upper bounds of the buckets, in seconds. One more bucket holds the rest.
 BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
 BUCKETS = len(BOUNDS) + 1
 
 
 @frozen
 class Durations:
-    """How many fell in each bucket, and their sum."""
+    """A histogram of durations: how many fell in each bucket, and their sum."""
 
     counts: tuple[Count, ...]
     microseconds: Count
@@ -27,6 +27,7 @@ class Durations:
         return cls((0,) * BUCKETS, 0)
 
     def plus(self, seconds: float) -> "Durations":
+        """Return a histogram that also counts this duration."""
         counts = list(self.counts)
         counts[bisect_left(BOUNDS, seconds)] += 1
         return Durations(tuple(counts), self.microseconds + round(seconds * 1e6))
@@ -34,7 +35,10 @@ class Durations:
 
 @frozen
 class ReportMetrics(Request[Done]):
-    """The backlog now, and the waits since the runner started. Needs the `metrics` feature."""
+    """Report the backlog now, and the waits since the runner started.
+
+    It needs the `metrics` feature.
+    """
 
     kind = "report_metrics"
     unsent_entries: Count

@@ -7,14 +7,17 @@ from .fields import Name, Request
 
 @frozen
 class RunnerInfo:
-    """`state` is `connected`, `draining`, `away` while it may yet come back, or `lost`."""
+    """A runner as the server sees it.
+
+    `state` is `connected`, `draining`, `away` while it may yet come back, or `lost`.
+    """
 
     runner_id: str
     state: str
-    # Its live sessions, and the steps that are about to start one.
+    # This counts its live sessions, and the steps that are about to start one.
     sessions: int
     max_sessions: int | None
-    # `None` if it has not said.
+    # This is `None` if it has not said which agents it offers.
     agents: tuple[str, ...] | None
     labels: tuple[str, ...]
 

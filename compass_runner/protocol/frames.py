@@ -1,4 +1,9 @@
-"""Frames: a message body under its kind, with the id that pairs a request and its reply."""
+"""Reads and writes frames.
+
+A frame is a JSON object that holds a message's body under its kind, and the id that pairs a request
+with its reply. The two ends use different keys for their ids, so the key tells a request from a
+reply. A `Role` says which is which for one end.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args
@@ -42,7 +47,7 @@ class Asked:
 
     id: str
     body: Request[Any]
-    # When it was read, if a trace is being recorded.
+    # This is when it was read, if a trace is being recorded.
     arrived: float | None = field(default=None, eq=False)
 
 
@@ -56,7 +61,7 @@ class Malformed:
 
 @frozen
 class Answered:
-    """A reply. Only the caller knows what type it should hold, so `read_reply` comes later."""
+    """A reply that has arrived. Only its caller knows its type, and decodes it by `read_reply`."""
 
     id: str
     frame: dict[str, Any]
@@ -69,7 +74,7 @@ class _Error:
 
 
 def split(message: str | bytes) -> list[Any]:
-    """The frames of a websocket message. Raises `ValueError` if it has none."""
+    """Return the frames of a websocket message. Raises `ValueError` if it is not JSON text."""
     if not isinstance(message, str):
         raise ValueError("a binary message")
     parsed = codec.loads(message)
@@ -79,7 +84,7 @@ def split(message: str | bytes) -> list[Any]:
 def read(
     frame: object, role: Role, now: float | None = None
 ) -> Asked | Malformed | Answered | Signal:
-    """Make sense of one frame. Raises `ValueError` if it cannot even be answered."""
+    """Decode one frame. Raises `ValueError` if it is too malformed even to be answered."""
     if not isinstance(frame, dict):
         raise ValueError("a frame that is not an object")
     if role.answers in frame and not (role.asks in frame and frame[role.answers] is None):
@@ -114,7 +119,7 @@ def _body(frame: dict[str, Any], known: Mapping[str, type]) -> Any:
 
 
 def read_reply(frame: dict[str, Any], request: type[Request[R]]) -> R | CompassError:
-    """The result or the error in a reply to `request`."""
+    """Return the result or the error in a reply. A malformed reply becomes `INTERNAL`."""
     try:
         if frame.get("error") is None:
             result: R = codec.structure(frame.get(request.kind), result_type(request), request.kind)
@@ -126,16 +131,17 @@ def read_reply(frame: dict[str, Any], request: type[Request[R]]) -> R | CompassE
 
 
 def write_request(id_key: str, request_id: str, body: Request[Any]) -> str:
-    """Raises `INVALID_ARGUMENT` for a request that the peer could not receive."""
+    """Encode a request. Raises `INVALID_ARGUMENT` if the peer could not receive it."""
     return _write(id_key, request_id, body.kind, body)
 
 
 def write_signal(body: Signal) -> str:
+    """Encode a signal. Raises `INVALID_ARGUMENT` if the peer could not receive it."""
     return _sendable(codec.dumps({body.kind: codec.unstructure(body)}))
 
 
 def write_reply(id_key: str, request_id: str, kind: str, result: object) -> str:
-    """A result or a `CompassError` as a frame. A result that cannot be sent becomes an error."""
+    """Encode a result or a `CompassError`. A result that cannot be sent becomes an error."""
     if isinstance(result, CompassError):
         error = result
     else:

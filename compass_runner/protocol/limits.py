@@ -6,12 +6,12 @@ MiB = 1024 * KiB
 MAX_MESSAGE_BYTES = 16 * MiB
 MAX_PROMPT_BYTES = 2 * MiB
 MAX_ID_LENGTH = 128
-# Arrays and objects in one JSON text. A message packed with them would take seconds to parse.
+# This counts the arrays and objects of one JSON text. Many more would take seconds to parse.
 MAX_JSON_COLLECTIONS = 2**19
 
 MAX_WAITING_PROVISIONS = 4096
 MAX_QUEUED_TURNS = 1024
-# Requests that one end may have unanswered. A peer that has twice as many loses its link.
+# One end may have this many requests unanswered. A peer that has twice as many loses its link.
 MAX_UNANSWERED = 16384
 
 MAX_SECRET_BYTES = 64 * KiB

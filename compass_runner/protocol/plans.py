@@ -8,17 +8,17 @@ from .workspaces import Workspace
 
 @frozen(kw_only=True)
 class PlanOptions:
-    """Times are in seconds."""
+    """How to run a plan. Times are in seconds."""
 
-    # For the steps that have neither `run` nor an agent of their own.
+    # This agent runs the steps that have neither `run` nor an agent of their own.
     agent: Name | None = None
     env: dict[Variable, Value] = field(default=Factory(dict), repr=False)
     workspace: Workspace = Factory(Workspace)
     # Its steps run only on runners that have all of these.
     labels: tuple[Label, ...] = ()
-    # This plan's own cap, under the server's.
+    # This is the plan's own cap. The server's cap applies too.
     max_parallel: Seq | None = None
-    # How long an agent may be silent. `run` and `check` commands may be so for ever.
+    # An agent may be silent for this long. `run` and `check` commands may be silent for ever.
     stall_timeout: float = 300
     deadline: float | None = None
     # No step begins once agents have reported this much cost.
@@ -32,21 +32,24 @@ class PlanOptions:
 
 @frozen
 class PlanInfo:
-    """`state` is `running`, `done`, `failed`, `cancelled`, `paused` or `interrupted`."""
+    """A plan as the server sees it.
+
+    `state` is `running`, `done`, `failed`, `cancelled`, `paused` or `interrupted`.
+    """
 
     plan_id: str
     name: str
     state: str
-    # Why it has stopped, or is stopping, before its end; or why it waits for a runner.
+    # This says why it has stopped or is stopping before its end, or why it waits for a runner.
     reason: str | None
-    # How many steps are in each state.
+    # This counts the steps in each state.
     steps: dict[str, int]
     spent: float
     created_at: float
     repository: str | None
     branch: str | None
     start: str | None
-    # The number of the event with which it was last started or continued.
+    # This is the number of the event with which it was last started or continued.
     first_event: int
 
 
@@ -55,29 +58,30 @@ class StepResult:
     """The evidence for how an attempt ended."""
 
     ok: bool
-    # Why it failed.
+    # This says why it failed.
     message: str | None = None
-    # Whether a check passed on it.
+    # This is true if a check passed on it.
     checked: bool = False
-    # Whether it changed any file; `None` outside git, where that is not known.
+    # This says whether it changed any file. It is `None` outside git, where that is not known.
     changed: bool | None = None
     commit: str | None = None
-    # The end of what its turn, or its check, wrote.
+    # This is the end of what its turn, or its check, wrote.
     output: str = ""
-    # Where its unmerged work is.
+    # These two say where its unmerged work is.
     kept_branch: str | None = None
     kept_container: str | None = None
-    # As its agent reported it: `cost`, `input_tokens`, `output_tokens` and the like.
+    # This is what its agent reported: `cost`, `input_tokens`, `output_tokens` and the like.
     usage: dict[str, float] = Factory(dict)
-    # What its agent asked to do and was refused.
+    # These are the things that its agent asked to do and was refused.
     denied: tuple[str, ...] = ()
 
 
 @frozen
 class StepInfo:
-    """`state` is `waiting`, `ready`, `running`, `done`, `failed`, `skipped` or `cancelled`.
+    """A step as the server sees it.
 
-    A step that was ticked in the plan is `done` with no `result`.
+    `state` is `waiting`, `ready`, `running`, `done`, `failed`, `skipped` or `cancelled`. A step
+    that was ticked in the plan is `done` with no `result`.
     """
 
     id: str
@@ -92,12 +96,14 @@ class StepInfo:
 
 @frozen
 class PlanEvent:
+    """One thing that happened in a plan. `seq` numbers a plan's events in order."""
+
     seq: int
     time: float
     kind: str
     step: str | None = None
     message: str | None = None
-    # With `step.working` and `step.checking`: the turn whose output can be followed.
+    # For `step.working` and `step.checking`, these name the turn whose output can be followed.
     session_id: str | None = None
     turn_id: str | None = None
 
@@ -107,7 +113,7 @@ class SubmitPlan(Request[PlanInfo]):
     """Run a Markdown plan, or prompts as parallel steps.
 
     `origin` tells plans apart, as a file's path does. With `continued`, the newest plan of that
-    origin goes on under this text and these options, on its own branch.
+    origin continues with this text and these options, on its own branch.
     """
 
     kind = "submit_plan"
@@ -132,7 +138,7 @@ class PlanList:
 
 @frozen
 class ListPlans(Request[PlanList]):
-    """One plan, or the newest hundred."""
+    """List one plan, or else the newest hundred."""
 
     kind = "list_plans"
     plan_id: Name | None = None
@@ -141,7 +147,7 @@ class ListPlans(Request[PlanList]):
 @frozen
 class StepPage:
     steps: tuple[StepInfo, ...]
-    # Where to go on from, if there are more.
+    # If there are more, this is the `first` of the next page.
     next: int | None = None
 
 
@@ -161,7 +167,10 @@ class EventPage:
 
 @frozen
 class ReadEvents(Request[EventPage]):
-    """With `wait`, an empty page comes only after some seconds, or once the plan has stopped."""
+    """Read a page of the events after `after_seq`.
+
+    With `wait`, an empty page comes only after some seconds, or once the plan has stopped.
+    """
 
     kind = "read_events"
     plan_id: Name

@@ -1,4 +1,4 @@
-"""The runner door's frames as a JSON Schema, made from the message classes.
+"""Builds a JSON Schema of the frames between a runner and its server, from the message classes.
 
 `python -m compass_runner.protocol.schema > docs/protocol.schema.json` renews the published copy.
 """
@@ -31,11 +31,11 @@ _ALIASES = {
 
 
 def _given(*names: str) -> Schema:
-    """These fields are there, and not null."""
+    """Return a schema that requires these fields to be present and not null."""
     return {"required": list(names), "properties": {name: {"type": "string"} for name in names}}
 
 
-# What the classes check in `__attrs_post_init__`, which cannot be read from their types.
+# The classes check these rules in `__attrs_post_init__`, so they cannot be read from the types.
 _ACROSS_FIELDS: dict[type, Schema] = {
     Durations: {"allOf": [{"properties": {"counts": {"minItems": BUCKETS, "maxItems": BUCKETS}}}]},
     Start: {"oneOf": [_given("session_id"), _given("resume_session_id")]},
@@ -104,7 +104,7 @@ class _Builder:
         return about | shape | _ACROSS_FIELDS.get(kind, {})
 
     def _frame(self, id_key: str | None, bodies: Mapping[str, Schema]) -> Schema:
-        """Exactly one of the bodies, under its kind, beside this id and no other."""
+        """Return a schema for exactly one of the bodies, under its kind, with only this id key."""
         ids = {key: key == id_key and self._type(Id) for key in (RUNNER.answers, RUNNER.asks)}
         return {
             "type": "object",
@@ -135,7 +135,7 @@ def _message_of(*frames: str) -> Schema:
 
 
 def render() -> str:
-    """The text of `docs/protocol.schema.json`."""
+    """Return the text of `docs/protocol.schema.json`."""
     builder = _Builder()
     builder.frames_for(RUNNER, "CommandFrame", "ResultFrame")
     builder.frames_for(SERVER, "CallFrame", "ReplyFrame")

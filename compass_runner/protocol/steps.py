@@ -1,19 +1,21 @@
-"""A plan once it has been read: steps, and what each waits for."""
+"""A parsed plan: its steps, and what each waits for."""
 
 from attrs import Factory, frozen
 
 
 @frozen(kw_only=True)
 class Step:
+    """One step of a plan."""
+
     id: str
-    # One line, for people.
+    # This is one line, for people to read.
     title: str
-    # Its own source text, which is what its agent is asked to do.
+    # This is its own source text, which is what its agent is asked to do.
     text: str
     line: int = 0
-    # Whether the plan gave the id. If not, it was made from the title.
+    # This is true if the plan gave the id. If not, the id was made from the title.
     named: bool = False
-    # Ids of steps and of joins.
+    # These are the ids of the steps and joins that it waits for.
     after: tuple[str, ...] = ()
     run: str | None = None
     check: str | None = None
@@ -25,9 +27,11 @@ class Step:
 
 @frozen(kw_only=True)
 class Plan:
+    """A plan's steps, and the text that they share."""
+
     steps: tuple[Step, ...]
-    # A join stands for all the steps and joins it lists, under an id that no step can have. Without
-    # them, two headings of n parallel steps would take n * n edges.
+    # A join groups the steps and joins that it lists, under an id that no step can have. Without
+    # joins, two headings of n parallel steps would take n * n edges.
     joins: dict[str, tuple[str, ...]] = Factory(dict)
-    # The text outside any step, which every agent gets.
+    # This is the text outside any step, which every agent gets.
     context: str = ""

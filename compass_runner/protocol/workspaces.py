@@ -30,13 +30,17 @@ Message = Annotated[str, Text("at most 16 KiB, none NUL", re.compile(r"[^\x00]*"
 
 @frozen(kw_only=True)
 class Workspace:
-    """A clone of a branch; or, `in_place`, the runner's source folder; or, with neither, empty."""
+    """What a container's workspace starts as.
+
+    With `repository` and `branch` it is a clone of that branch. With `in_place` it is the runner's
+    source folder. With neither it is empty.
+    """
 
     repository: Location | None = None
     branch: Branch | None = None
-    # Where the branch begins while it does not exist. By default, the repository's HEAD.
+    # The branch begins here if it does not exist yet. The default is the repository's HEAD.
     start: Commit | None = None
-    # Brought into the clone from the runner's source folder, and never committed.
+    # These are copied into the clone from the runner's source folder, and never committed.
     copy: tuple[RelativePath, ...] = ()
     in_place: bool = False
 
@@ -70,7 +74,7 @@ class Merging(enum.StrEnum):
 @frozen
 class Merged:
     outcome: Merging
-    # With `landed`: the commit on the branch that has this key.
+    # If the outcome is `landed`, this is the commit on the branch that has this key.
     commit: Commit | None = None
     conflicts: tuple[str, ...] = ()
 
@@ -79,7 +83,7 @@ class Merged:
 class Merge(Request[Merged]):
     """Make the workspace hold the container's work merged with the branch's tip.
 
-    The work is what had changed at the first `merge`, so a check's leavings are never part of it.
+    The work is what had changed at the first `merge`, so files left by a check are not in it.
     `key` names the work in the commit's message. Work whose key is on the branch has `landed`.
     """
 
@@ -91,7 +95,7 @@ class Merge(Request[Merged]):
 
 @frozen
 class Landed:
-    # `None` if the branch has moved since the merge, which must then be done again.
+    # This is `None` if the branch has moved since the merge, which must then be done again.
     commit: Commit | None = None
 
 
@@ -105,7 +109,7 @@ class Land(Request[Landed]):
 
 @frozen
 class Kept:
-    # `None` if there was no work to keep, or it has landed.
+    # This is `None` if there was no work to keep, or it has landed.
     branch: Branch | None = None
     landed: Commit | None = None
 
