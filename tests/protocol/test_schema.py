@@ -100,17 +100,17 @@ def conversation(tmp_path, monkeypatch, repo):  # noqa: F811
     """Every frame between a real server and runner, as (its reader's role, the frame)."""
     heard, read = [], frames.read
 
-    def overhear(frame, role):
+    def record(frame, role, now=None):
         if role in (frames.RUNNER, frames.SERVER):
             heard.append((role, frame))
-        return read(frame, role)
+        return read(frame, role, now)
 
     async def main():
         async with open_local(tmp_path / "state") as local:
             await converse(local, repo, heard)
 
     with monkeypatch.context() as patch:
-        patch.setattr(frames, "read", overhear)
+        patch.setattr(frames, "read", record)
         trio.run(main)
     return heard
 
