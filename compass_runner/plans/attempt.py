@@ -21,16 +21,24 @@ from ..server.runner_api import RunnerApi
 from ..store import plans
 from ..store.store import Store
 from ..store.work import Claim, Ending, Verdict
-from . import briefing
+from . import texts
 from .evidence import Evidence
 from .landing import BranchLock, land_in_turn
-from .step_container import PAUSE, Blocked, Gone, Overdue, StepContainer, retry_transient, turn_id
+from .step_container import (
+    RETRY_DELAY,
+    AgentCannotStart,
+    ContainerLost,
+    StepContainer,
+    TurnOverdue,
+    retry_transient,
+    turn_id,
+)
 
 _LAST_ENTRIES = 5
 _CAUSES = {"runner": Ending.INTERRUPTED, "auth": Ending.BLOCKED, "quota": Ending.BLOCKED}
 
 
-class _Fails(Exception):
+class _AttemptFailed(Exception):
     def __init__(self, message: str, output: str = "", ending: Ending = Ending.FAILED) -> None:
         self.verdict = Verdict(ending, StepResult(ok=False, message=message, output=output))
 
@@ -57,7 +65,7 @@ class Attempt:
         self._claim = claim
         self._step = claim.step
         self._branch_lock = branch_lock
-        self._station = StepContainer(store, runners, claim)
+        self._container = StepContainer(store, runners, claim)
         self._in_git = claim.options.workspace.repository is not None
         self._turn = (claim.session_id, turn_id(claim.token))
         self._evidence: Evidence | None = None
@@ -66,34 +74,38 @@ class Attempt:
         waiting_for, begun = None, self._claim.inherited
         while True:
             try:
-                return Verdict(Ending.DONE, await self._deliver(await self._take_turn(begun)))
-            except _Fails as failure:
+                return Verdict(
+                    Ending.DONE, await self._verify_and_land(await self._take_turn(begun))
+                )
+            except _AttemptFailed as failure:
                 return failure.verdict
-            except Blocked as why:
+            except AgentCannotStart as why:
                 return Verdict(Ending.BLOCKED, StepResult(ok=False, message=str(why)))
-            except (Gone, Overdue) as why:
-                ending = Ending.INTERRUPTED if isinstance(why, Gone) else Ending.FAILED
+            except (ContainerLost, TurnOverdue) as why:
+                ending = Ending.INTERRUPTED if isinstance(why, ContainerLost) else Ending.FAILED
                 return Verdict(ending, StepResult(ok=False, message=str(why)))
             except CompassError as error:
                 if not error.code.transient:
                     raise
                 if error.message != waiting_for:
                     with suppress(CompassError):
-                        await self._station.tell("step.waiting", waiting_for := error.message)
+                        await self._container.add_event(
+                            "step.waiting", waiting_for := error.message
+                        )
             begun = True
-            await trio.sleep(PAUSE)
+            await trio.sleep(RETRY_DELAY)
 
     async def _take_turn(self, begun: bool) -> Evidence:
-        station, (session_id, turn) = self._station, self._turn
-        if not (begun and (await station.look(*self._turn)).accepted):
-            await station.provision(await self._workspace())
-            text = briefing.prompt(self._claim)
-            await station.begin_turn(str(self._step.agent), text, self._claim.token, again=begun)
+        container, (session_id, turn) = self._container, self._turn
+        if not (begun and (await container.read_progress(*self._turn)).accepted):
+            await container.provision(await self._workspace())
+            text = texts.prompt(self._claim)
+            await container.begin_turn(str(self._step.agent), text, self._claim.token, again=begun)
         stall = math.inf if self._step.agent == "shell" else self._claim.options.stall_timeout
-        found = self._evidence = await station.follow("step.working", session_id, turn, stall)
+        found = self._evidence = await container.follow("step.working", session_id, turn, stall)
         if not found.end.ok:
-            raise _Fails(
-                found.complaint, found.output, _CAUSES.get(str(found.cause), Ending.FAILED)
+            raise _AttemptFailed(
+                found.reason, found.output, _CAUSES.get(str(found.cause), Ending.FAILED)
             )
         return found
 
@@ -103,7 +115,7 @@ class Attempt:
             return workspace
         if branch is None:
             # The server runs it, since a branch that was made and never stored would be made again.
-            reserve = partial(self._reserve_branch, workspace, await self._station.runner_id())
+            reserve = partial(self._reserve_branch, workspace, await self._container.runner_id())
             branch = await self._runners.run_shared(("branch", self._claim.plan_id), reserve)
         return evolve(workspace, branch=branch)
 
@@ -114,7 +126,7 @@ class Attempt:
             await store.write(plans.set_branch, claim.plan_id, reserved.branch)
         return branch
 
-    async def _deliver(self, found: Evidence) -> StepResult:
+    async def _verify_and_land(self, found: Evidence) -> StepResult:
         result = StepResult(ok=True, checked=self._step.check is not None, output=found.output)
         if not self._in_git:
             await self._check()
@@ -126,7 +138,7 @@ class Attempt:
         """Land the step's work. Return its commit, or None if it changed nothing."""
 
         async def land() -> str | None:
-            return (await self._station.call(Land(self._station.name))).commit
+            return (await self._container.call(Land(self._container.name))).commit
 
         has_check = self._step.check is not None
         return await land_in_turn(
@@ -134,12 +146,12 @@ class Attempt:
         )
 
     async def _merge_and_check(self) -> Merged:
-        await self._station.quiet()  # So that no process changes what is checked.
-        message = briefing.commit_message(self._claim)
-        merged = await self._station.call(Merge(self._station.name, self._claim.key, message))
+        await self._container.stop_sessions()  # So that no process changes what is checked.
+        message = texts.commit_message(self._claim)
+        merged = await self._container.call(Merge(self._container.name, self._claim.key, message))
         if merged.outcome == Merging.CONFLICT:
             files = ", ".join(merged.conflicts[:20])
-            raise _Fails(f"its work conflicts with what has landed, in {files}")
+            raise _AttemptFailed(f"its work conflicts with what has landed, in {files}")
         if merged.outcome != Merging.LANDED:
             await self._check()
         return merged
@@ -147,52 +159,50 @@ class Attempt:
     async def _check(self) -> None:
         if self._step.check is None:
             return
-        station, request_id = self._station, new_id()
-        await station.quiet()
-        session_id = await station.begin_turn(
-            "shell", briefing.script(self._step.check), request_id
-        )
-        found = await station.follow("step.checking", session_id, turn_id(request_id))
+        container, request_id = self._container, new_id()
+        await container.stop_sessions()
+        session_id = await container.begin_turn("shell", texts.script(self._step.check), request_id)
+        found = await container.follow("step.checking", session_id, turn_id(request_id))
         if found.cause == "runner":  # The work is still there, so only the check is repeated.
-            raise CompassError(Code.UNAVAILABLE, found.complaint)
+            raise CompassError(Code.UNAVAILABLE, found.reason)
         if not found.end.ok:
-            raise _Fails(f"its check failed ({found.complaint})", found.output)
+            raise _AttemptFailed(f"its check failed ({found.reason})", found.output)
 
     async def clean_up(
         self, verdict: Verdict, record: Callable[[Verdict], Awaitable[None]]
     ) -> Verdict:
         if self._claim.verdict is None:
             if verdict.ending != Ending.DONE:
-                await self._station.quiet()
+                await self._container.stop_sessions()
                 verdict = await self._keep_work(verdict)
             verdict = self._with_evidence(verdict)
             # A turn that ended well is in the transcript. All else is lost with the container.
             if self._in_git or self._step.check or verdict.ending != Ending.DONE:
                 await record(verdict)
         if verdict.result.kept_container is None:
-            await self._station.remove()
+            await self._container.remove()
         return verdict
 
     async def _keep_work(self, verdict: Verdict) -> Verdict:
-        station, result = self._station, verdict.result
+        container, result = self._container, verdict.result
         if self._evidence is None:
             # Only the session's last entry tells for sure that its turn never began.
             with trio.move_on_after(_LAST_ENTRIES):
-                progress = await station.last_look(*self._turn)
+                progress = await container.final_progress(*self._turn)
                 if not progress.accepted:
                     return verdict
                 self._evidence = progress.evidence
         if self._claim.options.workspace.in_place:
             return verdict
         if self._in_git:
-            message = briefing.commit_message(self._claim)
-            keep = Keep(station.name, self._claim.key, message, briefing.kept_branch(self._claim))
+            message = texts.commit_message(self._claim)
+            keep = Keep(container.name, self._claim.key, message, texts.kept_branch(self._claim))
             try:
-                kept = await retry_transient(partial(station.call, keep))
-            except Gone:
+                kept = await retry_transient(partial(container.call, keep))
+            except ContainerLost:
                 return verdict
             except CompassError as error:
-                await station.tell("plan.notice", f"no branch has its work: {error.message}")
+                await container.add_event("plan.notice", f"no branch has its work: {error.message}")
             else:
                 if kept.landed is None:
                     return evolve(verdict, result=evolve(result, kept_branch=kept.branch))
@@ -200,7 +210,7 @@ class Attempt:
                 checked = self._step.check is not None
                 done = StepResult(ok=True, checked=checked, changed=True, commit=kept.landed)
                 return Verdict(Ending.DONE, done)
-        return evolve(verdict, result=evolve(result, kept_container=station.name))
+        return evolve(verdict, result=evolve(result, kept_container=container.name))
 
     def _with_evidence(self, verdict: Verdict) -> Verdict:
         if (found := self._evidence) is None:

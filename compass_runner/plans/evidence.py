@@ -23,7 +23,7 @@ class Evidence:
     denied: tuple[str, ...]
 
     @property
-    def complaint(self) -> str:
+    def reason(self) -> str:
         how = f"exit code {self.end.exit_code}" if self.end.exit_code else self.end.stop_reason
         return self.end.message or how
 
@@ -38,7 +38,7 @@ class Progress:
     evidence: Evidence | None = None
 
 
-def look(db: Connection, tenant: str, session_id: str, turn_id: str) -> Progress:
+def read_progress(db: Connection, tenant: str, session_id: str, turn_id: str) -> Progress:
     # The session first: if it is over by then, the turn's row is final too.
     if (session := placement.find_session(db, tenant, session_id)) is None:
         return Progress(False, 0, False)

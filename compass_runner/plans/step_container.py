@@ -22,19 +22,19 @@ from .evidence import Evidence, Progress
 log = logging.getLogger(__name__)
 
 # Seconds between tries after a fault that may pass.
-PAUSE = 1
+RETRY_DELAY = 1
 _TRIES = 3
 
 
-class Gone(Exception):
+class ContainerLost(Exception):
     """The container or its session went away under the step."""
 
 
-class Blocked(Exception):
+class AgentCannotStart(Exception):
     """The agent cannot start until the operator mends something, such as its login."""
 
 
-class Overdue(Exception):
+class TurnOverdue(Exception):
     """A turn took too long, and is still running."""
 
 
@@ -47,7 +47,7 @@ class StepContainer:
         self.name = claim.container
         self._unanswered_start: str | None = None
 
-    async def tell(self, kind: str, message: str) -> None:
+    async def add_event(self, kind: str, message: str) -> None:
         event = events.event(kind, self._claim.step.id, message)
         await self._store.write(events.add, self._claim.plan_id, event)
 
@@ -62,7 +62,7 @@ class StepContainer:
             return placed  # If the container has gone after all, its runner will say so.
         row = await self._store.read(placement.find_container, self._who.tenant, self.name)
         if row is None:
-            raise Gone("its container is gone")
+            raise ContainerLost("its container is gone")
         return str(row.runner_id)
 
     async def call(self, command: Request[R]) -> R:
@@ -70,7 +70,7 @@ class StepContainer:
             return await self._runners.call(await self.runner_id(), command)
         except CompassError as error:
             if error.code == Code.NOT_FOUND:
-                raise Gone("its container is gone") from None
+                raise ContainerLost("its container is gone") from None
             raise
 
     async def begin_turn(
@@ -86,14 +86,14 @@ class StepContainer:
             session_id = await self._runners.start_session(self._who, new, request_id)
         except CompassError as error:
             if error.code == Code.NOT_FOUND:
-                raise Gone("its container is gone") from None
+                raise ContainerLost("its container is gone") from None
             if error.code == Code.FAILED_PRECONDITION:
-                raise Blocked(f"the agent {agent} cannot start: {error.message}") from None
+                raise AgentCannotStart(f"the agent {agent} cannot start: {error.message}") from None
             raise
         self._unanswered_start = None
         turn = turn_id(request_id)
         # A restarted runner's ledger would not know the repeat, but its entries may be in by now.
-        if again and (await self.look(session_id, turn)).accepted:
+        if again and (await self.read_progress(session_id, turn)).accepted:
             return session_id
         try:
             # Not a client's prompt, whose wake could provision the container with no workspace.
@@ -103,17 +103,17 @@ class StepContainer:
             if error.code not in (Code.NOT_FOUND, Code.FAILED_PRECONDITION):
                 raise
             # A runner that died may have run the turn, and have yet to send its entries.
-            if not (await self.last_look(session_id, turn)).accepted:
-                raise Gone("its session ended before its turn began") from None
+            if not (await self.final_progress(session_id, turn)).accepted:
+                raise ContainerLost("its session ended before its turn began") from None
         return session_id
 
-    async def look(self, session_id: str, turn: str) -> Progress:
-        return await self._store.read(evidence.look, self._who.tenant, session_id, turn)
+    async def read_progress(self, session_id: str, turn: str) -> Progress:
+        return await self._store.read(evidence.read_progress, self._who.tenant, session_id, turn)
 
-    async def last_look(self, session_id: str, turn: str) -> Progress:
+    async def final_progress(self, session_id: str, turn: str) -> Progress:
         """Once every entry of a session that has stopped is stored."""
         with self._store.changes.watch(f"session:{session_id}") as watch:
-            while (progress := await self.look(session_id, turn)).held:
+            while (progress := await self.read_progress(session_id, turn)).held:
                 await watch.wait()
         return progress
 
@@ -131,19 +131,19 @@ class StepContainer:
             progress = await self._store.write(_note_turn, self._claim, kind, session_id, turn)
             while progress.evidence is None:
                 if not progress.held:
-                    raise Gone("its session ended, and its turn never did")
+                    raise ContainerLost("its session ended, and its turn never did")
                 # With no link, what the agent says is waiting in its runner's spool.
                 away = not self._runners.is_reachable(progress.runner_id)
                 if away or progress.entries != entries:
                     entries, heard_at = progress.entries, trio.current_time()
                 elif trio.current_time() - heard_at >= stall:
-                    raise Overdue(f"its agent was silent for {stall:g} s")
+                    raise TurnOverdue(f"its agent was silent for {stall:g} s")
                 await watch.wait()
-                progress = await self.look(session_id, turn)
+                progress = await self.read_progress(session_id, turn)
             return progress.evidence
-        raise Overdue(f"it ran past its timeout of {timeout:g} s")
+        raise TurnOverdue(f"it ran past its timeout of {timeout:g} s")
 
-    async def quiet(self) -> None:
+    async def stop_sessions(self) -> None:
         """Return once every session here is confirmed stopped, or fenced."""
         await self._stop_held()
         if (starting := self._unanswered_start) is not None:  # The `stop` may have overtaken it.
@@ -162,16 +162,16 @@ class StepContainer:
             except CompassError as error:
                 if not error.code.transient:
                     raise
-            await trio.sleep(PAUSE)
+            await trio.sleep(RETRY_DELAY)
 
     async def remove(self) -> None:
         """This too returns only once the sessions are stopped. The container may have to stay."""
         try:
-            with suppress(Gone):
+            with suppress(ContainerLost):
                 await retry_transient(self._try_to_remove)
         except CompassError as error:
             log.warning("container %s is not removed: %s", self.name, error.message)
-            await self.quiet()
+            await self.stop_sessions()
 
     async def _try_to_remove(self) -> None:
         runner_id = await self.runner_id()
@@ -186,7 +186,7 @@ def _note_turn(db: Connection, claim: Claim, kind: str, session_id: str, turn: s
     told = events.event(kind, claim.step.id, session_id=session_id, turn_id=turn)
     events.add(db, claim.plan_id, told)
     turns.note_accepted(db, claim.who.tenant, session_id, turn)
-    return evidence.look(db, claim.who.tenant, session_id, turn)
+    return evidence.read_progress(db, claim.who.tenant, session_id, turn)
 
 
 async def retry_transient(ask: Callable[[], Awaitable[R]]) -> R:
@@ -197,7 +197,7 @@ async def retry_transient(ask: Callable[[], Awaitable[R]]) -> R:
         except CompassError as error:
             if not error.code.transient:
                 raise
-        await trio.sleep(PAUSE)
+        await trio.sleep(RETRY_DELAY)
     return await ask()
 
 

@@ -31,27 +31,27 @@ class Peers:
         self, backend: Postgres, run_blocking: Callable[[Callable[[], Any]], Awaitable[Any]]
     ):
         self._backend = backend
-        self._hop = run_blocking
+        self._run_blocking = run_blocking
 
     async def listen(self, changes: Changes, *, task_status: trio.TaskStatus[None]) -> None:
-        async def hear(connection: Driver, tried: Callable[[], None]) -> None:
-            heard: list[str] = []
-            connection.add_notify_handler(lambda notice: heard.append(notice.payload))
-            await self._ask(connection, f"LISTEN {postgres.CHANNEL}")
+        async def receive(connection: Driver, tried: Callable[[], None]) -> None:
+            payloads: list[str] = []
+            connection.add_notify_handler(lambda notice: payloads.append(notice.payload))
+            await self._query(connection, f"LISTEN {postgres.CHANNEL}")
             changes.wake_all()  # For whatever was announced while nobody listened.
             tried()
             while True:
                 with trio.move_on_after(postgres.SILENCE / 4):
                     while True:
-                        while heard:
-                            self._wake(changes, heard.pop())
+                        while payloads:
+                            self._wake(changes, payloads.pop())
                         await trio.lowlevel.wait_readable(connection.fileno())
                         connection.pgconn.consume_input()
                         while notice := connection.pgconn.notifies():
-                            heard.append(notice.extra.decode(errors="replace"))
-                await self._ask(connection, "SELECT 1")
+                            payloads.append(notice.extra.decode(errors="replace"))
+                await self._query(connection, "SELECT 1")
 
-        await self._stay_connected("changes", hear, task_status)
+        await self._stay_connected("changes", receive, task_status)
 
     def _wake(self, changes: Changes, payload: str) -> None:
         try:
@@ -61,12 +61,12 @@ class Peers:
         except (ValueError, TypeError):  # Too many to name, or not written by us.
             changes.wake_all()
 
-    async def stand(
+    async def campaign(
         self, name: str, leadership: Leadership, *, task_status: trio.TaskStatus[None]
     ) -> None:
         async def lead(connection: Driver, tried: Callable[[], None]) -> None:
             asked = trio.current_time()
-            while not await self._ask(connection, _TRY_LOCK, f"compass.leader.{name}"):
+            while not await self._query(connection, _TRY_LOCK, f"compass.leader.{name}"):
                 tried()
                 await trio.sleep(_BEAT)
                 asked = trio.current_time()
@@ -79,7 +79,7 @@ class Peers:
                     with trio.move_on_after(_BEAT):  # It speaks unasked only to say goodbye.
                         await trio.lowlevel.wait_readable(connection.fileno())
                     asked = trio.current_time()
-                    await self._ask(connection, "SELECT 1")
+                    await self._query(connection, "SELECT 1")
             finally:
                 leadership.resign()
 
@@ -101,12 +101,12 @@ class Peers:
 
         while True:
             try:
-                connection = await self._hop(self._backend.connect)
+                connection = await self._run_blocking(self._backend.connect)
                 try:
-                    connection.patience = postgres.SILENCE / 2
+                    connection.answer_timeout = postgres.SILENCE / 2
                     # So that a frozen server neither leads nor holds up the notification queue.
                     silence = f"SET idle_session_timeout = {postgres.SILENCE * 1000:.0f}"
-                    await self._ask(connection, silence)
+                    await self._query(connection, silence)
                     if down:
                         logger.info("the database connection for %s is back", purpose)
                     down = False
@@ -121,8 +121,10 @@ class Peers:
             tried()
             await trio.sleep(_BEAT)
 
-    async def _ask(self, connection: Driver, statement: str, *parameters: str) -> bool:
-        return bool(await self._hop(partial(_first_value, connection, statement, parameters)))
+    async def _query(self, connection: Driver, statement: str, *parameters: str) -> bool:
+        return bool(
+            await self._run_blocking(partial(_first_value, connection, statement, parameters))
+        )
 
 
 def _first_value(connection: Driver, statement: str, parameters: tuple[str, ...]) -> object:

@@ -49,14 +49,14 @@ class _TextLoader(Loader):
 class Driver(psycopg.Connection[Any]):
     """A connection that gives up on a database that is frozen or cut off, as libpq never does."""
 
-    patience = ANSWER
+    answer_timeout = ANSWER
 
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
-        return super().wait(self._impatient(gen), *args, **kwargs)
+        return super().wait(self._with_deadline(gen), *args, **kwargs)
 
-    def _impatient(self, steps: PQGen[T]) -> PQGen[T]:
+    def _with_deadline(self, steps: PQGen[T]) -> PQGen[T]:
         # psycopg resumes this ten times a second, whether or not the socket is ready.
-        deadline = time.monotonic() + self.patience
+        deadline = time.monotonic() + self.answer_timeout
         try:
             wanted = next(steps)
             while (ready := (yield wanted)) or time.monotonic() < deadline:
@@ -65,7 +65,7 @@ class Driver(psycopg.Connection[Any]):
             result: T = stop.value
             return result
         self.pgconn.finish()
-        raise psycopg.OperationalError(f"no answer in {self.patience:g} s")
+        raise psycopg.OperationalError(f"no answer in {self.answer_timeout:g} s")
 
 
 def first_line(error: BaseException) -> str:

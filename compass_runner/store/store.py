@@ -105,7 +105,7 @@ class Store:
             return
         leadership = Leadership()
         async with open_service_nursery() as nursery:
-            await nursery.start(self._peers.stand, name, leadership)
+            await nursery.start(self._peers.campaign, name, leadership)
             yield leadership
 
     def _check_open(self) -> None:

@@ -1,4 +1,4 @@
-"""A real store and desk on a virtual clock, with steps that end when a test says so."""
+"""A real store and plan API on a virtual clock, with steps that end when a test says so."""
 
 from contextlib import asynccontextmanager
 

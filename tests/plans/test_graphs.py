@@ -27,7 +27,7 @@ ENDINGS = st.sampled_from([Ending.DONE] * 4 + [Ending.FAILED, Ending.INTERRUPTED
 @st.composite
 def graphs(draw):
     """A plan, its own cap, and for each step how long its first attempts take and how they end."""
-    steps, joins, names, fates = [], {}, [], {}
+    steps, joins, names, endings = [], {}, [], {}
     for number in range(draw(st.integers(1, 7))):
         after = tuple(draw(st.lists(st.sampled_from(names), max_size=3))) if names else ()
         if after and draw(st.booleans()):
@@ -40,9 +40,9 @@ def graphs(draw):
             Step(id=name, title=name, text=name, after=after, retries=retries, ticked=ticked)
         )
         names.append(name)
-        fates[name] = draw(st.lists(st.tuples(DELAYS, ENDINGS), min_size=1, max_size=3))
+        endings[name] = draw(st.lists(st.tuples(DELAYS, ENDINGS), min_size=1, max_size=3))
     plan = Plan(steps=tuple(draw(st.permutations(steps))), joins=joins)
-    return plan, draw(st.none() | st.integers(1, 2)), fates
+    return plan, draw(st.none() | st.integers(1, 2)), endings
 
 
 def needs(plan, name):
@@ -70,7 +70,7 @@ class Model:
         return Attempt(self, self.agents[claim.token])
 
     def _start(self, claim):
-        (plan, own_cap, fates), name = self.plans[claim.plan_id], claim.step.id
+        (plan, own_cap, endings), name = self.plans[claim.plan_id], claim.step.id
         key = claim.plan_id, name
         live = [(a.claim.plan_id, a.claim.step.id) for a in self.agents.values() if a.live]
         rules = {
@@ -82,7 +82,7 @@ class Model:
         }
         # An assertion here would only become an event.
         self.broken += [(rule, key) for rule, holds in rules.items() if not holds]
-        delay, ending = [*fates[name], (0, Ending.DONE)][self.attempts[key]]
+        delay, ending = [*endings[name], (0, Ending.DONE)][self.attempts[key]]
         self.attempts[key] += 1
         return trio.current_time() + delay, ending
 
@@ -119,21 +119,21 @@ class Attempt:
         return verdict
 
 
-async def play(database, model, upsets):
+async def play(database, model, disruptions):
     async with open_world(database) as world:
         for plan_id, (plan, own_cap, _) in model.plans.items():
             options = asks.PlanOptions(max_parallel=own_cap)
             asked = asks.SubmitPlan(name=plan_id, markdown="", options=options)
             await world.store.write(submitting.create, ME, plan_id, "", asked, plan)
-        for delay, upset in upsets:
+        for delay, disruption in disruptions:
             async with world.supervisor(model.cap, model.begin) as supervisor:
                 await trio.sleep(delay)
                 live = [agent.claim for agent in model.agents.values() if agent.live]
-                if upset == "kill" and live:
+                if disruption == "kill" and live:
                     with suppress(CompassError):
                         await world.ask(asks.KillStep(live[0].plan_id, live[0].step.id))
                         model.killed.add((live[0].plan_id, live[0].step.id))
-                if upset != "crash":
+                if disruption != "crash":
                     await supervisor.drain(delay)
         async with (
             world.supervisor(model.cap, model.begin),
@@ -161,10 +161,10 @@ def test_order_and_cap_hold_and_every_plan_ends(empty_database, examples):
         st.lists(st.tuples(DELAYS, st.sampled_from(["crash", "drain", "kill"])), max_size=4),
         st.random_module(),
     )
-    def check(drawn, cap, upsets, _):
+    def check(drawn, cap, disruptions, _):
         with tempfile.TemporaryDirectory() as folder:
             database = Path(shutil.copy(empty_database, folder))
             clock = MockClock(autojump_threshold=0)
-            trio.run(play, database, Model(drawn, cap), upsets, clock=clock)
+            trio.run(play, database, Model(drawn, cap), disruptions, clock=clock)
 
     check()

@@ -13,8 +13,7 @@ from compass_runner.client import open_client
 from compass_runner.engines.process import ProcessEngine
 from compass_runner.hosting import ServerOptions, host_server
 from compass_runner.link.dial import dial
-from compass_runner.plans import attempt
-from compass_runner.plans import step_container as station
+from compass_runner.plans import attempt, step_container
 from compass_runner.plans.attempt import Attempts
 from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol.errors import Code, CompassError
@@ -71,8 +70,8 @@ class Parts(Stack):
 
 @pytest.fixture
 async def parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(attempt, "PAUSE", 0.01)
-    monkeypatch.setattr(station, "PAUSE", 0.01)
+    monkeypatch.setattr(attempt, "RETRY_DELAY", 0.01)
+    monkeypatch.setattr(step_container, "RETRY_DELAY", 0.01)
     options = ServerOptions(state_dir=tmp_path / "state", lasting=False)
     async with open_store(options.database) as store:
         # On SQLite, the supervisors hear of changes at once only if they share the server's store.
@@ -172,7 +171,7 @@ async def test_a_runner_restarted_in_a_check_repeats_only_the_check(parts, tmp_p
 
 @pytest.mark.parametrize("command", ["keep", "remove"])
 @pytest.mark.slow
-async def test_a_restart_while_a_step_is_put_away_leaves_no_container(parts, repo, command):
+async def test_a_restart_while_a_step_is_cleaned_up_leaves_no_container(parts, repo, command):
     call, failed = parts.server.runners.call, []
 
     async def once_unavailable(runner_id, body, request_id=None):
@@ -190,18 +189,18 @@ async def test_a_restart_while_a_step_is_put_away_leaves_no_container(parts, rep
 
 @pytest.mark.slow
 async def test_an_agent_is_not_silent_while_its_runner_is_away(parts, monkeypatch):
-    go, looks, look = trio.Event(), [], station.StepContainer.look
+    go, looks, read_progress = trio.Event(), [], step_container.StepContainer.read_progress
 
     async def timed(*args):
         looks.append(trio.current_time())
-        return await look(*args)
+        return await read_progress(*args)
 
     async def act(say, workspace):
         while not go.is_set():
             say("Still here")
             await trio.sleep(0.05)
 
-    monkeypatch.setattr(station.StepContainer, "look", timed)
+    monkeypatch.setattr(step_container.StepContainer, "read_progress", timed)
     async with parts.booted(Actor(act)), parts.supervising():
         async with parts.linked():
             await parts.submit("- Think", agent="actor", stall_timeout=0.8)

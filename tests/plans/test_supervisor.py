@@ -87,7 +87,7 @@ async def test_bounded_drain_hands_a_slow_step_to_the_next_supervisor(world, aut
         assert world.begun == world.live == ["a"]
 
 
-async def test_bounded_drain_lets_go_of_what_a_pass_under_way_claims(world, autojump_clock):
+async def test_bounded_drain_releases_what_a_pass_under_way_claims(world, autojump_clock):
     async def write(query, *args):
         await trio.sleep(1 if query is claiming.claim else 0)
         return await world.store.write(query, *args)
@@ -101,7 +101,7 @@ async def test_bounded_drain_lets_go_of_what_a_pass_under_way_claims(world, auto
         assert [claim.owner for claim in await world.store.read(claims.held, "")] == [None]
 
 
-async def test_bounded_drain_still_heeds_a_cancel(world, autojump_clock):
+async def test_bounded_drain_still_obeys_a_cancel(world, autojump_clock):
     async with world.supervisor() as supervisor, trio.open_nursery() as nursery:
         plan = await world.submit(bullets("a"))
         nursery.start_soon(supervisor.drain, 60)
@@ -121,7 +121,7 @@ async def test_bounded_drain_a_kill_stops_one_step_for_good(world, autojump_cloc
                 await world.ask(asks.KillStep(plan, step))
 
 
-async def test_a_step_killed_while_it_is_put_away_is_not_tried_again(world, autojump_clock):
+async def test_a_step_killed_while_it_is_cleaned_up_is_not_tried_again(world, autojump_clock):
     async with world.supervisor():
         plan = await world.submit(bullets("a", retries=2))
         world.agent("a").stoppable = stopped = trio.Event()
@@ -274,11 +274,11 @@ async def test_cancel_stops_one_plan(world, autojump_clock):
 
 
 async def test_another_tenants_plan_is_like_an_unknown_one(world, autojump_clock):
-    stranger = Identity("other", "other")
+    outsider = Identity("other", "other")
 
     async def refusal(request):
         with pytest.raises(CompassError) as caught:
-            await world.ask(request, stranger)
+            await world.ask(request, outsider)
         return str(caught.value).replace(request.plan_id, "PLAN")
 
     async with world.supervisor():
@@ -286,7 +286,7 @@ async def test_another_tenants_plan_is_like_an_unknown_one(world, autojump_clock
         kinds = (asks.ListPlans, asks.ReadSteps, asks.ReadEvents, asks.CancelPlan)
         for ask in (*kinds, lambda plan: asks.KillStep(plan, "a")):
             assert await refusal(ask(plan)) == await refusal(ask("p-unknown"))
-        assert (await world.ask(asks.ListPlans(), stranger)).plans == ()
+        assert (await world.ask(asks.ListPlans(), outsider)).plans == ()
         assert world.live == ["a"]
 
 

@@ -129,7 +129,7 @@ async def test_a_slow_statement_is_cancelled(postgres_url, monkeypatch):
 
 @slow
 async def test_a_commit_that_gets_no_answer_is_not_run_again(postgres, one, monkeypatch):
-    monkeypatch.setattr(backend.Driver, "patience", 3)
+    monkeypatch.setattr(backend.Driver, "answer_timeout", 3)
     runs = []
 
     def add(db, name):

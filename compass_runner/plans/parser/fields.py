@@ -7,7 +7,7 @@ from attrs import frozen
 
 from ...protocol.steps import Step
 from .labels import BULLET, Label, read_field, read_label
-from .markdown import Item, Mistake, dedent, fence_end, indent, margin_of
+from .markdown import Item, PlanSyntaxError, dedent, fence_end, indent, margin_of
 from .scripts import read_command
 
 MAX_ID_LENGTH = 64
@@ -58,7 +58,7 @@ def read_step(item: Item) -> Draft:
         elif label := read_field(line, number, first=at == 0):
             name = label.name.lower()
             if name in given:
-                raise Mistake(
+                raise PlanSyntaxError(
                     number,
                     f'this step already has "{name}:", on line {given[name]}',
                     "keep one; several commands go in one code block, several ids on one line",
@@ -71,7 +71,7 @@ def read_step(item: Item) -> Draft:
 
     if not title and "run" not in values:
         fix = "indent these fields under their step" if given else "describe it, or delete it"
-        raise Mistake(item.line, "this step says nothing to do", fix)
+        raise PlanSyntaxError(item.line, "this step says nothing to do", fix)
     if title.startswith("**") and title.endswith("**") and title.count("**") == 2:
         title = title[2:-2].strip() or title
     margin = margin_of(item.lines[0])
@@ -90,7 +90,7 @@ def read_step(item: Item) -> Draft:
         ticked=item.ticked,
     )
     if step.run is not None and step.agent not in (None, "shell"):
-        raise Mistake(
+        raise PlanSyntaxError(
             given["agent"],
             f'this step has both a command to run and the agent "{step.agent}"',
             'drop "agent:", or make the command its "check:"',
@@ -114,13 +114,13 @@ def _setting(item: Item, at: int, label: Label) -> tuple[str, int]:
 def _id(value: str, number: int) -> str:
     value = unicodedata.normalize("NFC", value)
     if value.lower() in _NOTHING:
-        raise Mistake(number, f'"after: {value}" means no step', "choose another id")
+        raise PlanSyntaxError(number, f'"after: {value}" means no step', "choose another id")
     if not (
         0 < len(value) <= MAX_ID_LENGTH
         and is_wordlike(value[0])
         and all(is_wordlike(c) or c in "_.-" for c in value)
     ):
-        raise Mistake(
+        raise PlanSyntaxError(
             number,
             f'"{one_line(value)}" cannot be an id',
             f"use a letter or digit, then up to {MAX_ID_LENGTH - 1} more, or any of _ . -",
@@ -136,7 +136,7 @@ def _ids(value: str) -> tuple[str, ...]:
 
 def _agent(value: str, number: int) -> str:
     if not re.fullmatch(r"[^\s,]+", value) or not value.isprintable():
-        raise Mistake(
+        raise PlanSyntaxError(
             number, f'"{one_line(value)}" is not the name of an agent', 'give one, as for "--agent"'
         )
     return value
@@ -144,7 +144,7 @@ def _agent(value: str, number: int) -> str:
 
 def _retries(value: str, number: int) -> int:
     if not re.fullmatch(r"\d{1,3}", value) or int(value) > _MAX_RETRIES:
-        raise Mistake(
+        raise PlanSyntaxError(
             number,
             f'"{one_line(value)}" is not a number of retries',
             f"give a whole number from 0 to {_MAX_RETRIES}",
@@ -161,6 +161,6 @@ def _seconds(value: str, number: int) -> float:
             seconds := sum(float(amount) * _UNITS[unit] for amount, unit in parts)
         ):
             return seconds
-    raise Mistake(
+    raise PlanSyntaxError(
         number, f'"{one_line(value)}" is not a timeout', "give a time such as 90s, 10m or 1h30m"
     )

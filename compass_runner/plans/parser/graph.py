@@ -11,7 +11,7 @@ from attrs import evolve
 
 from ...protocol.steps import Plan, Step
 from .fields import Draft, is_wordlike, one_line
-from .markdown import Group, Item, Mistake, Outline
+from .markdown import Group, Item, Outline, PlanSyntaxError
 
 _SLUG_LENGTH = 32
 _SHOWN = 3
@@ -29,21 +29,21 @@ def link(outline: Outline, drafts: Mapping[Item, Draft]) -> Plan:
         joins[name := f"#{len(joins) + 1}"] = members
         return (name,)
 
-    def place(node: Group | Item, gate: tuple[str, ...]) -> tuple[str, ...]:
-        """Put `node` behind `gate`. Once the result is done, both of them are."""
+    def place(node: Group | Item, before: tuple[str, ...]) -> tuple[str, ...]:
+        """Put `node` behind `before`. Once the result is done, both of them are."""
         if isinstance(node, Item):
             if node.ticked:
-                return gate
+                return before
             if "after" in drafts[node].given:
-                return (*gate, ids[node])
-            after[node] = join(gate)
+                return (*before, ids[node])
+            after[node] = join(before)
             return (ids[node],)
         if node.parallel:
-            gate = join(gate)
-            return tuple(dict.fromkeys(i for member in node.members for i in place(member, gate)))
+            before = join(before)
+            return tuple(dict.fromkeys(i for member in node.members for i in place(member, before)))
         for member in node.members:
-            gate = place(member, join(gate))
-        return gate
+            before = place(member, join(before))
+        return before
 
     place(outline.order, ())
     steps = tuple(evolve(d.step, id=ids[item], after=after[item]) for item, d in drafts.items())
@@ -76,19 +76,19 @@ def _identify(drafts: Mapping[Item, Draft]) -> dict[Item, str]:
         if draft.step.named:
             line = draft.given["id"]
             if (first := taken.setdefault(draft.step.id, line)) != line:
-                raise Mistake(
+                raise PlanSyntaxError(
                     line, f'the id "{draft.step.id}" is taken by line {first}', "rename one of them"
                 )
     ids = {}
-    twins = Counter[str]()
+    repeats = Counter[str]()
     for item, draft in drafts.items():
         name = draft.step.id or _slug(draft.step.title)
         if not draft.step.named and name in taken:
             # Not a running number, which would shift when a namesake is added between.
             name = stem = f"{name}-{_digest(item.heading + draft.step.title)}"
             while name in taken:
-                twins[stem] += 1
-                name = f"{stem}-{twins[stem] + 1}"
+                repeats[stem] += 1
+                name = f"{stem}-{repeats[stem] + 1}"
         taken[name] = item.line
         ids[item] = name
     return ids
@@ -113,7 +113,7 @@ def _refuse_unknown(drafts: Mapping[Item, Draft], known: set[str]) -> None:
             if name not in known:
                 close = difflib.get_close_matches(name.lower(), known, n=1)
                 fix = f'write "{close[0]}", or ' if close else ""
-                raise Mistake(
+                raise PlanSyntaxError(
                     draft.given["after"],
                     f'no step has the id "{one_line(name)}"',
                     f'{fix}put "id: {one_line(name)}" under the step you mean',
@@ -140,13 +140,13 @@ def _refuse_cycles(plan: Plan) -> None:
                 stack.append(name)
 
 
-def _cycle(steps: Sequence[Step]) -> Mistake:
+def _cycle(steps: Sequence[Step]) -> PlanSyntaxError:
     # Document order only points backwards, so the earliest step is one that has an `after`.
     first = min(range(len(steps)), key=lambda n: steps[n].line)
     ids = [step.id for step in (*steps[first:], *steps[: first + 1])]
     if len(ids) > 12:
         ids[6:-3] = [f"({len(ids) - 9} more)"]
-    return Mistake(
+    return PlanSyntaxError(
         steps[first].line,
         f"these steps wait for each other: {' -> '.join(ids)}",
         'change an "after:" (a step without one waits for the headings and numbers above it)',

@@ -4,7 +4,7 @@ import re
 
 from attrs import frozen
 
-from .markdown import Mistake
+from .markdown import PlanSyntaxError
 
 _FIELDS = ("id", "after", "run", "check", "agent", "retries", "timeout")
 _LABEL = re.compile(
@@ -55,7 +55,9 @@ def read_label(line: str) -> Label | None:
 def refuse_stray(number: int, line: str) -> None:
     """Refuse a field that lies just outside its step, where it would be lost."""
     if (label := read_label(line)) and label.name.lower() in _FIELDS and label.deliberate:
-        raise Mistake(number, f'"{label.name}:" is outside any step', "indent it under its step")
+        raise PlanSyntaxError(
+            number, f'"{label.name}:" is outside any step', "indent it under its step"
+        )
 
 
 def read_field(line: str, number: int, *, first: bool) -> Label | None:
@@ -68,7 +70,7 @@ def read_field(line: str, number: int, *, first: bool) -> Label | None:
         fits = name in ("run", "check", "after") or " " not in label.value
         return label if not first or is_code or (label.name.islower() and fits) else None
     if (is_code or not first) and (meant := _near_miss(label)):
-        raise Mistake(
+        raise PlanSyntaxError(
             number,
             f'"{label.name}:" is not a field',
             f'write "{meant}:", or reword the line if it is only text',
@@ -83,10 +85,10 @@ def _near_miss(label: Label) -> str | None:
     if word in _MISNAMED or word in _WORDS:
         return _MISNAMED.get(word)
     # Too many words are one letter from "id" and "run".
-    return next((name for name in _FIELDS if len(name) > 3 and _one_slip(word, name)), None)
+    return next((name for name in _FIELDS if len(name) > 3 and _one_typo_apart(word, name)), None)
 
 
-def _one_slip(a: str, b: str) -> bool:
+def _one_typo_apart(a: str, b: str) -> bool:
     """Whether at most one letter was added, dropped or changed, or two were swapped."""
     same = next((n for n, letter in enumerate(a) if letter != b[n : n + 1]), len(a))
     a, b = a[same:], b[same:]

@@ -26,7 +26,7 @@ _ALMOST_ITEM = re.compile(
 _NUMBERED = re.compile(r"\s*(\d{1,9})[.)]\s")
 
 
-class Mistake(Exception):
+class PlanSyntaxError(Exception):
     """What is wrong at a line of a plan, counted from 1, and how to mend it."""
 
     def __init__(self, line: int, cause: str, fix: str) -> None:
@@ -99,7 +99,7 @@ def fence_end(lines: Sequence[str], start: int, first_line: int) -> int | None:
         text = lines[end].strip()
         if text.startswith(fence) and not text.strip(fence[0]) and indent(lines[end]) < column + 4:
             return end
-    raise Mistake(
+    raise PlanSyntaxError(
         first_line + start,
         "this code block is not closed",
         f"end it with {fence}, and indent all its lines as far as the first",
@@ -160,15 +160,21 @@ class _Reader:
             block = _Block(kind, token.map[0], token.map[1], numbered=token.markup in (".", ")"))
             # At its limit, markdown-it skips the rest of the document without a word.
             if token.level >= _MAX_NESTING - 2:
-                raise Mistake(block.start + 1, "this is nested too deeply", "flatten the list")
+                raise PlanSyntaxError(
+                    block.start + 1, "this is nested too deeply", "flatten the list"
+                )
             if kind == "html_block" or (kind == "code_block" and token.level):
                 self._quoted.update(range(block.start, block.end))
             if kind == "html_block" and "-->" not in token.content:
-                raise Mistake(block.start + 1, "this comment is not closed", "end it with -->")
+                raise PlanSyntaxError(
+                    block.start + 1, "this comment is not closed", "end it with -->"
+                )
             if kind == "code_block" and _MARKER.match(token.content):
                 above = stack[-1].children[-1:]
                 if above and above[0].kind == "heading":
-                    raise Mistake(block.start + 1, "this list is indented as code", "unindent it")
+                    raise PlanSyntaxError(
+                        block.start + 1, "this list is indented as code", "unindent it"
+                    )
             if kind == "list_item" and all(outer.kind != "blockquote" for outer in stack):
                 self._checklist |= self._checkbox(block) is not None
             stack[-1].children.append(block)
@@ -238,7 +244,7 @@ class _Reader:
             line = self._lines[n]
             digits = _NUMBERED.match(line)
             if digits and n > paragraph.start and int(digits[1]) == next_number:
-                raise Mistake(
+                raise PlanSyntaxError(
                     n + 1, "this item is part of the text above it", "put a blank line before it"
                 )
             if _ALMOST_ITEM.match(line):
@@ -261,7 +267,7 @@ class _Reader:
         return item
 
 
-def _not_an_item(line: int) -> Mistake:
-    return Mistake(
+def _not_an_item(line: int) -> PlanSyntaxError:
+    return PlanSyntaxError(
         line, "this is not quite a list item", 'begin it with "- " or "1. ", with a plain space'
     )

@@ -6,7 +6,7 @@ It is taken exactly as typed or refused: where its end is in doubt, we never gue
 import re
 
 from .labels import BULLET, Label, read_label
-from .markdown import Item, Mistake, dedent, fence_end, indent, margin_of
+from .markdown import Item, PlanSyntaxError, dedent, fence_end, indent, margin_of
 
 _QUOTES_CLOSE = re.compile(r"""(?:\s#.*|\\.|'[^']*'|"(?:\\.|[^"\\])*+"|[^'"\\])*+""")
 _HEREDOC = re.compile(r"(?<!<)<<-?[ \t]*['\"\\]?([A-Za-z_][\w-]*)")
@@ -31,7 +31,7 @@ def read_command(item: Item, at: int, label: Label) -> tuple[str, int]:
     else:
         command, end = _indented(lines, start, label.column)
     if not command.strip():
-        raise Mistake(
+        raise PlanSyntaxError(
             number,
             f'"{label.name}:" has no command',
             "put one after it, or in a code block indented under it; if it is text, reword it",
@@ -46,7 +46,7 @@ def read_command(item: Item, at: int, label: Label) -> tuple[str, int]:
         else:
             doubtful = (following == end or indent(line) > label.column) and not _is_prose(line)
         if doubtful:
-            raise Mistake(
+            raise PlanSyntaxError(
                 item.line + following,
                 f'it is unclear whether this belongs to the "{name}:" on line {number}',
                 f'put the whole command in one code block under "{name}:", and other text above',
@@ -77,8 +77,10 @@ def _code_span(text: str, number: int) -> str:
     if text.endswith(ticks) and not inner.endswith("`") and ticks not in re.findall("`+", inner):
         return inner[1:-1] if inner.startswith(" ") and inner.endswith(" ") else inner
     if len(ticks) >= 3:
-        raise Mistake(number, "a code block cannot open here", f"move {ticks} to its own line")
-    raise Mistake(
+        raise PlanSyntaxError(
+            number, "a code block cannot open here", f"move {ticks} to its own line"
+        )
+    raise PlanSyntaxError(
         number,
         "the command's backticks do not close at the end of this line",
         "move other text to its own line, or use a code block if it has backticks or several lines",
@@ -103,8 +105,8 @@ def _bare(item: Item, at: int, label: Label) -> tuple[str, int]:
     return "\n".join(parts), end
 
 
-def _unfinished(number: int) -> Mistake:
-    return Mistake(
+def _unfinished(number: int) -> PlanSyntaxError:
+    return PlanSyntaxError(
         number,
         "this command seems unfinished",
         "finish it, or put all of it in backticks or a code block",
