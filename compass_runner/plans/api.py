@@ -1,4 +1,4 @@
-"""What clients ask about plans. It works on the store alone, so it never waits for a worker."""
+"""Answers clients' requests about plans. It uses only the store, so it never waits for a worker."""
 
 from functools import partial
 
@@ -19,16 +19,23 @@ from .states import PlanState
 from .transactions import stopping, submitting
 
 _LONG_POLL = 20
-# What is added to a step's text and context: a few sentences, and a failure's output.
+# Besides a step's text and context, its prompt needs room for a failure's output and a few lines.
 _PROMPT_MARGIN = 32 * KiB
 
 
 class PlanApi:
+    """The plans that are submitted here belong to `scope`, and its supervisor runs them."""
+
     def __init__(self, store: Store, scope: str = "") -> None:
         self._store = store
         self._scope = scope
 
     async def handle(self, who: Identity, request: asks.PlanRequest, request_id: str) -> object:
+        """Answer one request. A submission that repeats a `request_id` makes no second plan.
+
+        Raises `INVALID_ARGUMENT` for a plan that cannot be read, and `NOT_FOUND` for one that is
+        not the tenant's. If this is cancelled, the change may still be stored.
+        """
         store, tenant = self._store, who.tenant
         match request:
             case asks.SubmitPlan():
@@ -69,6 +76,7 @@ class PlanApi:
 
 
 def _read(asked: asks.SubmitPlan, offered: set[str] | None) -> Plan:
+    """Parse and check a submitted plan. This blocks, for a while if the plan is large."""
     if asked.markdown is None:
         plan = parser.from_prompts(asked.prompts)
     else:
@@ -86,7 +94,7 @@ def _read(asked: asks.SubmitPlan, offered: set[str] | None) -> Plan:
 
 
 def _event_page(db: Connection, tenant: str, request: asks.ReadEvents) -> asks.EventPage:
-    # The state first: if the plan is over by then, its last event is stored too.
+    # The state is read first. If the plan is over by then, its last event is stored too.
     plan = plans.state_of(db, tenant, request.plan_id)
     found = events.page(db, request.plan_id, request.after_seq)
     more = bool(found) and found[-1].seq < plan.last_event

@@ -1,7 +1,10 @@
 """`verified-done`: one attempt at a step, from its container to its commit.
 
-Any of it may run again, in another process, after a crash at any point. So each part either
-repeats harmlessly, or has a request id that comes from the claim.
+`perform` provisions a container, runs the agent's turn, merges, checks and lands. `clean_up` then
+stops whatever still runs, keeps work that did not land, and removes the container.
+
+Any of it may run again, in another process, after a crash at any point. So each part either repeats
+harmlessly, or has a request id that comes from the claim.
 """
 
 import math
@@ -34,17 +37,20 @@ from .step_container import (
     turn_id,
 )
 
+# How many seconds to wait for the last entries of a session that has been stopped.
 _LAST_ENTRIES = 5
 _CAUSES = {"runner": Ending.INTERRUPTED, "auth": Ending.BLOCKED, "quota": Ending.BLOCKED}
 
 
 class _AttemptFailed(Exception):
+    """Ends `perform` early, with this verdict."""
+
     def __init__(self, message: str, output: str = "", ending: Ending = Ending.FAILED) -> None:
         self.verdict = Verdict(ending, StepResult(ok=False, message=message, output=output))
 
 
 class Attempts:
-    """Begins attempts. Those of one plan share a lock for its branch."""
+    """Makes an `Attempt` for each claim. Those of one plan share a lock for its branch."""
 
     def __init__(self, store: Store, runners: RunnerApi) -> None:
         self._store = store
@@ -57,6 +63,8 @@ class Attempts:
 
 
 class Attempt:
+    """The `Work` that does a step on a real runner."""
+
     def __init__(
         self, store: Store, runners: RunnerApi, claim: Claim, branch_lock: BranchLock
     ) -> None:
@@ -71,12 +79,16 @@ class Attempt:
         self._evidence: Evidence | None = None
 
     async def perform(self) -> Verdict:
+        """Do the step and verify it, starting over after each transient error.
+
+        Any other `CompassError` is raised. If this is cancelled, the agent may still be running and
+        the work may have landed. `clean_up` deals with both.
+        """
         waiting_for, begun = None, self._claim.inherited
         while True:
             try:
-                return Verdict(
-                    Ending.DONE, await self._verify_and_land(await self._take_turn(begun))
-                )
+                found = await self._take_turn(begun)
+                return Verdict(Ending.DONE, await self._verify_and_land(found))
             except _AttemptFailed as failure:
                 return failure.verdict
             except AgentCannotStart as why:
@@ -88,14 +100,14 @@ class Attempt:
                 if not error.code.transient:
                     raise
                 if error.message != waiting_for:
+                    waiting_for = error.message
                     with suppress(CompassError):
-                        await self._container.add_event(
-                            "step.waiting", waiting_for := error.message
-                        )
+                        await self._container.add_event("step.waiting", waiting_for)
             begun = True
             await trio.sleep(RETRY_DELAY)
 
     async def _take_turn(self, begun: bool) -> Evidence:
+        """Run the agent's turn, or reattach to it if it may have `begun` already."""
         container, (session_id, turn) = self._container, self._turn
         if not (begun and (await container.read_progress(*self._turn)).accepted):
             await container.provision(await self._workspace())
@@ -110,6 +122,7 @@ class Attempt:
         return found
 
     async def _workspace(self) -> Workspace:
+        """Return the container's workspace, first reserving the plan's branch if it has none."""
         workspace, branch = self._claim.options.workspace, self._claim.branch
         if not self._in_git:
             return workspace
@@ -146,7 +159,8 @@ class Attempt:
         )
 
     async def _merge_and_check(self) -> Merged:
-        await self._container.stop_sessions()  # So that no process changes what is checked.
+        """Merge with the branch's tip and check the result, unless the work has already landed."""
+        await self._container.stop_sessions()  # No process may change what is checked.
         message = texts.commit_message(self._claim)
         merged = await self._container.call(Merge(self._container.name, self._claim.key, message))
         if merged.outcome == Merging.CONFLICT:
@@ -171,6 +185,11 @@ class Attempt:
     async def clean_up(
         self, verdict: Verdict, record: Callable[[Verdict], Awaitable[None]]
     ) -> Verdict:
+        """Stop the agent, keep unlanded work, and return the completed verdict.
+
+        The verdict is recorded before the container goes. If this is cancelled, the claim's next
+        worker repeats it.
+        """
         if self._claim.verdict is None:
             if verdict.ending != Ending.DONE:
                 await self._container.stop_sessions()
@@ -184,6 +203,7 @@ class Attempt:
         return verdict
 
     async def _keep_work(self, verdict: Verdict) -> Verdict:
+        """Keep the work on a branch, or else in its container, and say where in the verdict."""
         container, result = self._container, verdict.result
         if self._evidence is None:
             # Only the session's last entry tells for sure that its turn never began.
@@ -213,6 +233,7 @@ class Attempt:
         return evolve(verdict, result=evolve(result, kept_container=container.name))
 
     def _with_evidence(self, verdict: Verdict) -> Verdict:
+        """Add the turn's output, usage and denials to the verdict."""
         if (found := self._evidence) is None:
             return verdict
         output = verdict.result.output or found.output

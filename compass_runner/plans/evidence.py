@@ -1,4 +1,4 @@
-"""What the transcript says of a turn: how it ended, what it cost, and the end of its output."""
+"""Reads from the transcript how a turn ended, what it cost, and the end of its output."""
 
 import json
 from typing import Any
@@ -7,6 +7,7 @@ from attrs import frozen
 from sqlalchemy import Connection
 
 from ..protocol.api import TurnEnd
+from ..protocol.text import replace_surrogates
 from ..store import archive, placement, turns
 
 _ENTRIES = 64
@@ -15,21 +16,26 @@ _CHARACTERS = 4000
 
 @frozen
 class Evidence:
+    """What is known of a turn that has ended."""
+
     end: TurnEnd
     output: str
-    # `runner` if its runner went away; `auth` or `quota` if the agent's provider refused it.
+    # This is `runner` if its runner went away, and `auth` or `quota` if its provider refused it.
     cause: str | None
     usage: dict[str, float]
     denied: tuple[str, ...]
 
     @property
     def reason(self) -> str:
+        """Why the turn ended, in words for the user."""
         how = f"exit code {self.end.exit_code}" if self.end.exit_code else self.end.stop_reason
         return self.end.message or how
 
 
 @frozen
 class Progress:
+    """How far a turn has got. `evidence` is None until it has ended."""
+
     # Whether a runner holds the session, so that more may be stored.
     held: bool
     entries: int
@@ -39,7 +45,8 @@ class Progress:
 
 
 def read_progress(db: Connection, tenant: str, session_id: str, turn_id: str) -> Progress:
-    # The session first: if it is over by then, the turn's row is final too.
+    """Return what is stored of a turn. An unknown session counts as one that has ended."""
+    # The session is read first. If it is over by then, the turn's row is final too.
     if (session := placement.find_session(db, tenant, session_id)) is None:
         return Progress(False, 0, False)
     turn = turns.find(db, session_id, turn_id)
@@ -54,24 +61,22 @@ def read_progress(db: Connection, tenant: str, session_id: str, turn_id: str) ->
             if last["type"] in ("output", "message") and isinstance(last.get("text"), str):
                 output = (output + last["text"])[-_CHARACTERS:]
         after = page[-1].entry_seq
-    evidence = Evidence(end, _valid(output), last.get("cause"), _usage(last), _denied(last))
+    output = replace_surrogates(output)
+    evidence = Evidence(end, output, last.get("cause"), _usage(last), _denied(last))
     return Progress(session.held, session.last_seq, True, session.runner_id, evidence)
 
 
-# Any runner may have written the entries, so nothing in them is taken on trust.
-def _valid(text: str) -> str:
-    return text.encode(errors="replace").decode()
-
-
+# Any runner may have written the entries, so their types and sizes are checked.
 def _usage(entry: dict[str, Any]) -> dict[str, float]:
     usage = entry.get("usage")
     return {
-        _valid(name[:50]): value
+        replace_surrogates(name[:50]): value
         for name, value in (list(usage.items())[:20] if isinstance(usage, dict) else ())
         if type(value) in (int, float) and 0 <= value < 1e12
     }
 
 
 def _denied(entry: dict[str, Any]) -> tuple[str, ...]:
-    denied = entry.get("denied")
-    return tuple(_valid(str(each)[:200]) for each in denied[:20]) if type(denied) is list else ()
+    if type(denied := entry.get("denied")) is not list:
+        return ()
+    return tuple(replace_surrogates(str(each)[:200]) for each in denied[:20])

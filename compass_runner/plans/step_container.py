@@ -1,4 +1,8 @@
-"""The container of one claim, and the sessions in it."""
+"""Drives the container of one claim, and the sessions in it, through the server.
+
+Cancelling a call here never undoes what it has asked of a runner. So an attempt ends with
+`stop_sessions` or `remove`, which find out from the store what is still running.
+"""
 
 import logging
 import math
@@ -21,17 +25,17 @@ from .evidence import Evidence, Progress
 
 log = logging.getLogger(__name__)
 
-# Seconds between tries after a fault that may pass.
+# How many seconds to wait after a transient error.
 RETRY_DELAY = 1
 _TRIES = 3
 
 
 class ContainerLost(Exception):
-    """The container or its session went away under the step."""
+    """The container or its session went away while the step needed it."""
 
 
 class AgentCannotStart(Exception):
-    """The agent cannot start until the operator mends something, such as its login."""
+    """The agent cannot start until the operator fixes something, such as its login."""
 
 
 class TurnOverdue(Exception):
@@ -39,6 +43,8 @@ class TurnOverdue(Exception):
 
 
 class StepContainer:
+    """One claim's container. A call raises a transient `CompassError` if it may be repeated."""
+
     def __init__(self, store: Store, runners: RunnerApi, claim: Claim) -> None:
         self._store = store
         self._runners = runners
@@ -48,6 +54,7 @@ class StepContainer:
         self._unanswered_start: str | None = None
 
     async def add_event(self, kind: str, message: str) -> None:
+        """Store an event about this step."""
         event = events.event(kind, self._claim.step.id, message)
         await self._store.write(events.add, self._claim.plan_id, event)
 
@@ -57,7 +64,7 @@ class StepContainer:
         )
 
     async def runner_id(self) -> str:
-        """Where its claim placed the container."""
+        """Return the id of the container's runner. Raises `ContainerLost` if it has none."""
         if (placed := self._claim.runner_id) and self._runners.is_linked(placed):
             return placed  # If the container has gone after all, its runner will say so.
         row = await self._store.read(placement.find_container, self._who.tenant, self.name)
@@ -66,6 +73,7 @@ class StepContainer:
         return str(row.runner_id)
 
     async def call(self, command: Request[R]) -> R:
+        """Send a command to the container's runner. Raises `ContainerLost` if it has gone."""
         try:
             return await self._runners.call(await self.runner_id(), command)
         except CompassError as error:
@@ -78,7 +86,8 @@ class StepContainer:
     ) -> str:
         """Start a session and prompt it, both under ids that make a repeat do nothing.
 
-        Returns the session's id. The turn's is `turn_id(request_id)`.
+        Returns the session's id. The turn's id is `turn_id(request_id)`. Pass `again` if this may
+        be a repeat. Raises `AgentCannotStart` or `ContainerLost`.
         """
         new = api.NewSession(self.name, agent, self._claim.options.env)
         self._unanswered_start = request_id
@@ -96,7 +105,7 @@ class StepContainer:
         if again and (await self.read_progress(session_id, turn)).accepted:
             return session_id
         try:
-            # Not a client's prompt, whose wake could provision the container with no workspace.
+            # A client's prompt would resume the session, perhaps in a container with no workspace.
             prompt = commands.Prompt(session_id, text)
             await self._runners.call(await self.runner_id(), prompt, turn)
         except CompassError as error:
@@ -111,7 +120,7 @@ class StepContainer:
         return await self._store.read(evidence.read_progress, self._who.tenant, session_id, turn)
 
     async def final_progress(self, session_id: str, turn: str) -> Progress:
-        """Once every entry of a session that has stopped is stored."""
+        """Wait until the session has stopped and all its entries are stored, and read the turn."""
         with self._store.changes.watch(f"session:{session_id}") as watch:
             while (progress := await self.read_progress(session_id, turn)).held:
                 await watch.wait()
@@ -120,12 +129,16 @@ class StepContainer:
     async def follow(
         self, kind: str, session_id: str, turn: str, stall: float = math.inf
     ) -> Evidence:
-        """Note an accepted turn, with an event of this kind, and wait for its end or timeout."""
+        """Record an accepted turn with an event of this kind, and wait for the turn to end.
+
+        Raises `TurnOverdue` at the step's timeout, or after `stall` seconds of silence, and
+        `ContainerLost` if the session ends first. Cancelling leaves the turn running.
+        """
         timeout = self._claim.step.timeout or math.inf
-        entries, heard_at = 0, trio.current_time()
+        entries, active_at = 0, trio.current_time()
         with (
             trio.move_on_after(timeout),
-            # Not woken by output, which the backstop's next look is soon enough to see.
+            # Output does not wake this. The periodic read sees it soon enough.
             self._store.changes.watch(f"end:{session_id}") as watch,
         ):
             progress = await self._store.write(_note_turn, self._claim, kind, session_id, turn)
@@ -135,8 +148,8 @@ class StepContainer:
                 # With no link, what the agent says is waiting in its runner's spool.
                 away = not self._runners.is_reachable(progress.runner_id)
                 if away or progress.entries != entries:
-                    entries, heard_at = progress.entries, trio.current_time()
-                elif trio.current_time() - heard_at >= stall:
+                    entries, active_at = progress.entries, trio.current_time()
+                elif trio.current_time() - active_at >= stall:
                     raise TurnOverdue(f"its agent was silent for {stall:g} s")
                 await watch.wait()
                 progress = await self.read_progress(session_id, turn)
@@ -144,7 +157,7 @@ class StepContainer:
         raise TurnOverdue(f"it ran past its timeout of {timeout:g} s")
 
     async def stop_sessions(self) -> None:
-        """Return once every session here is confirmed stopped, or fenced."""
+        """Return once every session here is confirmed stopped, or its runner is declared lost."""
         await self._stop_held()
         if (starting := self._unanswered_start) is not None:  # The `stop` may have overtaken it.
             await self._runners.wait_for_start(starting)
@@ -165,7 +178,7 @@ class StepContainer:
             await trio.sleep(RETRY_DELAY)
 
     async def remove(self) -> None:
-        """This too returns only once the sessions are stopped. The container may have to stay."""
+        """Remove the container. If that fails, log it, and still wait for its sessions to stop."""
         try:
             with suppress(ContainerLost):
                 await retry_transient(self._try_to_remove)
@@ -182,15 +195,18 @@ class StepContainer:
 
 
 def _note_turn(db: Connection, claim: Claim, kind: str, session_id: str, turn: str) -> Progress:
-    """All that follows a prompt's acceptance, in one trip to the store."""
-    told = events.event(kind, claim.step.id, session_id=session_id, turn_id=turn)
-    events.add(db, claim.plan_id, told)
+    """Store that a prompt was accepted and read its progress, in one call to the store."""
+    accepted = events.event(kind, claim.step.id, session_id=session_id, turn_id=turn)
+    events.add(db, claim.plan_id, accepted)
     turns.note_accepted(db, claim.who.tenant, session_id, turn)
     return evidence.read_progress(db, claim.who.tenant, session_id, turn)
 
 
 async def retry_transient(ask: Callable[[], Awaitable[R]]) -> R:
-    """Enough tries to get past a runner's restart, and no more: it may be gone for good."""
+    """Try `ask` often enough to get past a runner's restart, and then raise its last error.
+
+    The number of tries is limited because the runner may never come back.
+    """
     for _ in range(_TRIES - 1):
         try:
             return await ask()
@@ -202,4 +218,5 @@ async def retry_transient(ask: Callable[[], Awaitable[R]]) -> R:
 
 
 def turn_id(request_id: str) -> str:
+    """Return the id of the turn that `begin_turn` begins under this request id."""
     return f"{request_id}-turn"

@@ -1,10 +1,10 @@
-"""The scheduler: it claims steps, gives each a worker, and never waits for one.
+"""The supervisor claims steps, gives each a worker, and never waits for one.
 
 `never-block`
     The dispatch lock covers only the claim. All that can be slow is in a worker's task.
 `max-parallel`
     The claim counts what runs and takes what fits, in one transaction. A worker's last write
-    wakes the next pass; the tick is a backstop.
+    wakes the next pass; the tick is only a fallback.
 `bounded-drain`
     Each worker has its own cancel scopes, and one nursery joins them all.
 `errors-are-events`
@@ -33,7 +33,9 @@ from .transactions import claiming, finishing, stopping
 
 log = logging.getLogger(__name__)
 
+# A claim is stale once it has gone this many seconds without being renewed.
 STALE_AFTER = 10
+# How many seconds a worker's last write is shielded from cancellation.
 _LAST_WRITE = 5
 _HALTS = {
     Halt.KILLED: (Ending.KILLED, "it was killed"),
@@ -46,15 +48,15 @@ _HALTS = {
 class _Worker:
     claim: Claim
     halt: Halt | None
-    # Cancelled to stop the step. Its worker goes on, to clean up and store how it ended.
+    # Cancelling this stops the step. Its worker goes on, to clean up and store how it ended.
     step: trio.CancelScope = Factory(trio.CancelScope)
-    # Cancelled to walk away from it, and leave the agent to whoever has the claim next.
+    # Cancelling this ends the worker, and leaves the agent to whoever has the claim next.
     whole: trio.CancelScope = Factory(trio.CancelScope)
     done: trio.Event = Factory(trio.Event)
 
 
 class Supervisor:
-    """Made by `open_supervisor`."""
+    """Runs the steps of one scope's plans. Use `open_supervisor` to make one."""
 
     def __init__(
         self,
@@ -77,12 +79,16 @@ class Supervisor:
         self._dispatching = trio.Lock()
         self._draining = False
         self._workers: dict[str, _Worker] = {}
-        # For each claim of another supervisor: its last beat, and when we first saw that.
+        # Maps each claim of another supervisor to its heartbeat count, and when we first saw that.
         self._beats: dict[str, tuple[int, float]] = {}
         self._deadlines: dict[stopping.RunId, float] = {}
 
     async def dispatch(self) -> int:
-        """One pass. Returns how many steps it has launched, none of which need have finished."""
+        """Make one pass: launch the steps that fit, and stop those that have a halt.
+
+        Returns how many it has launched, and waits for none of them. If this is cancelled, steps
+        may be left claimed with no worker, and the next `tick` gives them one.
+        """
         async with self._dispatching:
             cap = 0 if self._draining or not self._leads() else self._max_parallel
             if not (cap or self._workers):
@@ -103,10 +109,11 @@ class Supervisor:
         self._nursery.start_soon(self._work, worker)
 
     async def _work(self, worker: _Worker) -> None:
+        """Be the task of one worker. No error leaves it, since that would cancel all the others."""
         try:
             with worker.whole:
                 await self._run_attempt(worker)
-        except Exception as error:  # Outside the scope, which takes `Cancelled` out of a group.
+        except Exception as error:  # By here, the scope has taken `Cancelled` out of any group.
             # The agent may still run, so the claim stays, and the reaper comes back to it.
             await self._report(worker.claim, error)
             if not worker.whole.cancel_called:
@@ -133,6 +140,7 @@ class Supervisor:
             await self._store.write(finishing.finish, claim.token, self._id, verdict)
 
     async def _perform(self, worker: _Worker, work: Work) -> Verdict:
+        """Return the work's verdict, or one that describes its error or its halt."""
         if worker.halt is None:
             with worker.step:
                 try:
@@ -145,6 +153,7 @@ class Supervisor:
         return Verdict(ending, StepResult(ok=False, message=message))
 
     async def _report(self, claim: Claim, error: Exception) -> str:
+        """Log an error, store it as an event if the store can be reached, and return its text."""
         message = as_refusal(error, f"step {claim.step.id}").message
         log.info("step %s of %s: %s", claim.step.id, claim.plan_id, message)
         with suppress(CompassError):  # The store may be what has failed.
@@ -152,6 +161,7 @@ class Supervisor:
         return message
 
     async def tick(self) -> None:
+        """Renew our claims. As the leader, also enforce deadlines and take over stale claims."""
         await self._heartbeat()
         if self._leads():
             await self._count_down()
@@ -167,12 +177,14 @@ class Supervisor:
         self._deadlines = {run: known.get(run, now + seconds) for run, seconds in left.items()}
 
     async def _heartbeat(self) -> None:
+        """Renew our workers' claims, and cancel each worker whose claim is now another's."""
         if workers := dict(self._workers):
             ours = await self._store.write(claims.renew, self._id, list(workers))
             for token in workers.keys() - ours:
                 workers[token].whole.cancel()
 
     async def _reap(self) -> None:
+        """Launch a worker for each claim that has none, or whose owner has stopped renewing it."""
         async with self._dispatching:
             held, now = await self._store.read(claims.held, self._scope), trio.current_time()
             seen, self._beats = self._beats, {}
@@ -190,9 +202,11 @@ class Supervisor:
                     self._launch(*taken)
 
     async def drain(self, seconds: float) -> None:
-        """Claim no more, and give workers this long to end. Returns after their last writes.
+        """Claim no more, give workers this long to end, and return after their last writes.
 
-        The rest are let go with their agents running, for the next supervisor to reattach to.
+        The remaining workers are cancelled and their claims released. Their agents keep running,
+        for the next supervisor to reattach to. If this is cancelled, the claims are not released,
+        and the next supervisor takes them once they are stale.
         """
         self._draining = True
         with trio.move_on_after(seconds):
@@ -221,10 +235,11 @@ async def open_supervisor(
     place: claiming.Place | None = None,
     leads: Callable[[], bool] = lambda: True,
 ) -> AsyncIterator[Supervisor]:
-    """Run the plans of a scope. Leaving the block cancels every worker; `drain` first.
+    """Run the plans of a scope. Leaving the block cancels every worker, so `drain` first.
 
-    `place` finds each step a runner, within its claim. While `leads` says no, it only sees its own
-    workers through.
+    `begin` makes the work for each claim. `place` finds each step a runner, in the transaction that
+    claims it. While `leads` returns false, the supervisor claims nothing, and only lets its own
+    workers finish.
     """
     async with open_service_nursery() as nursery:
         supervisor = Supervisor(store, begin, nursery, max_parallel, scope, place, leads)

@@ -1,4 +1,4 @@
-"""The texts of a step: what its agent is asked, and what its commit says."""
+"""Writes the texts of a step: its agent's prompt, its commit message and its kept branch's name."""
 
 import re
 
@@ -6,15 +6,16 @@ from ..store.work import Claim
 
 
 def script(command: str) -> str:
-    """As `sh -e` runs it. On the same line, so that the shell's line numbers stay right."""
+    """Make a command stop at its first error. It gains no line, so line numbers stay right."""
     return f"set -e; {command}"
 
 
 def prompt(claim: Claim) -> str:
+    """Return what the step's agent is asked, including how the last attempt failed."""
     step = claim.step
     if step.run is not None:
         return script(step.run)
-    if step.agent == "shell":  # A prompt from the command line, which is a script as it stands.
+    if step.agent == "shell":  # A prompt from the command line is already a script.
         return step.text
     parts = [step.text]
     if claim.context:
@@ -31,10 +32,12 @@ def prompt(claim: Claim) -> str:
 
 
 def commit_message(claim: Claim) -> str:
+    """Return the step's title as a commit message, with a subject of at most 72 characters."""
     title = " ".join(claim.step.title.replace("\0", "").split()) or claim.step.id
     return title if len(title) <= 72 else f"{title[:69]}...\n\n{title[:2000]}"
 
 
 def kept_branch(claim: Claim) -> str:
+    """Return the name of the branch that keeps this attempt's work if it does not land."""
     name = re.sub(r"\W+", "-", claim.step.id)[:32]
     return f"compass-kept/{claim.plan_id}/{name}-{claim.token[:4]}"

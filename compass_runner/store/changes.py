@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import trio
 from sqlalchemy import Connection
 
-# A change made by another process on SQLite announces itself to nobody, so waiters look again.
+# On SQLite, nothing announces another process's change. So waiters read again this often.
 BACKSTOP = 0.5
 
 
@@ -16,23 +16,27 @@ def announce(db: Connection, topic: str) -> None:
 
 
 class Watch:
+    """One task's subscription to some topics."""
+
     def __init__(self) -> None:
         self.changed = trio.Event()
 
     async def wait(self, at_most: float = BACKSTOP) -> None:
-        """Return on a change since the last wait. The caller looks again either way."""
+        """Return after a change since the last wait, or after `at_most` seconds with none."""
         with trio.move_on_after(at_most):
             await self.changed.wait()
         self.changed = trio.Event()
 
 
 class Changes:
+    """The watches of one process, by topic."""
+
     def __init__(self) -> None:
         self._watches: dict[str, set[Watch]] = {}
 
     @contextmanager
     def watch(self, *topics: str) -> Iterator[Watch]:
-        """Enter this before the first look, so that no change can slip in between."""
+        """Watch these topics. Enter this before the first read, so that no change is missed."""
         watch = Watch()
         for topic in topics:
             self._watches.setdefault(topic, set()).add(watch)

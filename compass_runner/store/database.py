@@ -1,4 +1,4 @@
-"""Connections and transactions, the same on both databases. Everything blocks."""
+"""Makes connections and transactions work alike on both databases. Every call here blocks."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,10 +24,10 @@ READERS = 4
 
 
 def insert(db: Connection, table: Table) -> "sqlite.Insert | postgresql.Insert":
-    """An INSERT that can take ON CONFLICT."""
+    """Return an INSERT that can take ON CONFLICT."""
     if db.dialect.name == "sqlite":
         return sqlite.insert(table)
-    from sqlalchemy.dialects import postgresql  # Slow to import.
+    from sqlalchemy.dialects import postgresql  # It is slow to import.
 
     return postgresql.insert(table)
 
@@ -42,21 +42,21 @@ class Backend(Protocol):
     """All that differs between the databases."""
 
     engine: Engine
-    # For messages, so it has no password.
+    # This is shown in messages, so it has no password.
     name: str
     # The statement that begins a write.
     begin: str
-    # Whether a connection that has lain idle may be dead, and needs the pool's check.
+    # Whether a connection that has been idle may be dead, and needs the pool's check.
     remote: bool
 
     def prepare(self, db: Connection) -> None:
-        """Before a migration, and outside its transaction."""
+        """Check or set up the database before a migration, outside its transaction."""
 
     def publish(self, db: Connection, topics: Collection[str]) -> None:
         """Have the commit tell other processes."""
 
     def explain(self, error: BaseException) -> CompassError | None:
-        """What an error of the driver means. None for any other, or a mistake in our query."""
+        """Translate an error of the driver. Return None for any other, or for a bug in a query."""
 
 
 def _parse(url: str) -> URL | None:
@@ -91,9 +91,11 @@ def _backend(url: str | Path) -> Backend:
 
 
 class Database:
+    """A database at today's schema. Any thread may use it. Driver errors become `CompassError`."""
+
     def __init__(self, url: str | Path) -> None:
         self.backend = _backend(url)
-        # Connections kept out of the pool, since a checkout costs more than most of our queries.
+        # These stay out of the pool, since a checkout costs more than most of our queries.
         self._idle: list[Connection] = []
         try:
             if not self.read(migrate.is_current):
@@ -113,7 +115,10 @@ class Database:
             return query(db)
 
     def write(self, query: Callable[[Connection], T]) -> tuple[T, set[str]]:
-        """The query's result, and the topics it announced."""
+        """Run the query as one transaction. Return its result and the topics that it announced.
+
+        Raises `Outage` if it is not known whether the commit took effect.
+        """
         with self._connect() as db:
             topics: set[str] = set()
             db.info["topics"] = topics
@@ -203,7 +208,7 @@ class Database:
     def _take(self) -> Connection:
         try:
             return self._idle.pop()
-        except IndexError:  # Not looked at first, since another thread could come between.
+        except IndexError:  # If we checked first, another thread could take the last one.
             return self.backend.engine.connect()
 
     def _explain(self, error: Exception) -> CompassError | None:

@@ -1,4 +1,4 @@
-"""What has happened to each plan, numbered from 1."""
+"""Queries on the events of plans. Each plan's events are numbered from 1."""
 
 import time
 from typing import Any
@@ -32,12 +32,14 @@ _AFTER = Prepared(
 def event(
     kind: str, step: str | None = None, message: str | None = None, **rest: str
 ) -> dict[str, Any]:
+    """Return an event for `add`, with the present time. A long message is cut."""
     message = message and message[:_LONGEST_MESSAGE]
     return {"time": time.time(), "kind": kind, "step": step, "message": message, **rest}
 
 
 def add(db: Connection, plan_id: str, *events: dict[str, Any]) -> None:
-    # Before the plan's row, as everywhere: writes share transactions, and could deadlock.
+    """Append events to a plan, and wake those who follow it."""
+    # This lock always comes before the plan's row, or groups of writes could deadlock.
     exclusive(db, "plans")
     last = _NUMBER.one(db, plan=plan_id, count=len(events)).last_event
     numbered = enumerate(events, last - len(events) + 1)
@@ -46,5 +48,6 @@ def add(db: Connection, plan_id: str, *events: dict[str, Any]) -> None:
 
 
 def page(db: Connection, plan_id: str, after: int) -> tuple[PlanEvent, ...]:
+    """Return the next page of events, from the one that follows the number `after`."""
     rows = _AFTER.all(db, plan=plan_id, after=after)
     return tuple(PlanEvent(seq, **fields) for seq, fields in rows)

@@ -4,8 +4,8 @@ from ..protocol.errors import CompassError
 
 
 class Conflict(CompassError):
-    """It was rolled back in favour of another server's, and may be run again."""
+    """The transaction was rolled back in favour of another server's, and may be run again."""
 
 
 class Outage(CompassError):
-    """The database did not answer. It may have committed, so it must not be run again."""
+    """The database did not answer. The transaction may have committed, so it is not run again."""

@@ -1,4 +1,4 @@
-"""Whether this server is the one that leads."""
+"""Records whether this server is the leader."""
 
 import math
 
@@ -8,10 +8,10 @@ from attrs import define
 
 @define
 class Leadership:
-    """It lapses unless renewed, so a server that wakes from a freeze knows that it has lost it.
+    """A lease that ends unless renewed, so a server that was frozen knows that it has lost it.
 
-    Two may still lead for a moment after a connection is cut. What must happen once needs a
-    check in its own transaction as well.
+    Two servers may still both lead for a moment after a connection is cut. What must happen only
+    once needs a check in its own transaction as well.
     """
 
     until: float = -math.inf

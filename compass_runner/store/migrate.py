@@ -16,7 +16,10 @@ _ALEMBIC = threading.Lock()
 
 
 def is_current(db: Connection) -> bool:
-    """Reads only. Alembic is slow to import, so it is left alone when there is nothing to do."""
+    """Return whether the schema is today's, without writing or importing Alembic, which is slow.
+
+    Raises `FAILED_PRECONDITION` if the schema is newer, or is another program's.
+    """
     tables = inspect(db).get_table_names()
     if "alembic_version" not in tables:
         if tables:
@@ -37,12 +40,13 @@ def is_current(db: Connection) -> bool:
 
 
 def upgrade(db: Connection) -> None:
+    """Make or migrate the tables, inside the caller's transaction."""
     if db.dialect.name == "postgresql":  # SQLite's write transaction is exclusive already.
         db.execute(text("SELECT pg_advisory_xact_lock(hashtext('compass.migrate'))"))
     if inspect(db).get_table_names():
         run_migrations(db)
         return
-    # A new database gets today's tables at once. A test holds that the migrations make the same.
+    # A new database gets today's tables at once. A test checks that the migrations agree.
     metadata.create_all(db, checkfirst=False)
     db.execute(text("CREATE TABLE alembic_version (version_num VARCHAR(32) PRIMARY KEY NOT NULL)"))
     db.execute(text("INSERT INTO alembic_version VALUES (:newest)"), {"newest": REVISIONS[-1]})

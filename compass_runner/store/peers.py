@@ -1,6 +1,7 @@
-"""How servers that share a PostgreSQL database hear of changes, and choose a leader.
+"""Lets servers that share a PostgreSQL database learn of changes, and choose a leader.
 
-Each job has a connection of its own, because LISTEN and an advisory lock last as long as one.
+Each of the two jobs has a connection of its own, because LISTEN and an advisory lock last only as
+long as their connection. A job that loses its connection makes a new one and starts again.
 """
 
 import json
@@ -19,7 +20,7 @@ from .postgres import Driver, Postgres
 
 logger = logging.getLogger(__name__)
 
-# Seconds between signs of life, and between tries to connect or to lead.
+# How many seconds pass between heartbeats, and between tries to connect or to lead.
 _BEAT = 0.5
 _TRY_LOCK = "SELECT pg_try_advisory_lock(hashtextextended(%s, 0))"
 
@@ -34,11 +35,13 @@ class Peers:
         self._run_blocking = run_blocking
 
     async def listen(self, changes: Changes, *, task_status: trio.TaskStatus[None]) -> None:
+        """Wake the watchers of each topic that another server announces."""
+
         async def receive(connection: Driver, tried: Callable[[], None]) -> None:
             payloads: list[str] = []
             connection.add_notify_handler(lambda notice: payloads.append(notice.payload))
             await self._query(connection, f"LISTEN {postgres.CHANNEL}")
-            changes.wake_all()  # For whatever was announced while nobody listened.
+            changes.wake_all()  # Anything may have been announced while nobody listened.
             tried()
             while True:
                 with trio.move_on_after(postgres.SILENCE / 4):
@@ -58,12 +61,14 @@ class Peers:
             origin, topics = json.loads(payload)
             if origin != self._backend.origin:  # Our own were woken at the commit.
                 changes.wake(topics)
-        except (ValueError, TypeError):  # Too many to name, or not written by us.
+        except (ValueError, TypeError):  # There were too many to name, or it is not ours.
             changes.wake_all()
 
     async def campaign(
         self, name: str, leadership: Leadership, *, task_status: trio.TaskStatus[None]
     ) -> None:
+        """Try to take the leader's lock, and keep `leadership` renewed while we have it."""
+
         async def lead(connection: Driver, tried: Callable[[], None]) -> None:
             asked = trio.current_time()
             while not await self._query(connection, _TRY_LOCK, f"compass.leader.{name}"):
@@ -76,7 +81,7 @@ class Peers:
                     # The database frees the lock after SILENCE. We stop counting on it sooner.
                     leadership.until = asked + postgres.SILENCE / 2
                     tried()
-                    with trio.move_on_after(_BEAT):  # It speaks unasked only to say goodbye.
+                    with trio.move_on_after(_BEAT):  # It is readable only if it is closing.
                         await trio.lowlevel.wait_readable(connection.fileno())
                     asked = trio.current_time()
                     await self._query(connection, "SELECT 1")
@@ -104,7 +109,7 @@ class Peers:
                 connection = await self._run_blocking(self._backend.connect)
                 try:
                     connection.answer_timeout = postgres.SILENCE / 2
-                    # So that a frozen server neither leads nor holds up the notification queue.
+                    # A frozen server must neither lead nor hold up the notification queue.
                     silence = f"SET idle_session_timeout = {postgres.SILENCE * 1000:.0f}"
                     await self._query(connection, silence)
                     if down:

@@ -1,4 +1,4 @@
-"""What is particular to PostgreSQL. Everything blocks, and every wait has a deadline."""
+"""The `Backend` for PostgreSQL. Every call here blocks, and every wait has a deadline."""
 
 import json
 import secrets
@@ -17,8 +17,8 @@ from .failures import Conflict, Outage
 
 T = TypeVar("T")
 
-# In seconds, each longer than the last. A frozen server loses its locks before those who wait
-# for them give up, and a slow statement is cancelled before its connection is taken for dead.
+# These timeouts are in seconds, and each is longer than the last. So a frozen server loses its
+# locks before others give up waiting, and a slow statement is cancelled before it is disconnected.
 SILENCE = 10.0
 STATEMENT = 15.0
 ANSWER = 20.0
@@ -26,7 +26,7 @@ ANSWER = 20.0
 CHANNEL = "compass"
 _MAX_PAYLOAD = 7999
 _NOTIFY = text(f"SELECT pg_notify('{CHANNEL}', :payload)")
-_OLDEST = 14  # For idle_session_timeout.
+_OLDEST = 14  # This version added idle_session_timeout.
 _DEFAULTS = {"connect_timeout": "5", "fallback_application_name": "compass-runner"}
 _DURABLE = """
     SELECT set_config('synchronous_commit', 'on', false)
@@ -47,7 +47,7 @@ class _TextLoader(Loader):
 
 
 class Driver(psycopg.Connection[Any]):
-    """A connection that gives up on a database that is frozen or cut off, as libpq never does."""
+    """A connection that times out if the database is frozen or cut off, which libpq never does."""
 
     answer_timeout = ANSWER
 
@@ -69,7 +69,7 @@ class Driver(psycopg.Connection[Any]):
 
 
 def first_line(error: BaseException) -> str:
-    """The lines after it may quote a row, and so a secret."""
+    """Return an error's first line. The others may quote a row, and so a secret."""
     return " ".join(str(error).strip().partition("\n")[0].split())
 
 
@@ -90,7 +90,7 @@ class Postgres:
                 url,
                 creator=self.connect,
                 pool_size=connections,
-                paramstyle="format",  # By position, as `Prepared` passes them.
+                paramstyle="format",  # `Prepared` passes parameters by position.
                 pool_pre_ping=True,  # A connection from before a restart must cost no request.
                 hide_parameters=True,  # They may be secrets.
                 use_native_hstore=False,
@@ -103,7 +103,7 @@ class Postgres:
         self._parameters["client_encoding"] = "utf8"
 
     def connect(self) -> Driver:
-        """Outside an explicit BEGIN each statement is a transaction of its own."""
+        """Open a connection. Outside an explicit BEGIN, each statement is its own transaction."""
         parameters: dict[str, Any] = self._parameters
         try:
             connection = Driver.connect(autocommit=True, **parameters)
@@ -133,7 +133,7 @@ class Postgres:
         raise CompassError(Code.FAILED_PRECONDITION, f"the database {self.name} {problem}")
 
     def publish(self, db: Connection, topics: Collection[str]) -> None:
-        """Other servers hear it when this commits. Too many to name are sent as null: all."""
+        """Notify other servers at the commit. Too many topics are sent as null, which means all."""
         payload = json.dumps([self.origin, list(topics)])
         if len(payload) > _MAX_PAYLOAD:
             payload = json.dumps([self.origin, None])
@@ -144,12 +144,12 @@ class Postgres:
             return None
         message = f"the database {self.name}: {first_line(error)}"
         state = error.sqlstate or ""
-        # A serialization failure; a deadlock; two that found no row to lock, and both made it.
+        # These are a serialization failure, a deadlock, and a race to insert the same new row.
         if state in ("40001", "40P01", "23505"):
             return Conflict(Code.UNAVAILABLE, message)
-        if state in ("42501", "3F000"):  # No privilege, no schema to create in.
+        if state in ("42501", "3F000"):  # We lack a privilege, or a schema to create tables in.
             return CompassError(Code.FAILED_PRECONDITION, f"{message}; connect as its owner")
-        if isinstance(error, psycopg.DataError) or state.startswith("54"):  # Too long a key, say.
+        if isinstance(error, psycopg.DataError) or state.startswith("54"):  # A limit was passed.
             return CompassError(Code.INVALID_ARGUMENT, f"cannot store that: {first_line(error)}")
         if isinstance(error, psycopg.IntegrityError | psycopg.ProgrammingError):
             return None

@@ -38,7 +38,7 @@ class _Compiled:
         compiled = statement.compile(dialect=db.dialect, column_keys=list(given))
         assert isinstance(compiled, SQLCompiler)
         self.sql = compiled.string
-        # Those that the statement holds itself. This raises if one is given by neither.
+        # These are the values that the statement holds itself. This raises if any is missing.
         self._fixed = dict(compiled.construct_params(dict(given)) or {})
         for name in given:
             del self._fixed[name]
@@ -80,7 +80,11 @@ def _is(kind: type, column: Any) -> bool:
 
 
 class Prepared:
-    """Keywords fill its `bindparam`s; in an INSERT or UPDATE, the others name columns to set."""
+    """A statement that is compiled on first use.
+
+    The keywords of a call fill its `bindparam`s. In an INSERT or UPDATE, the other keywords name
+    the columns to set.
+    """
 
     def __init__(self, statement: Statement | Callable[[Connection], Statement]) -> None:
         self._statement = statement
@@ -105,23 +109,23 @@ class Prepared:
         return row
 
     def run(self, db: Connection, /, **given: Any) -> int:
-        """Returns how many rows it changed."""
+        """Run the statement, and return how many rows it changed."""
         compiled = self._compile(db, given)
         with closing(db.connection.cursor()) as cursor:
             cursor.execute(compiled.sql, compiled.parameters(given))
             return cursor.rowcount
 
     def run_each(self, db: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
-        """Once for each of `rows`, which all have the same keys."""
+        """Run the statement once for each of `rows`, which must all have the same keys."""
         if rows:
             compiled = self._compile(db, rows[0])
             with closing(db.connection.cursor()) as cursor:
                 cursor.executemany(compiled.sql, list(map(compiled.parameters, rows)))
 
     def insert_all(self, db: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
-        """`run_each` for a plain INSERT, but with many rows to a statement.
+        """Do what `run_each` does for a plain INSERT, but with many rows in each statement.
 
-        `sqlite3` lets go of the GIL for each statement, and must then queue for it again.
+        `sqlite3` releases the GIL for each statement, and must then wait to get it back.
         """
         whole = len(rows) - len(rows) % _ROWS
         if whole:

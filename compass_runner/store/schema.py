@@ -1,4 +1,4 @@
-"""The tables, as the newest migration leaves them. A test holds the two together."""
+"""The tables, as the newest migration leaves them. A test checks that the two agree."""
 
 import json
 from typing import Any
@@ -21,7 +21,7 @@ metadata = MetaData()
 
 
 class Json(TypeDecorator[Any]):
-    """Any JSON value as ASCII text, which also lets in the NULs that PostgreSQL would refuse."""
+    """Stores any JSON value as ASCII text, so it can hold the NULs that PostgreSQL would refuse."""
 
     impl = Text
     cache_ok = True
@@ -80,7 +80,7 @@ runners = Table(
     Column("server_id", Text),
     _has("lost", Boolean),
     _has("draining", Boolean, False),
-    # A `run` process's own, which takes nobody else's work.
+    # Whether it belongs to one `run` process, and so takes nobody else's work.
     _has("private", Boolean),
 )
 
@@ -119,7 +119,7 @@ sessions = Table(
     _has("container_name"),
     _has("agent"),
     _has("env", Json),
-    # Those of its first container, for when it must resume on another runner.
+    # The labels of its first container, for when it must resume on another runner.
     _has("labels", Json),
     # True from a start or a bind until that lifetime's `lifetime_end` is stored.
     _has("held", Boolean, True),
@@ -145,7 +145,7 @@ entries = Table(
     _has("entry_json"),
 )
 
-# Apart from `entries`, so that a repeat is still known once its entry has been archived.
+# This is separate from `entries`, so that a repeat is still known once its entry is archived.
 entry_keys = Table("entry_keys", metadata, _key("session_id"), _key("key"), sqlite_with_rowid=False)
 
 segments = Table(
@@ -177,13 +177,13 @@ plans = Table(
     _has("account"),
     _has("name"),
     Column("origin", Text),
-    # Whose plan it is to run: the runner id of one `run` process, or "" for the lasting servers.
+    # Who runs the plan: the runner id of one `run` process, or "" for the `serve` processes.
     _has("scope"),
     _has("state"),
     # The state it will take once its running steps have ended. No step begins meanwhile.
     Column("halt", Text),
     Column("reason", Json),
-    # Why its next step has no runner, as last told.
+    # Why its next step has no runner, as last reported.
     Column("waiting", Json),
     _has("options", Json),
     _has("context", Json),
@@ -194,7 +194,7 @@ plans = Table(
     _has("spent", Double, 0),
     # Counted down by the heartbeat, so that a jump of the wall clock ends no plan.
     Column("time_left", Double),
-    # Higher for the plan that was given a slot more lately.
+    # Higher for the plan that was given a slot more recently.
     _has("served", BigInteger, 0),
     _has("first_event", BigInteger, 1),
     _has("last_event", BigInteger, 0),
@@ -221,6 +221,7 @@ steps = Table(
     _has("blockers", BigInteger),
     _has("attempts", BigInteger),
     _has("failures", BigInteger),
+    # How many of its attempts were interrupted, which costs no retry.
     _has("setbacks", BigInteger),
     Column("session_id", Text),
     Column("started_at", Double),
@@ -238,7 +239,7 @@ step_edges = Table(
     sqlite_with_rowid=False,
 )
 
-# One for each running step. Counting them is what holds `max-parallel`.
+# Each running step has one claim. `max-parallel` is enforced by counting them.
 claims = Table(
     "claims",
     metadata,
@@ -248,7 +249,7 @@ claims = Table(
     _has("scope"),
     _has("container"),
     _has("session_id"),
-    # The supervisor that works on it; null if that one has let go.
+    # The supervisor that works on it; null if that one has released it.
     Column("owner", Text),
     _has("beat", BigInteger, 0),
     Column("halt", Text),

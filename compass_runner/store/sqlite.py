@@ -1,4 +1,4 @@
-"""What is particular to SQLite. Everything blocks."""
+"""The `Backend` for SQLite. Every call here blocks."""
 
 import os
 import sqlite3
@@ -62,7 +62,7 @@ class Sqlite:
         raise CompassError(Code.UNAVAILABLE, "the database stays locked by another process")
 
     def publish(self, db: Connection, topics: Collection[str]) -> None:
-        """There is no way to tell another process; its watchers have the backstop."""
+        """Do nothing. SQLite cannot notify another process, so its watchers poll."""
 
     def explain(self, error: BaseException) -> CompassError | None:
         if not isinstance(error, sqlite3.Error) or isinstance(error, _OUR_MISTAKES):

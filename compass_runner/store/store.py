@@ -1,4 +1,9 @@
-"""Runs queries off the event loop, and commits writes in groups."""
+"""Runs queries off the event loop, and commits writes in groups.
+
+Reads run side by side, in a few threads. Writes join a bounded queue, and one task takes all that
+are waiting and commits them together. So under load, many writes share one thread hop and one sync.
+A write that raises is undone alone, and the rest of its group is committed.
+"""
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -24,10 +29,11 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# How blocking work is done. A virtual clock takes a wait on a thread for idleness, so tests on
-# one pass a run_blocking that needs none.
+# Runs blocking work. A virtual clock treats a wait for a thread as idle time, so tests that have
+# one pass a function that uses no thread.
 RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
 
+_QUEUE = 1024
 _GROUP = 64
 _TRIES = 5
 
@@ -50,21 +56,33 @@ def _peers(database: Database, run_blocking: RunBlocking) -> "Peers | None":
 
 
 class Store:
-    """Made by `open_store`. When the database cannot be reached, queries raise `UNAVAILABLE`."""
+    """An open database. Its queries raise `UNAVAILABLE` when it cannot be reached or is closed.
 
-    def __init__(self, database: Database, run_blocking: RunBlocking) -> None:
+    Use `open_store` to make one.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        run_blocking: RunBlocking,
+        queue: trio.MemorySendChannel[_Write],
+        changes: Changes,
+        peers: "Peers | None",
+    ) -> None:
         self._database = database
         self.run_blocking = run_blocking
         self._readers = trio.Semaphore(READERS)
-        self._queue, self._queued = trio.open_memory_channel[_Write](1024)
-        self._open = True
-        self.changes = Changes()
-        self._peers = _peers(database, run_blocking)
+        self._queue = queue
+        self._peers = peers
+        self.changes = changes
 
     async def read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Each statement sees what was committed before it."""
+        """Return the query's result. Each of its statements sees what was committed before it.
+
+        A cancellation takes effect only once a query that has begun has ended.
+        """
         async with self._readers:
             self._check_open()
             result: T = await self.run_blocking(
@@ -75,10 +93,10 @@ class Store:
     async def write(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Returns once it is durable. A write may still land after its caller was cancelled,
-        or was told `UNAVAILABLE`.
+        """Return the query's result once its changes are durable. If it raises, none are stored.
 
-        The query may be rolled back and run again, so it must touch nothing but the database.
+        The changes may still be stored after the caller was cancelled, or got `UNAVAILABLE`. The
+        query may be rolled back and run again, so it must touch nothing but the database.
         """
         write = await self._enqueue(lambda db: query(db, *args, **kwargs))
         await write.done.wait()
@@ -89,7 +107,7 @@ class Store:
     async def write_behind(
         self, query: Callable[Concatenate[Connection, P], object], *args: P.args, **kwargs: P.kwargs
     ) -> None:
-        """Only queue a write, to share the commit of the next. Nobody hears if it fails."""
+        """Queue a write and return, so that it may share a commit. Its errors are dropped."""
         await self._enqueue(lambda db: query(db, *args, **kwargs))
 
     async def _enqueue(self, query: Callable[[Connection], object]) -> _Write:
@@ -99,7 +117,7 @@ class Store:
 
     @asynccontextmanager
     async def leadership(self, name: str) -> AsyncIterator[Leadership]:
-        """Stand for election for as long as the block lasts. On SQLite everyone wins."""
+        """Try to be the leader of `name` for as long as the block lasts. On SQLite everyone is."""
         if self._peers is None:
             yield Leadership(until=math.inf)
             return
@@ -109,57 +127,70 @@ class Store:
             yield leadership
 
     def _check_open(self) -> None:
-        if not self._open:
+        if not self._queue.statistics().open_receive_channels:
             raise CompassError(Code.UNAVAILABLE, "the server has no store")
 
-    async def _commit_groups(self) -> None:
-        async for first in self._queued:
-            group = [first]
-            for _ in range(min(_GROUP, self._queued.statistics().current_buffer_used)):
-                group.append(self._queued.receive_nowait())
-            self.changes.wake(await self.run_blocking(partial(self._commit, group)))
-            for write in group:
-                write.done.set()
 
-    def _commit(self, group: list[_Write], tries: int = _TRIES) -> set[str]:
-        """Commit the group as one transaction, and return the topics that it announced."""
-        try:
-            results, topics = self._database.write_group([each.query for each in group])
-        except Outage as error:
-            for write in group:
-                write.result = outcome.Error(CompassError(error.code, error.message))
-            return set()
-        except Exception as error:
-            # The database gave up the whole transaction, as it does in a deadlock. A write that
-            # runs alone holds fewer locks, and can fail no other write.
-            if len(group) > 1:
-                return set().union(*(self._commit([each]) for each in group))
-            if isinstance(error, Conflict) and tries > 1:
-                return self._commit(group, tries - 1)
-            group[0].result = outcome.Error(error)
-            return set()
-        for write, result in zip(group, results, strict=True):
-            write.result = result
-        return topics
+async def _commit_groups(
+    database: Database,
+    run_blocking: RunBlocking,
+    queued: trio.MemoryReceiveChannel[_Write],
+    changes: Changes,
+) -> None:
+    """Commit the queued writes until cancelled. Watchers are woken before the writers are."""
+    async for first in queued:
+        group = [first]
+        for _ in range(min(_GROUP, queued.statistics().current_buffer_used)):
+            group.append(queued.receive_nowait())
+        changes.wake(await run_blocking(partial(_commit, database, group)))
+        for write in group:
+            write.done.set()
+
+
+def _commit(database: Database, group: list[_Write], tries: int = _TRIES) -> set[str]:
+    """Commit the group as one transaction, and return the topics that it announced."""
+    try:
+        results, topics = database.write_group([each.query for each in group])
+    except Outage as error:
+        for write in group:
+            write.result = outcome.Error(CompassError(error.code, error.message))
+        return set()
+    except Exception as error:
+        # The database gave up the whole transaction, as it does in a deadlock. A write that
+        # runs alone holds fewer locks, and can fail no other write.
+        if len(group) > 1:
+            return set().union(*(_commit(database, [each]) for each in group))
+        if isinstance(error, Conflict) and tries > 1:
+            return _commit(database, group, tries - 1)
+        group[0].result = outcome.Error(error)
+        return set()
+    for write, result in zip(group, results, strict=True):
+        write.result = result
+    return topics
 
 
 @asynccontextmanager
 async def open_store(
     url: str | Path, run_blocking: RunBlocking | None = None
 ) -> AsyncIterator[Store]:
-    """Open a database, making or migrating it if need be. A path means a SQLite file."""
+    """Open a database, making or migrating it if need be. A path means a SQLite file.
+
+    Raises `CompassError` if the database cannot be used. `services-last`: writes are committed
+    until the block has ended, even if it is cancelled from outside.
+    """
     run_blocking = run_blocking or partial(
         trio.to_thread.run_sync, limiter=trio.CapacityLimiter(4 * READERS)
     )
     database = await run_blocking(partial(Database, url))
-    store = Store(database, run_blocking)
+    queue, queued = trio.open_memory_channel[_Write](_QUEUE)
+    changes, peers = Changes(), _peers(database, run_blocking)
     try:
         async with open_service_nursery() as nursery:
-            nursery.start_soon(store._commit_groups)
-            if store._peers is not None:
-                await nursery.start(store._peers.listen, store.changes)
-            yield store
+            nursery.start_soon(_commit_groups, database, run_blocking, queued, changes)
+            if peers is not None:
+                await nursery.start(peers.listen, changes)
+            yield Store(database, run_blocking, queue, changes, peers)
     finally:
-        store._open = False
+        queued.close()
         with trio.move_on_after(5, shield=True):
             await run_blocking(database.close)

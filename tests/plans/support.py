@@ -139,7 +139,7 @@ async def open_world(database):
 
 
 class Stalling:
-    """One supervisor's way to the store, on which its ticks can get stuck."""
+    """Wraps the store for one supervisor, so that a test can block its ticks."""
 
     def __init__(self, store):
         self.write, self.changes, self._store = store.write, store.changes, store

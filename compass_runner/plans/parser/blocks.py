@@ -1,4 +1,4 @@
-"""Where the blocks of a Markdown text begin and end, as markdown-it sees them."""
+"""Asks markdown-it where the blocks of a Markdown text begin and end."""
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, html_block
@@ -12,6 +12,6 @@ def find_blocks(text: str, max_nesting: int) -> list[Token]:
 
 
 def _comment(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """Only comments are HTML: a tag such as <details> would hide the list under it."""
+    """Treat only comments as HTML, since a tag such as <details> would hide the list under it."""
     begins = state.bMarks[start] + state.tShift[start]
     return state.src.startswith("<!--", begins) and html_block(state, start, end, silent)

@@ -24,7 +24,7 @@ _UNITS = {
 
 
 def one_line(text: str) -> str:
-    """A title: the first line of `text`, short and safe to print."""
+    """Return the first line of `text` as a title, short and safe to print."""
     line = text.strip().partition("\n")[0]
     line = "".join(" " if unicodedata.category(c) in ("Cc", "Cs") else c for c in line)
     line = " ".join(line.split())
@@ -32,7 +32,10 @@ def one_line(text: str) -> str:
 
 
 def is_wordlike(character: str) -> bool:
-    """Unlike `isalnum`, true of the combining marks that many scripts write vowels with."""
+    """Return true for a letter or digit, and for the combining marks that `isalnum` refuses.
+
+    Many scripts write their vowels with such marks.
+    """
     return unicodedata.category(character)[0] in "LMN"
 
 
@@ -46,6 +49,7 @@ class Draft:
 
 
 def read_step(item: Item) -> Draft:
+    """Read one list item. Raises `PlanSyntaxError` for a bad, repeated or conflicting field."""
     values: dict[str, str] = {}
     given: dict[str, int] = {}
     title, at = "", 0
@@ -99,7 +103,7 @@ def read_step(item: Item) -> Draft:
 
 
 def _setting(item: Item, at: int, label: Label) -> tuple[str, int]:
-    """A field's plain value, and the offset of the line after it. `after` may go on below."""
+    """Return a field's plain value and the next line's offset. `after` may take several lines."""
     parts, at = [label.value], at + 1
     while label.name.lower() == "after" and at < len(item.lines):
         line = item.lines[at]

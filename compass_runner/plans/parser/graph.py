@@ -18,6 +18,7 @@ _SHOWN = 3
 
 
 def link(outline: Outline, drafts: Mapping[Item, Draft]) -> Plan:
+    """Make the plan. Raises `PlanSyntaxError` for a repeated id, an unknown id or a cycle."""
     ids = _identify(drafts)
     _refuse_unknown(drafts, set(ids.values()))
     after = {item: draft.step.after for item, draft in drafts.items()}
@@ -30,7 +31,7 @@ def link(outline: Outline, drafts: Mapping[Item, Draft]) -> Plan:
         return (name,)
 
     def place(node: Group | Item, before: tuple[str, ...]) -> tuple[str, ...]:
-        """Put `node` behind `before`. Once the result is done, both of them are."""
+        """Make `node` wait for `before`. Return the ids that are done once both of them are."""
         if isinstance(node, Item):
             if node.ticked:
                 return before
@@ -53,7 +54,7 @@ def link(outline: Outline, drafts: Mapping[Item, Draft]) -> Plan:
 
 
 def waits_for(plan: Plan) -> dict[str, list[str]]:
-    """For each step, a few ids that it waits for directly, then "N more" if there are others."""
+    """List a few ids that each step waits for directly, and then "N more" if there are others."""
     summaries: dict[str, tuple[list[str], int]] = {}
 
     def summarize(members: Sequence[str]) -> tuple[list[str], int]:
@@ -84,7 +85,7 @@ def _identify(drafts: Mapping[Item, Draft]) -> dict[Item, str]:
     for item, draft in drafts.items():
         name = draft.step.id or _slug(draft.step.title)
         if not draft.step.named and name in taken:
-            # Not a running number, which would shift when a namesake is added between.
+            # A running number would shift when a step with the same title is added between.
             name = stem = f"{name}-{_digest(item.heading + draft.step.title)}"
             while name in taken:
                 repeats[stem] += 1
@@ -121,7 +122,7 @@ def _refuse_unknown(drafts: Mapping[Item, Draft], known: set[str]) -> None:
 
 
 def _refuse_cycles(plan: Plan) -> None:
-    """A depth-first search with its own stack, as a chain may be thousands of steps long."""
+    """Search depth first, with an explicit stack, since a chain may be thousands of steps long."""
     steps = {step.id: step for step in plan.steps}
     edges = {step.id: () if step.ticked else step.after for step in plan.steps} | plan.joins
     cleared: set[str] = set()

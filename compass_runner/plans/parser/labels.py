@@ -1,4 +1,4 @@
-"""Tells the lines that are fields from those that are prose, and from slips of the hand."""
+"""Tells the lines that are fields from those that are prose, and from misspelt fields."""
 
 import re
 
@@ -36,6 +36,7 @@ class Label:
 
     @property
     def deliberate(self) -> bool:
+        """Whether it is written like a field: in lower case, or with code as its value."""
         return self.name.islower() or self.value.startswith("`")
 
 
@@ -61,6 +62,10 @@ def refuse_stray(number: int, line: str) -> None:
 
 
 def read_field(line: str, number: int, *, first: bool) -> Label | None:
+    """Return the line's field, or None for prose. Raises `PlanSyntaxError` for a misspelt one.
+
+    `first` says that this is the step's first line, which is more likely to be a title.
+    """
     if not (label := read_label(line)):
         return None
     name = label.name.lower()
@@ -79,6 +84,7 @@ def read_field(line: str, number: int, *, first: bool) -> Label | None:
 
 
 def _near_miss(label: Label) -> str | None:
+    """Return the name of the field that this label probably means, if there is one."""
     word = re.sub(r"[ _-]", "", label.name.lower())
     if word in _PLAUSIBLE:
         return _PLAUSIBLE[word] if label.deliberate else None
@@ -89,7 +95,7 @@ def _near_miss(label: Label) -> str | None:
 
 
 def _one_typo_apart(a: str, b: str) -> bool:
-    """Whether at most one letter was added, dropped or changed, or two were swapped."""
+    """Return whether at most one letter was added, dropped or changed, or two were swapped."""
     same = next((n for n, letter in enumerate(a) if letter != b[n : n + 1]), len(a))
     a, b = a[same:], b[same:]
     return a[1:] in (b, b[1:]) or a == b[1:] or a == b[1::-1] + b[2:]

@@ -27,7 +27,7 @@ _NUMBERED = re.compile(r"\s*(\d{1,9})[.)]\s")
 
 
 class PlanSyntaxError(Exception):
-    """What is wrong at a line of a plan, counted from 1, and how to mend it."""
+    """Says what is wrong at a line of a plan, counted from 1, and how to fix it."""
 
     def __init__(self, line: int, cause: str, fix: str) -> None:
         super().__init__(f"{line}: {cause}; {fix}")
@@ -38,7 +38,7 @@ class Item:
     """The source of one step."""
 
     line: int
-    # The first has spaces in place of its list marker, and no checkbox.
+    # The first line has spaces in place of its list marker, and no checkbox.
     lines: list[str]
     # Offsets of the lines that are comments or indented examples, and so hold no fields.
     quoted: frozenset[int]
@@ -48,16 +48,20 @@ class Item:
 
 @frozen
 class Group:
+    """Steps and groups that run in parallel, or one after another."""
+
     parallel: bool
     members: list["Group | Item"] = Factory(list)
 
 
 @frozen
 class Outline:
+    """A document, divided into its steps, their order and all other text."""
+
     items: list[Item]
     order: Group
     context: str
-    # By number, the lines between a step and the next heading: where a field may have strayed.
+    # The lines between a step and the next heading, by number. A misplaced field may be there.
     neighbours: dict[int, str]
 
 
@@ -71,7 +75,7 @@ class _Block:
 
 
 def indent(line: str) -> int:
-    """The column at which a line's text begins."""
+    """Return the column at which a line's text begins."""
     return len(line[: len(line) - len(line.lstrip())].expandtabs(4))
 
 
@@ -90,7 +94,10 @@ def margin_of(line: str) -> str:
 
 
 def fence_end(lines: Sequence[str], start: int, first_line: int) -> int | None:
-    """If a code fence opens at `lines[start]`, the offset of the line that closes it."""
+    """If a code fence opens at `lines[start]`, return the offset of the line that closes it.
+
+    Raises `PlanSyntaxError` if no line does.
+    """
     if not (opening := _FENCE.match(lines[start])):
         return None
     fence = opening[1]
@@ -107,7 +114,8 @@ def fence_end(lines: Sequence[str], start: int, first_line: int) -> int | None:
 
 
 def outline(text: str) -> Outline:
-    from .blocks import find_blocks  # Slow to import, and prompts need none of it.
+    """Find the document's steps. Raises `PlanSyntaxError` for text that is almost a step."""
+    from .blocks import find_blocks  # It is slow to import, and prompts do not need it.
 
     lines = text.split("\n")
     skipped = _front_matter(lines)
@@ -116,7 +124,7 @@ def outline(text: str) -> Outline:
 
 
 def _front_matter(lines: Sequence[str]) -> int:
-    """How many lines it takes. A plan may also just begin with a rule, `---`."""
+    """Return how many lines of front matter there are. A leading `---` may be only a rule."""
     start = next((n for n, line in enumerate(lines) if line.strip()), 0)
     if (rule := lines[start].rstrip()) not in ("---", "+++"):
         return 0
@@ -148,7 +156,7 @@ class _Reader:
         return Outline(self._items, order, context.strip(), self._neighbours)
 
     def _tree(self, tokens: Sequence["Token"]) -> list[_Block]:
-        """Blocks, with each list replaced by its items."""
+        """Return the tree of blocks, with each list replaced by its items."""
         stack = [_Block("root", 0, 0)]
         for token in tokens:
             if token.type.endswith(("_list_open", "_list_close", "inline")):
@@ -158,7 +166,7 @@ class _Reader:
                 continue
             kind = token.type.removesuffix("_open")
             block = _Block(kind, token.map[0], token.map[1], numbered=token.markup in (".", ")"))
-            # At its limit, markdown-it skips the rest of the document without a word.
+            # At its limit, markdown-it skips the rest of the document with no error.
             if token.level >= _MAX_NESTING - 2:
                 raise PlanSyntaxError(
                     block.start + 1, "this is nested too deeply", "flatten the list"
@@ -206,7 +214,7 @@ class _Reader:
             yield held
 
     def _sequence(self, blocks: Sequence[_Block]) -> Group:
-        """Numbered items and runs of bullets, one after another. A heading ends a run."""
+        """Put numbered items and runs of bullets one after another. A heading ends a run."""
         sequence = Group(parallel=False)
         bullets: Group | None = None
         after_step = False

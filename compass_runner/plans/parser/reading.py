@@ -1,4 +1,4 @@
-"""Turns a Markdown file, or a list of prompts, into a `Plan`.
+"""The parser's entry points, which decode a plan, read it and give its steps their agents.
 
 Every refusal is `INVALID_ARGUMENT`, and reads "NAME:LINE: cause; fix".
 """
@@ -27,7 +27,7 @@ _MARKS = {
 
 
 def decode(data: bytes, name: str) -> str:
-    """The text of a plan file in UTF-8, -16 or -32, with plain newlines and no byte order mark."""
+    """Decode a UTF-8, -16 or -32 plan file to text with plain newlines and no byte order mark."""
     encoding = next((coding for mark, coding in _MARKS.items() if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and b"\0" in data:
         # In any script, UTF-16 shows in the zero beside each space and newline.
@@ -60,7 +60,7 @@ def parse(text: str, name: str) -> Plan:
 
 
 def from_prompts(prompts: Sequence[str]) -> Plan:
-    """A plan that runs the prompts side by side. They are not read as Markdown."""
+    """Return a plan that runs the prompts side by side. They are not read as Markdown."""
     if not prompts:
         raise CompassError(Code.INVALID_ARGUMENT, "there is nothing to run; give a prompt")
     steps = []

@@ -1,6 +1,6 @@
 """Reads the command of a `run` or a `check`.
 
-It is taken exactly as typed or refused: where its end is in doubt, we never guess.
+A command is taken exactly as typed. If it is unclear where one ends, the plan is refused.
 """
 
 import re
@@ -13,7 +13,7 @@ _HEREDOC = re.compile(r"(?<!<)<<-?[ \t]*['\"\\]?([A-Za-z_][\w-]*)")
 
 
 def read_command(item: Item, at: int, label: Label) -> tuple[str, int]:
-    """The command of a `run` or `check`, and the offset of the line after it."""
+    """Return the command of a `run` or `check`, and the offset of the line after it."""
     lines, number, name = item.lines, item.line + at, label.name.lower()
     delimited = label.value.startswith("`")
     if delimited:
@@ -59,7 +59,7 @@ def _next_text(lines: list[str], start: int) -> int:
 
 
 def _is_prose(line: str) -> bool:
-    """Whether a line is plainly not shell: a field, a bullet, a link, a comment or a sentence."""
+    """Return whether a line is clearly not shell: a field, bullet, link, comment or sentence."""
     if (label := read_label(line)) and (" " not in label.name or not label.name.islower()):
         return True
     if BULLET.match(line) or re.match(r"\s*(?:https?://|<!--|\*\*)", line):
@@ -88,7 +88,7 @@ def _code_span(text: str, number: int) -> str:
 
 
 def _bare(item: Item, at: int, label: Label) -> tuple[str, int]:
-    """A command without backticks, with the lines that the shell would go on to read."""
+    """Read a command without backticks, with the further lines that the shell would read."""
     parts, end = [label.value], at + 1
     heredocs = _HEREDOC.findall(label.value)
     while heredocs or re.search(r"(?:(?<!\\)\\|&&|\|)$", parts[-1]):
