@@ -1,17 +1,19 @@
 """The real server, store and two runners on memory links, with faults to arm between them."""
 
 import json
+import logging
 import random
 import shutil
 import tempfile
 from collections import Counter
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import outcome
 import trio
+from hypothesis import strategies as st
 from trio.testing import wait_all_tasks_blocked
 
 from compass_runner._nursery import open_service_nursery
@@ -31,6 +33,27 @@ from ..store.support import inline
 
 RUNNERS = ("r1", "r2")
 WRITES = {placement.bind: "bind_lifetime", transcripts.commit: "commit_transcript"}
+# An integer is a number of scheduler ticks, which stops amid a request; a float is seconds.
+PAUSES = st.sampled_from([0.01, 0.3, 1.5]) | st.integers(0, 60)
+SEEDS = st.integers(0, 2**16)
+
+
+async def pause_for(pause):
+    for delay in [0] * pause if isinstance(pause, int) else [pause]:
+        await trio.sleep(delay)
+
+
+@contextmanager
+def no_errors_logged():
+    """Fail if the block logs an error, which is how a bug in a background task shows."""
+    handler, errors = logging.Handler(logging.ERROR), []
+    handler.emit = lambda record: errors.append(handler.format(record))
+    logging.getLogger("compass_runner").addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger("compass_runner").removeHandler(handler)
+    assert not errors
 
 
 class Witness:

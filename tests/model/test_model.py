@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from compass_runner.protocol.errors import CompassError
 from compass_runner.testing import run_seeded
 
-from ..store.support import row, stored
-from .cluster import RUNNERS, WRITES, open_cluster
+from ..store.support import inline, row, stored
+from .cluster import PAUSES, RUNNERS, SEEDS, WRITES, open_cluster, pause_for, uneven
 
 SESSION = st.sampled_from([0, 0, 0, 1, 2])
 CONTAINER = st.sampled_from("abcd")
@@ -43,10 +43,7 @@ FAULTS = st.one_of(
     step("restart", st.sampled_from(RUNNERS)),
     step("land_late", st.sampled_from([*WRITES.values()]), st.sampled_from([0.05, 0.5, 2])),
 )
-# An integer is a number of scheduler ticks, which stops amid a request; a float is seconds.
-PAUSES = st.sampled_from([0.01, 0.3, 1.5]) | st.integers(0, 60)
 STEPS = st.lists(st.tuples(st.none() | FAULTS, REQUESTS, PAUSES), min_size=4, max_size=14)
-SEEDS = st.integers(0, 2**16)
 
 LETTERS = {
     "lifetime_start": "(",
@@ -109,8 +106,7 @@ async def play(cluster, user, steps):
                 elif fault:
                     getattr(cluster, fault[0])(*fault[1:])
                 nursery.start_soon(user.attempt, *request)
-                for delay in [0] * pause if isinstance(pause, int) else [pause]:
-                    await trio.sleep(delay)
+                await pause_for(pause)
     assert not patience.cancelled_caught, "a request was never answered"
     await trio.sleep(2.5)  # Longer than any turn, outage or late write.
     cluster.disarm()
@@ -150,9 +146,9 @@ async def check_transcript(cluster, user, session):
             assert "".join(said).split() == [re.findall(r"\d+", texts[turn])[0], "done"]
 
 
-def run_model(database, steps, seed):
+def run_model(database, steps, seed, run_blocking=inline):
     async def scenario():
-        async with open_cluster(database) as cluster:
+        async with open_cluster(database, run_blocking) as cluster:
             user = User(cluster.client)
             await user.start("a")
             await play(cluster, user, steps)
@@ -184,4 +180,4 @@ def test_any_history_keeps_the_transcript_invariants(empty_database, steps, seed
 @given(steps=STEPS, seed=SEEDS)
 @settings(max_examples=60)
 def test_many_more_histories_keep_them(empty_database, steps, seed):
-    run_model(empty_database, steps, seed)
+    run_model(empty_database, steps, seed, uneven(seed, 0.05) if seed % 2 else inline)
