@@ -40,10 +40,15 @@ class Entry:
 
 
 class Client:
-    """Made by `open_client`. Any number of tasks may use one at once.
+    """A connection to a server, made by `open_client`. Any number of tasks may use one at once.
 
-    Every method raises `CompassError`. Cancelling one stops the waiting, not the work. If the link
-    breaks, the client dials again and repeats what was unanswered, and none of it runs twice.
+    Every method raises `CompassError` for a refusal. Cancelling one stops the waiting, not the
+    work. If the link breaks, the client dials again and repeats what was unanswered, and none of it
+    runs twice.
+
+    Requests for one session or container take effect in the order of the calls. `cancel`, `stop`
+    and `remove` wait only half a second for earlier ones. An earlier request that they would undo
+    then raises `ABORTED`, unless it has already reached the runner.
     """
 
     def __init__(self) -> None:
@@ -57,7 +62,7 @@ class Client:
         return await self._calls.submit(request, request_id).result()
 
     async def _read(self, request: Request[R]) -> R:
-        """Asking again changes nothing, so a server whose database is away is waited for."""
+        """Ask for something that is safe to repeat, waiting for a database that is away."""
         for _ in range(_PATIENCE):
             try:
                 return await self._ask(request)
@@ -101,13 +106,13 @@ class Client:
         return (await self._ask(prompt, request_id)).turn_id
 
     async def wait(self, session: str, turn: str) -> api.TurnEnd:
-        """Wait for a turn to end."""
+        """Wait for a turn to end, and return how it ended."""
         while (end := (await self._read(api.WaitTurn(session, turn))).end) is None:
             pass
         return end
 
     async def cancel(self, session: str) -> None:
-        """End the running and the queued turns. The session lives."""
+        """End the running and the queued turns. The session stays live."""
         await self._ask(commands.Cancel(session))
 
     async def stop(self, session: str) -> None:
@@ -132,15 +137,15 @@ class Client:
     async def status(
         self, session: str | None = None, *, recent: int = 50
     ) -> list[api.SessionInfo]:
-        """One session; or the `recent` newest that are over, and all that are live."""
+        """Return one session, or else all live ones and the `recent` newest of the rest."""
         return list((await self._ask(api.ListSessions(session, recent))).statuses)
 
     async def transcript(
         self, session: str, *, after: int = 0, follow: bool = False, turn: str | None = None
     ) -> AsyncIterator[Entry]:
-        """The stored entries, in order. With `follow`, go on until the session stops.
+        """Yield the stored entries in order. With `follow`, continue until the session stops.
 
-        With `turn`, only that turn's entries, and nothing after its `turn_end`.
+        With `turn`, yield only that turn's entries, and stop after its `turn_end`.
         """
         while True:
             page = await self._read(api.ReadTranscript(session, after, follow, turn))
@@ -167,15 +172,19 @@ class Client:
         return (await self._ask(api.PushConfig(archive))).version
 
     async def set_secret(self, name: str, value: str) -> None:
+        """Add or replace a secret. Live sessions get the new value."""
         await self._ask(api.SetSecret(name, value))
 
     async def remove_secret(self, name: str) -> None:
+        """Delete a secret. Raises `NOT_FOUND` if there is none of that name."""
         await self._ask(api.RemoveSecret(name))
 
     async def secret_names(self) -> list[str]:
+        """Return the names of the secrets, sorted."""
         return list((await self._ask(api.ListSecrets())).names)
 
     async def runners(self) -> list[fleet.RunnerInfo]:
+        """Return the fleet's runners, sorted by id."""
         return list((await self._ask(fleet.ListRunners())).runners)
 
     async def drain(self, runner: str) -> None:
@@ -187,6 +196,7 @@ class Client:
             await trio.sleep(1)
 
     async def undrain(self, runner: str) -> None:
+        """Let a drained runner take work again."""
         await self._ask(fleet.DrainRunner(runner, undo=True))
 
     async def submit_plan(
@@ -202,7 +212,7 @@ class Client:
         """Have the server run a Markdown plan, or prompts as parallel steps.
 
         `origin` tells plans apart, as a file's path does. With `continued`, the newest plan of that
-        origin goes on, and its finished steps are not repeated.
+        origin continues, and its finished steps are not repeated.
         """
         try:
             request = plans.SubmitPlan(
@@ -218,10 +228,11 @@ class Client:
         return await self._ask(request)
 
     async def list_plans(self, plan: str | None = None) -> list[plans.PlanInfo]:
-        """One plan; or the newest hundred, oldest first."""
+        """Return one plan, or else the newest hundred, oldest first."""
         return list((await self._read(plans.ListPlans(plan))).plans)
 
     async def plan_steps(self, plan: str) -> list[plans.StepInfo]:
+        """Return all of a plan's steps."""
         steps: list[plans.StepInfo] = []
         first: int | None = 0
         while first is not None:
@@ -233,7 +244,7 @@ class Client:
     async def plan_events(
         self, plan: str, *, after: int = 0, follow: bool = False
     ) -> AsyncIterator[plans.PlanEvent]:
-        """The stored events, in order. With `follow`, go on until the plan stops running."""
+        """Yield the stored events in order. With `follow`, continue until the plan stops."""
         while True:
             page = await self._read(plans.ReadEvents(plan, after, follow))
             for event in page.events:
@@ -255,7 +266,7 @@ class Client:
         await self._ask(plans.KillStep(plan, step))
 
     async def _stay_linked(self, dial: Dial, task_status: trio.TaskStatus[None]) -> None:
-        """The first dial must work. After that, a server that is away for a while is waited for."""
+        """Keep a link open. The first dial must work, and later ones are retried for a while."""
         patience = trio.CancelScope()
 
         async def serve(transport: Transport) -> None:
@@ -299,6 +310,7 @@ async def _expect_nothing(arrival: object) -> None:
 
 @asynccontextmanager
 async def client_over(dial: Dial) -> AsyncIterator[Client]:
+    """Give a client whose links `dial` opens. Raises `CompassError` if the first dial fails."""
     client = Client()
     try:
         async with open_service_nursery() as nursery:

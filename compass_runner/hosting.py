@@ -41,13 +41,15 @@ _FIRST_TOKENS = {
 
 @frozen(kw_only=True)
 class ServerOptions:
+    """Where a server listens and keeps its state, and whose work it does."""
+
     state_dir: Path
     host: str = "127.0.0.1"
     port: int = 0
     tls_cert: Path | None = None
-    # By default, in the certificate's file.
+    # By default, the key is in the certificate's file.
     tls_key: Path | None = None
-    # By default, a SQLite file in the state folder.
+    # By default, the database is a SQLite file in the state folder.
     db: str | None = None
     keepalive: float = 10
     lost_after: float = 60
@@ -55,7 +57,7 @@ class ServerOptions:
     scope: Scope = FLEET
     # `lasting=False` is the old spelling of `scope=NO_WORK`.
     lasting: bool = True
-    # False for one so brief that it would be gone under any other command that found it.
+    # This is false for a server so brief that it would end while another command was using it.
     advertised: bool = True
 
     @property
@@ -65,6 +67,8 @@ class ServerOptions:
 
 @frozen
 class Hosted:
+    """A running server, with the URL at which this machine reaches it."""
+
     url: str
     server: Server
     endpoints: Endpoints
@@ -73,7 +77,12 @@ class Hosted:
 
 @asynccontextmanager
 async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
-    """Leaving the block normally gives running steps a few seconds, and lets go of the rest."""
+    """Run a server for the block. Raises `FAILED_PRECONDITION` for an unusable folder or address.
+
+    Leaving the block normally gives running steps a few seconds, and releases the claims of the
+    rest. However it ends, the parts end in this order: the supervisor, the address file, the port,
+    the server and the store.
+    """
     if not options.lasting:
         options = evolve(options, scope=NO_WORK)
     scope, certificate = options.scope, None
@@ -134,7 +143,7 @@ async def _advertising(
     options: ServerOptions, url: str, fingerprint: str | None
 ) -> AsyncIterator[None]:
     with _writing_in(options.state_dir):
-        advert = await trio.to_thread.run_sync(
+        address_file = await trio.to_thread.run_sync(
             partial(
                 discovery.AddressFile,
                 options.state_dir,
@@ -147,7 +156,7 @@ async def _advertising(
         yield
     finally:
         with trio.move_on_after(5, shield=True):
-            await trio.to_thread.run_sync(advert.withdraw)
+            await trio.to_thread.run_sync(address_file.withdraw)
 
 
 @contextmanager
@@ -164,7 +173,7 @@ def _writing_in(state_dir: Path) -> Iterator[None]:
 async def _listen(
     host: str, port: int, certificate: tls.Certificate | None
 ) -> tuple[Sequence[trio.abc.Listener[Any]], str]:
-    """The listeners, and their URL as seen from this machine."""
+    """Return the listeners, and their URL as seen from this machine."""
     try:
         listeners = await trio.open_tcp_listeners(port, host=host)
     except (OSError, UnicodeError) as error:
@@ -181,7 +190,7 @@ async def _listen(
     authority = Address(False, host, port).authority
     if certificate is None:
         return listeners, f"ws://{authority}"
-    # The handshake happens in the first read, so it has the limits of any other stranger.
+    # The handshake happens in the first read, so the limits before authentication cover it.
     secure = [
         trio.SSLListener(each, certificate.context, https_compatible=True) for each in listeners
     ]

@@ -32,6 +32,8 @@ EngineFactory = Callable[[Path], Engine]
 
 @frozen
 class Local:
+    """The parts that `open_local` has started."""
+
     client: Client
     hosted: Hosted
     runner: Runner
@@ -48,11 +50,17 @@ async def open_local(
     max_parallel: int = 4,
     origin: str | None = None,
 ) -> AsyncIterator[Local]:
-    """Several may share a state folder, and so its database: each takes the first free runner id,
-    and with it whatever a killed one left behind. With `origin`, it first tries the id that last
-    ran that plan, so as to take up the steps that were interrupted.
+    """Run a server, a runner and a client for the block.
 
-    Leaving the block normally stops every session and stores its last entries.
+    `engine` makes the engine from the folder that its containers are to be in.
+
+    Several calls may share a state folder, and so its database. Each takes the first free runner
+    id, and with it whatever a killed process left behind. With `origin`, it first tries the id that
+    last ran that plan, in order to continue the steps that were interrupted.
+
+    Leaving the block normally stops every session and stores its last entries. A cancellation kills
+    the agents at once. Everything else works until the block has ended, and then ends in this
+    order: the client, the runner, the server and the store.
     """
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context

@@ -24,6 +24,8 @@ from compass_runner.link.redial import redial
 from compass_runner.local import open_local
 from compass_runner.runner.options import RunnerOptions
 from compass_runner.runner.runner import open_runner
+from compass_runner.store import presence
+from compass_runner.store.store import open_store
 
 from .store.support import empty_database, refused  # noqa: F401
 
@@ -80,6 +82,26 @@ async def test_a_sessions_whole_life(state):
         assert await client.prune(0) == 1
     with refused("UNAVAILABLE", "closed"):
         await client.status()
+
+
+async def test_services_last_a_local_stack_works_until_its_block_has_ended(state, caplog):
+    tasks = trio.lowlevel.current_statistics().tasks_living
+    with trio.CancelScope() as outer:
+        async with open_local(state) as local:
+            await local.client.provision("a")
+            session = await local.client.start("a")
+            outer.cancel()
+            with trio.fail_after(30, shield=True):
+                await local.client.stop(session)
+                last = [each async for each in local.client.transcript(session, follow=True)][-1]
+            await trio.sleep_forever()
+    assert last.data["type"] == "lifetime_end"
+    assert trio.lowlevel.current_statistics().tasks_living == tasks
+    assert not [each for each in caplog.records if each.levelname == "ERROR"]
+    assert not discovery.running_servers(state)
+    async with open_store(state / "compass.db") as store:
+        [runner], servers = await store.read(presence.survey)
+    assert (runner.server_id, servers) == (None, {}), "the server's last write was lost"
 
 
 async def test_two_local_servers_share_a_state_folder(state):

@@ -1,4 +1,11 @@
-"""Requests that await their replies, matched by id in any order."""
+"""Requests that await their replies, which are matched by id in any order.
+
+This is the sending end of `execute-once`, and `core.Ledger` is the receiving end. A ledger runs
+work in its caller's task, and forgets the run if that task is cancelled. Here no task runs
+anything. The table has to keep each frame until its reply comes, whoever is waiting, in order to
+send it again on the next link. A repeated id joins the entry that is there, since a reply could not
+tell two entries apart.
+"""
 
 import secrets
 import time
@@ -15,7 +22,7 @@ from ..protocol.limits import MAX_UNANSWERED
 
 
 def new_id() -> str:
-    """An id that is unique for ever, also across restarts."""
+    """Return a random id, which is unique even across restarts."""
     return secrets.token_hex(12)
 
 
@@ -31,11 +38,12 @@ class Pending(Generic[R]):
     _outcome: Any = None
 
     def settle(self, outcome: R | CompassError) -> None:
+        """Give every waiting task this result or error."""
         self._outcome = outcome
         self._done.set()
 
     async def result(self) -> R:
-        """Wait for the reply. Cancelling this leaves the request running."""
+        """Return the reply, or raise its error. Cancelling this leaves the request running."""
         await self._done.wait()
         if isinstance(self._outcome, CompassError):
             raise CompassError(self._outcome.code, self._outcome.message)
@@ -53,10 +61,11 @@ class Calls:
         self._id_key = role.asks
         self._pending: dict[str, Pending[Any]] = {}
         self._send: Callable[[Pending[Any]], None] | None = None
-        # Told the kind of each request that the peer answers, and how many seconds it took.
+        # This is called with the kind of each answered request, and the seconds that it took.
         self.on_answer: Callable[[str, float], None] | None = None
 
     def items(self) -> list[tuple[str, Pending[Any]]]:
+        """Return the unanswered requests with their ids, oldest first."""
         return list(self._pending.items())
 
     def submit(
@@ -64,7 +73,9 @@ class Calls:
     ) -> Pending[R]:
         """Queue a request, or join the unanswered one that has this id.
 
-        This never blocks, so requests go out in the order of the calls to it.
+        This never blocks, so requests go out in the order of the calls to it. It raises
+        `INVALID_ARGUMENT` if the id is in use for another request, and `RESOURCE_EXHAUSTED` if too
+        many are unanswered.
         """
         request_id = request_id or new_id()
         if (pending := self._pending.get(request_id)) is not None:
@@ -89,11 +100,11 @@ class Calls:
                 self.on_answer(pending.body.kind, time.monotonic() - pending.submitted)
 
     def settle(self, request_id: str, outcome: object) -> None:
-        """Answer in the peer's stead."""
+        """Answer a request without the peer's reply."""
         self._pending.pop(request_id).settle(outcome)
 
     def fail_all(self, error: CompassError) -> None:
-        """Give up on every unanswered request."""
+        """Make every unanswered request raise `error`."""
         failed, self._pending = self._pending, {}
         for pending in failed.values():
             pending.settle(error)

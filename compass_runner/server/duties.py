@@ -1,4 +1,4 @@
-"""Work that is done over and over, for as long as a server runs."""
+"""Repeats background work for as long as a server runs."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -17,9 +17,10 @@ TICK = 1
 async def repeat(
     store: Store, duty: Callable[[], Awaitable[object]], *topics: str, rest: bool = False
 ) -> NoReturn:
-    """Do `duty` whenever one of the topics is announced, and at least once a tick.
+    """Call `duty` whenever one of the topics is announced, and at least once a tick.
 
-    A spell of like failures is logged once. With `rest`, the duty takes at most half the time.
+    This runs until it is cancelled. An exception from the duty is logged, but not again while the
+    same type of exception recurs. With `rest`, the duty takes at most half of the time.
     """
     failing: type[Exception] | None = None
     with store.changes.watch(*topics) as watch:

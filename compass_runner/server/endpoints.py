@@ -1,4 +1,4 @@
-"""The server's port: which paths there are, and which token opens which."""
+"""The paths on the server's port, and the kind of token that each needs."""
 
 from functools import partial
 
@@ -13,19 +13,20 @@ from .server import Server
 
 
 class Endpoints:
-    """A path is known by its end, so a proxy may keep its prefix or strip it."""
+    """Routes HTTP requests by the end of the path, so a proxy may keep or strip its prefix."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._guests: dict[str, Identity] = {}
+        self._invited: dict[str, Identity] = {}
 
     def invite(self, identity: Identity) -> str:
-        """A token that is good only for this process, so a kill leaves none behind."""
+        """Return a token that is valid only in this process, so that a kill leaves none behind."""
         token = new_token(identity.runner_id)
-        self._guests[tokens.digest(token)] = identity
+        self._invited[tokens.digest(token)] = identity
         return token
 
     async def route(self, request: HttpRequest) -> HttpResponse | Upgrade:
+        """Return the response to a request, or the handler for its websocket."""
         if request.method not in ("GET", "HEAD"):
             return HttpResponse(405, b"only GET is served\n")
         if request.path.endswith("/healthz"):
@@ -34,7 +35,7 @@ class Endpoints:
             return HttpResponse(404, b"not found\n")
         try:
             return await self._guarded(request)
-        except CompassError:  # Not a 401, which would make a runner give up for good.
+        except CompassError:  # A 401 would make a runner give up for good.
             return HttpResponse(503, b"the server cannot reach its database\n")
 
     async def _guarded(self, request: HttpRequest) -> HttpResponse | Upgrade:
@@ -43,7 +44,7 @@ class Endpoints:
         if identity is None or for_runner != (identity.runner_id is not None):
             kind, flag = ("runner", "--runner ID") if for_runner else ("client", "--client")
             fix = f"make one with `compass-runner token create {flag}`"
-            return HttpResponse(401, f"this door needs a valid {kind} token; {fix}\n".encode())
+            return HttpResponse(401, f"this endpoint needs a valid {kind} token; {fix}\n".encode())
         if request.path.endswith("/metrics"):
             return HttpResponse(200, await self._server.api.metrics_page(identity), CONTENT_TYPE)
         links = self._server.links
@@ -52,5 +53,5 @@ class Endpoints:
     async def _identify(self, token: str | None) -> Identity | None:
         if not token:
             return None
-        guest = self._guests.get(tokens.digest(token))
-        return guest or await self._server.api.identify(token)
+        invited = self._invited.get(tokens.digest(token))
+        return invited or await self._server.api.identify(token)

@@ -26,6 +26,8 @@ _BEAT = 2
 
 
 class LivenessMonitor:
+    """The server calls `check` repeatedly, and never twice at once."""
+
     def __init__(
         self,
         store: Store,

@@ -1,7 +1,7 @@
-"""`/metrics`: one tenant's figures, in Prometheus's text format.
+"""Serves `/metrics`, which is one tenant's figures in Prometheus's text format.
 
-Labels are our own words, or runner ids, which tokens fix. So a runner can add no series, and can
-lie only in its own.
+Each label is a word of ours or a runner's id, which its token fixes. So a runner can add no series,
+and can report false values only in its own.
 """
 
 from collections import Counter, defaultdict
@@ -31,17 +31,20 @@ _STEP_STATES = ("waiting", "ready", "running", "done", "failed", "skipped", "can
 class _Tally:
     commands: defaultdict[str, Durations] = Factory(lambda: defaultdict(Durations.none))
     reconnects: Counter[str] = Factory(Counter)
-    # With the epoch of the link that it came on.
+    # Each runner's latest report, with the epoch of the link that it came on.
     reports: dict[str, tuple[int, ReportMetrics]] = Factory(dict)
 
 
 class Metrics:
+    """Counts what happens on the links of this server, for each tenant."""
+
     def __init__(self, store: Store, router: Router) -> None:
         self._store = store
         self._router = router
         self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
 
     def enrolled(self, lease: Lease, again: bool) -> None:
+        """Note an enroll, and time the runner's commands from now on."""
         tally, route = self._tallies[lease.tenant], self._router.route(lease.runner_id)
         tally.reconnects[lease.runner_id] += again
 
@@ -52,6 +55,7 @@ class Metrics:
         route.calls.on_answer = answered
 
     def reported(self, lease: Lease, report: ReportMetrics) -> None:
+        """Keep a runner's report, unless its link has been replaced."""
         if self._is_current(lease.runner_id, lease.epoch):
             self._tallies[lease.tenant].reports[lease.runner_id] = lease.epoch, report
 
@@ -60,6 +64,7 @@ class Metrics:
         return route is not None and route.epoch == epoch
 
     async def page(self, tenant: str) -> bytes:
+        """Return the tenant's page, which includes counts read from the store."""
         runners, step_states = await self._store.read(_stored, tenant)
         tally = self._tallies[tenant]
         reports = {
@@ -80,7 +85,7 @@ def _stored(db: Connection, tenant: str) -> tuple[tuple[RunnerInfo, ...], dict[s
 
 @frozen(eq=False)
 class _Snapshot:
-    """Rendered in a thread, which is also where the library is first imported."""
+    """The values for one page. A thread renders them, and also imports the library for that."""
 
     commands: dict[str, Durations]
     reconnects: dict[str, int]

@@ -31,6 +31,12 @@ from ..store.store import Store
 
 # For how many seconds a `cancel`, a `stop` or a `remove` waits for earlier requests.
 OVERTAKE_AFTER = 0.5
+# The requests that may overtake, each with those whose effect it would undo.
+_UNDOES: dict[type, tuple[type, ...]] = {
+    Cancel: (Prompt,),
+    Stop: (Prompt, Reload, api.Resume),
+    Remove: (Prompt, Reload, api.Resume, api.NewSession, api.NewContainer),
+}
 
 
 @define(eq=False)
@@ -40,6 +46,7 @@ class RequestTicket:
     request: api.SessionRequest
     request_id: str
     number: int = 0
+    running: bool = False
     finished: trio.Event = Factory(trio.Event)
     waiting: trio.CancelScope = Factory(trio.CancelScope)
     # The kind of the later request that has overtaken and aborted this one.
@@ -73,14 +80,8 @@ class RequestTicket:
 
     def overtake(self, earlier: "RequestTicket") -> None:
         """Abort an earlier request, if this one would have undone it."""
-        match self.request, earlier.request:
-            case (Cancel(), Prompt()) | (Stop(), Prompt() | Reload() | api.Resume()):
-                pass
-            case Remove(), request if not isinstance(request, Cancel | Stop | Remove):
-                if earlier.container not in (None, self.container):  # It is moving elsewhere.
-                    return
-            case _:
-                return
+        if not isinstance(earlier.request, _UNDOES[type(self.request)]):
+            return
         earlier.aborted_by = earlier.aborted_by or self.request.kind
         earlier.waiting.cancel()
         if earlier.runner_id is not None:
@@ -121,7 +122,13 @@ class RequestOrder:
         for _, _, queue in own:
             queue.append(ticket)
         try:
-            await self._wait_or_overtake(tenant, ticket, [queue for _, _, queue in own])
+            if type(request) in _UNDOES:
+                await self._wait_or_overtake(tenant, ticket, [queue for _, _, queue in own])
+            else:
+                with ticket.waiting:
+                    await self._wait(tenant, ticket, [queue for _, _, queue in own])
+                ticket.raise_if_aborted()
+            ticket.running = True
             yield ticket
         finally:
             ticket.finished.set()
@@ -130,20 +137,28 @@ class RequestOrder:
                 if not queue:
                     del table[name]
 
+    async def _wait(self, tenant: str, ticket: RequestTicket, own: list[_Queue]) -> None:
+        await _wait_for_earlier(own, ticket)
+        # This comes second, because an earlier request may have moved the session.
+        await _wait_for_earlier(await self._related(tenant, ticket), ticket)
+
     async def _wait_or_overtake(
         self, tenant: str, ticket: RequestTicket, own: list[_Queue]
     ) -> None:
-        if isinstance(ticket.request, Cancel | Stop | Remove):
-            ticket.waiting.relative_deadline = OVERTAKE_AFTER
-        with ticket.waiting:
-            await _wait_for_earlier(own, ticket)
-            # This comes second, because an earlier request may have moved the session.
-            await _wait_for_earlier(await self._related(tenant, ticket), ticket)
-            return
-        ticket.raise_if_aborted()
-        for queue in own + await self._related(tenant, ticket):
-            for earlier in queue[: _count_earlier(queue, ticket)]:
-                ticket.overtake(earlier)
+        while True:
+            with trio.move_on_after(OVERTAKE_AFTER):
+                await self._wait(tenant, ticket, own)
+                return
+            queues = own + await self._related(tenant, ticket)
+            ahead = [each for queue in queues for each in queue[: _count_earlier(queue, ticket)]]
+            # Removing a container cannot hurry a session that is moving out of it, and whether the
+            # remove is to stop that session depends on how the move ends.
+            move = next((each for each in ahead if _is_moving_out(each, ticket.container)), None)
+            if move is None:
+                break
+            await move.finished.wait()
+        for earlier in ahead:
+            ticket.overtake(earlier)
 
     async def _related(self, tenant: str, ticket: RequestTicket) -> list[_Queue]:
         """Return the queues of its session's container, and of the sessions in its container."""
@@ -167,6 +182,10 @@ class RequestOrder:
             moving_in = {each.session for each in queue[: _count_earlier(queue, ticket)]}
             related += [queues.sessions.get(name) for name in inside | moving_in if name]
         return [queue for queue in related if queue]
+
+
+def _is_moving_out(ticket: RequestTicket, container: str | None) -> bool:
+    return ticket.running and container is not None and ticket.container not in (None, container)
 
 
 def _count_earlier(queue: _Queue, ticket: RequestTicket) -> int:

@@ -8,6 +8,8 @@ from ..store.tokens import Identity
 
 
 class Peer:
+    """One link, and whose token opened it. Any task may evict it, at any time."""
+
     def __init__(self, identity: Identity, link: Link) -> None:
         self.identity = identity
         self.link = link
@@ -21,7 +23,10 @@ class Peer:
             self._evicted.set()
 
     async def close_when_evicted(self) -> None:
-        """Run as one of the link's own tasks, so that no other waits on a socket that is dead."""
+        """Wait for an eviction, and then close the link.
+
+        This runs as one of the link's own tasks, so that no other task waits on a dead socket.
+        """
         await self._evicted.wait()
         code, reason = self._close_with
         await self.link.close(code, reason)

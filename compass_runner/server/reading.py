@@ -1,4 +1,4 @@
-"""What clients read: states from the runners, transcripts from the store."""
+"""Answers the reads of clients, with states from runners and transcripts from the store."""
 
 import trio
 from sqlalchemy import Connection
@@ -21,6 +21,7 @@ class Reading:
         self._router = router
 
     async def status(self, who: Identity, request: api.ListSessions) -> api.SessionList:
+        """Return sessions. One whose runner does not answer in time is `UNREACHABLE`."""
         if request.session_id is None:
             rows = await self._store.read(sessions.listed, who.tenant, request.recent)
         else:
@@ -43,6 +44,7 @@ class Reading:
         return api.SessionList(tuple(_info(row, answers.get(row.runner_id)) for row in rows))
 
     async def transcript(self, who: Identity, request: api.ReadTranscript) -> api.TranscriptPage:
+        """Return a page of entries. With `wait`, wait some seconds for one if there is none."""
         give_up = trio.current_time() + (_LONG_POLL if request.wait else 0)
         with self._store.changes.watch(f"session:{request.session_id}") as watch:
             while True:
@@ -52,6 +54,7 @@ class Reading:
                 await watch.wait()
 
     async def turn(self, who: Identity, request: api.WaitTurn) -> api.TurnState:
+        """Wait some seconds for a turn's end. Raises `NOT_FOUND` if there is no such turn."""
         give_up = trio.current_time() + _LONG_POLL
         with self._store.changes.watch(f"end:{request.session_id}") as watch:
             while True:
@@ -90,7 +93,8 @@ def _page(db: Connection, who: Identity, request: api.ReadTranscript) -> api.Tra
         if turn.prompt_seq is None:
             return api.TranscriptPage((), False, live=session.held and turn.outcome is None)
         after = max(after, turn.prompt_seq - 1)
-        session = sessions.get(db, who.tenant, request.session_id)  # No older than the turn's row.
+        # The session is read again, so that its row is no older than the turn's.
+        session = sessions.get(db, who.tenant, request.session_id)
     entries = archive.page(db, session.id, after, session.last_seq)
     more = bool(entries) and entries[-1].entry_seq < session.last_seq
     return api.TranscriptPage(tuple(entries), more, session.held)

@@ -1,5 +1,9 @@
 """Carries commands to runners whose links other servers hold, through rows in the store.
 
+The server that has the command posts it as a row. The server that has the link takes the row,
+passes the command on, and writes the reply into the row. The first server reads the reply and
+deletes the row. Every server plays both parts, in one loop.
+
 A command stays in its route until it is answered, by whichever way. If its runner moves to another
 server meanwhile, it is sent there too, and the runner's ledger runs it once.
 """
@@ -29,14 +33,16 @@ class Relay:
         self._id = server_id
         self._numbers = itertools.count(1)
         self._posted: dict[Pending[Any], int] = {}
-        # Others' commands that we are passing on, each with its reply once that has come.
+        # These are the commands that we are passing on, each with its reply once that has come.
         self._taken: dict[relays.Key, str | None] = {}
 
     @property
     def in_use(self) -> bool:
+        """Whether this server has posted a command that is unanswered."""
         return bool(self._posted)
 
     async def run(self) -> NoReturn:
+        """Relay in both directions until cancelled. An outage of the store is waited out."""
         pause: float = _LAST_LOOK
         with self._store.changes.watch(relays.topic(self._id), "runners") as watch:
             async with trio.open_nursery() as nursery:
@@ -49,10 +55,11 @@ class Relay:
         raise AssertionError("unreachable")
 
     async def _take(self, nursery: trio.Nursery) -> None:
+        """Begin to pass on the new commands that others have posted for our runners."""
         if not any(route.peer for route in self._router):
             return
         rows = await self._store.read(relays.inbound, self._id, set(self._taken))
-        # Decided for all at once: a link that attached midway would get the later ones first.
+        # All are decided at once, or a link that attached midway would get the later ones first.
         for row, route in [(row, self._router.linked(row.runner_id)) for row in rows]:
             if route is not None:
                 self._taken[row.origin, row.seq] = None
@@ -64,7 +71,7 @@ class Relay:
         task_status.started()  # The next is queued behind this one: there is no checkpoint between.
         kind, outcome = "error", object()
         try:
-            if isinstance(asked, frames.Malformed):  # From a newer release than ours.
+            if isinstance(asked, frames.Malformed):  # A newer release has posted it.
                 raise asked.error
             if row.boot_id != route.boot_id:
                 raise route.restarted()
@@ -76,7 +83,7 @@ class Relay:
         self._store.changes.wake([relays.topic(self._id)])
 
     async def _exchange(self) -> bool:
-        """Hear replies, post commands, and give replies. Returns whether anything was posted."""
+        """Read replies, post commands, and write replies. Returns whether anything was posted."""
         stored = await self._store.read(relays.outbound, self._id) if self._posted else {}
         posts, waiting = [], {}
         for route in self._router:
@@ -93,7 +100,7 @@ class Relay:
                     posts.append({"seq": seq, "frame": pending.frame, **post})
         withdrawn = stored.keys() - waiting.values()
         replies = {key: reply for key, reply in self._taken.items() if reply}
-        self._posted |= waiting  # Before the write, which may land even if it fails.
+        self._posted |= waiting  # This comes first, as a write that fails may still be stored.
         if posts or withdrawn or replies:
             await self._store.write(relays.exchange, self._id, posts, withdrawn, replies)
         self._posted = waiting

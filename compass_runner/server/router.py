@@ -1,4 +1,9 @@
-"""Takes a command to its runner and brings back the result, across reconnects."""
+"""Takes a command to its runner and brings back the result, across reconnects.
+
+Each runner has a route, which holds its unanswered commands and outlives its links. When the runner
+enrolls, the new link takes over the route and is sent those commands again. If the runner has
+restarted, they fail instead. Every enroll has a higher epoch, which tells the newer of two links.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import cast
@@ -19,7 +24,7 @@ from .peer import Peer
 
 @define(eq=False)
 class Route:
-    """All that outlives a runner's link: above all, the commands it has not answered."""
+    """What the server keeps of a runner between its links, including unanswered commands."""
 
     runner_id: str
     calls: Calls = Factory(lambda: Calls(frames.SERVER))
@@ -38,7 +43,7 @@ class Route:
     down_since: float = Factory(trio.current_time)
 
     def supersede(self, epoch: int, boot_id: str) -> None:
-        """The runner has enrolled again, or has been fenced."""
+        """Evict the current link, because the runner has enrolled again or has been fenced."""
         restarted = self.boot_id not in (None, boot_id)
         if self.peer is not None:
             # If the old one is a live twin, this code tells it not to come back and evict in turn.
@@ -50,16 +55,22 @@ class Route:
         self.epoch, self.boot_id, self.spooled = epoch, boot_id, frozenset()
 
     def restarted(self) -> CompassError:
+        """Return the error for a command that was meant for an earlier process of this runner."""
         return CompassError(Code.UNAVAILABLE, f"runner {self.runner_id} restarted; try again")
 
     def already_started(self, body: object) -> Started | None:
-        """A restarted runner would not know that a `start` is a repeat, but its spool shows it."""
+        """Return the result of a `start` whose session the runner has already spooled, or `None`.
+
+        A restarted runner would not know that such a `start` is a repeat.
+        """
         if isinstance(body, Start) and body.session_id in self.spooled:
             return Started(body.session)
         return None
 
 
 class Router:
+    """The routes of all runners. `on_unlinked_call` is called when a command has no link here."""
+
     def __init__(self, on_unlinked_call: Callable[[], None]) -> None:
         self._routes: dict[str, Route] = {}
         self._on_unlinked_call = on_unlinked_call
@@ -69,12 +80,18 @@ class Router:
         return iter(self._routes.values())
 
     def route(self, runner_id: str) -> Route:
+        """Return a runner's route, which is made on first use."""
         if runner_id not in self._routes:
             self._routes[runner_id] = Route(runner_id)
         return self._routes[runner_id]
 
     async def call(self, runner_id: str, body: Request[R], request_id: str | None = None) -> R:
-        """A second call with the same id joins the first. Cancelling leaves the command running."""
+        """Send a command, and return its result or raise its `CompassError`.
+
+        The command is queued before the first checkpoint. A second call with the same id joins the
+        first. This raises `UNAVAILABLE` if the runner restarts or stays away. Cancelling leaves the
+        command running.
+        """
         route = self.route(runner_id)
         if started := route.already_started(body):
             await trio.lowlevel.checkpoint()
@@ -85,26 +102,30 @@ class Router:
         return await pending.result()
 
     def linked(self, runner_id: str) -> Route | None:
-        """Its route, if its link is to this server."""
+        """Return a runner's route if its link is to this server, and otherwise `None`."""
         route = self._routes.get(runner_id)
         return route if route is not None and route.peer is not None else None
 
     def linked_since(self, runner_id: str, enrolls: int) -> bool:
-        """Whether its link to this server is the one it had when `enrolls` was noted."""
+        """Return whether a runner still has the link that it had when `enrolls` was noted."""
         route = self.linked(runner_id)
         return route is not None and route.enrolled_at <= enrolls
 
     def reachable(self, runner_id: str) -> bool:
+        """Return whether a runner has a link to this server or to another."""
         route = self._routes.get(runner_id)
         return route is not None and (route.peer is not None or route.elsewhere)
 
     def starting(self, runner_id: str) -> set[str]:
-        """The new sessions whose `start` this runner has not answered."""
+        """Return the new sessions whose `start` this runner has not answered."""
         bodies = (pending.body for _, pending in self.route(runner_id).calls.items())
         return {each.session_id for each in bodies if isinstance(each, Start) and each.session_id}
 
     def attach(self, peer: Peer, lease: Lease, hello: Enroll, features: tuple[str, ...]) -> None:
-        """The newest link wins, and is sent every unanswered command in its first order."""
+        """Give a route to a link that has enrolled, or evict the link if a newer one has.
+
+        The link is sent every unanswered command, in the original order.
+        """
         route = self.route(lease.runner_id)
         if route.epoch > lease.epoch:
             peer.evict(1012, "a newer link has enrolled")
@@ -119,7 +140,7 @@ class Router:
         peer.link.adopt(route.calls)
 
     def detach(self, peer: Peer) -> None:
-        """The close of a link that has been replaced changes nothing."""
+        """Note that a link has ended. This changes nothing if the link had been replaced."""
         route = self._routes.get(peer.identity.runner_id or "")
         if route is not None and route.peer is peer:
             route.peer, route.down_since = None, trio.current_time()

@@ -1,4 +1,4 @@
-"""The calls of one runner's link."""
+"""Answers the calls that arrive on one runner's link."""
 
 from sqlalchemy import Connection
 
@@ -21,6 +21,8 @@ FEATURES = ("batch", "secrets", "config", "workspaces", "metrics")
 
 
 class RunnerHandler:
+    """A link must enroll first. That gives it the lease that authorizes its other calls."""
+
     def __init__(
         self,
         store: Store,
@@ -42,6 +44,7 @@ class RunnerHandler:
         self.lease: Lease | None = None
 
     async def handle(self, asked: Asked) -> object:
+        """Return a call's result, or raise its refusal. A cancelled write may still be stored."""
         if isinstance(asked.body, calls.Enroll):
             await self._enroll(asked, asked.body)
             return None  # It has sent its own reply.

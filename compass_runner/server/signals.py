@@ -10,6 +10,8 @@ from .router import Router
 
 
 class Signals:
+    """Remembers the versions that it has signalled, for each tenant."""
+
     def __init__(self, store: Store, router: Router) -> None:
         self._store = store
         self._router = router
@@ -17,7 +19,7 @@ class Signals:
         self._telling = trio.Lock()
 
     async def send_due(self) -> None:
-        """Signal whatever has moved since the last call."""
+        """Signal every version that has changed since the last call."""
         async with self._telling:
             for tenant, now in (await self._store.read(supplies.versions)).items():
                 config, secrets = self._told.get(tenant, (0, 0))
@@ -31,7 +33,7 @@ class Signals:
                     self._secrets(runner_id, session_id)
 
     def catch_up(self, hello: Enroll) -> None:
-        """Repeat what a runner may have missed. It checks its config by itself."""
+        """Repeat the secrets signals that a runner may have missed. It checks its own config."""
         for status in hello.sessions:
             self._secrets(hello.runner_id, status.session_id)
 

@@ -1,4 +1,4 @@
-"""A transcript is compressed, contiguous segments, then a tail of rows. This reads and packs it."""
+"""Reads and packs transcripts, which are stored as compressed segments and then a tail of rows."""
 
 import json
 import zlib
@@ -11,7 +11,7 @@ from ..protocol.limits import KiB, MiB
 from .prepared import Prepared
 from .schema import entries, segments
 
-# In characters. A segment is also a page, so reading one never unpacks more than it sends.
+# Sizes are in characters. A segment is one page, so a read never unpacks more than it sends.
 _PAGE_SIZE = 256 * KiB
 _PAGE_ENTRIES = 4096
 _MAX_TAIL = 4 * MiB
@@ -35,7 +35,7 @@ _SEGMENT = Prepared(
 
 
 def _tail(db: Connection, session_id: str, after: int, through: int) -> list[StoredEntry]:
-    """A page of rows: at least one, if there is one."""
+    """Return a page of rows from the tail. It has at least one row, if there is one."""
     span = {"session": session_id, "after": after, "through": min(through, after + _PAGE_ENTRIES)}
     total = 0
     for seq, size in _SIZES.all(db, **span):
@@ -47,7 +47,7 @@ def _tail(db: Connection, session_id: str, after: int, through: int) -> list[Sto
 
 
 def page(db: Connection, session_id: str, after: int, last_seq: int) -> list[StoredEntry]:
-    """Some of the entries after `after`, in order and from the very next one."""
+    """Return a page of entries in order, beginning with the one right after `after`."""
     if after >= last_seq:
         return []
     # Entries only ever move from the tail to a segment. So by looking in that order we find them,
@@ -56,7 +56,7 @@ def page(db: Connection, session_id: str, after: int, last_seq: int) -> list[Sto
     if tail and tail[0].entry_seq == after + 1:
         return tail
     segment = _SEGMENT.first(db, session=session_id, after=after)
-    if segment is None:  # Pruned under our hands.
+    if segment is None:  # The session has just been pruned.
         return []
     packed = enumerate(json.loads(zlib.decompress(segment.data)), segment.first_seq)
     return [StoredEntry(seq, text, checkpoint) for seq, (text, checkpoint) in packed if seq > after]
@@ -65,8 +65,11 @@ def page(db: Connection, session_id: str, after: int, last_seq: int) -> list[Sto
 def compact(
     db: Connection, session_id: str, archived: int, tail_size: int, checkpoint: int
 ) -> tuple[int, int]:
-    """Pack what is before the checkpoint, and the oldest of a long tail, in the caller's
-    transaction. Returns the new `archived` and `tail_size`."""
+    """Move entries from the tail into segments, and return the new `archived` and `tail_size`.
+
+    It moves those before the checkpoint, and the oldest of a long tail, in the caller's
+    transaction.
+    """
     while (behind := archived < checkpoint - 1) or tail_size > _MAX_TAIL:
         through = checkpoint - 1 if behind else archived + _PAGE_ENTRIES
         moving = _tail(db, session_id, archived, through)

@@ -1,4 +1,4 @@
-"""`fail-closed`: which runner has which container and session, and so what it may do."""
+"""`fail-closed`: which runner has each container and session, and so what it may do."""
 
 import time
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from .tokens import Identity
 
 @frozen
 class Lease:
-    """One link of one runner. Its tenant comes from its token, never from a frame."""
+    """The authority of one link of one runner. The tenant comes from its token, not a frame."""
 
     runner_id: str
     tenant: str
@@ -27,7 +27,7 @@ class Superseded(CompassError):
 
 
 def denied() -> CompassError:
-    """The one answer for every refusal, so that it tells a runner nothing about what exists."""
+    """Return the one error for every refusal, which tells a runner nothing about what exists."""
     return CompassError(Code.PERMISSION_DENIED, "this runner may not act on that session")
 
 
@@ -54,26 +54,31 @@ CHANGE_SESSION = Prepared(update(sessions).where(sessions.c.id == bindparam("ses
 
 
 def check_epoch(db: Connection, lease: Lease) -> None:
-    """A write that lands late, from a link that has been replaced, must change nothing."""
+    """Raise `Superseded` if the link has been replaced, so that its late write changes nothing."""
     runner = _EPOCH.first(db, id=lease.runner_id)
     if runner is None or runner.epoch != lease.epoch:
         raise Superseded(Code.UNAVAILABLE, "this link has been superseded; enroll again")
 
 
 def find_session(db: Connection, tenant: str, session_id: str, *, lock: bool = False) -> Row | None:
+    """Return a tenant's session, or `None`. With `lock`, lock its row for the transaction."""
     query = _SESSION_LOCKED if lock else _SESSION
     return query.first(db, id=session_id, tenant=tenant)
 
 
 def find_container(db: Connection, tenant: str, name: str) -> Row | None:
+    """Return a tenant's container, or `None`."""
     return _CONTAINER.first(db, tenant=tenant, name=name)
 
 
 def authorize(
     db: Connection, lease: Lease, container_name: str, session_id: str, *, lock: bool = False
 ) -> Row:
-    """The session, if the runner has this container and both are of one account, and no other
-    runner holds it."""
+    """Return a session if the runner may act on it in this container, or raise `denied()`.
+
+    The runner must have the container, the container and the session must be of one account, and no
+    other runner may hold the session.
+    """
     session = find_session(db, lease.tenant, session_id, lock=lock)
     container = find_container(db, lease.tenant, container_name)
     if session is None or container is None:
@@ -86,7 +91,7 @@ def authorize(
 
 
 def authorize_placed(db: Connection, lease: Lease, container_name: str, session_id: str) -> Row:
-    """For reads: the session must also be placed in this very container."""
+    """Do as `authorize`, for a read. The session must also be placed in this container."""
     session = authorize(db, lease, container_name, session_id)
     if (session.runner_id, session.container_name) != (lease.runner_id, container_name):
         raise denied()
@@ -94,7 +99,10 @@ def authorize_placed(db: Connection, lease: Lease, container_name: str, session_
 
 
 def bind(db: Connection, lease: Lease, container_name: str, session_id: str) -> None:
-    """The only place where a session moves, or its base does."""
+    """Place a session in a container, and number its next entries after the stored ones.
+
+    This is the only code that moves a session or changes its base.
+    """
     check_epoch(db, lease)
     session = authorize(db, lease, container_name, session_id, lock=True)
     placed = {"runner_id": lease.runner_id, "container_name": container_name}

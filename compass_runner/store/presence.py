@@ -18,8 +18,8 @@ _AT_EPOCH = update(runners).where(
 
 
 def survey(db: Connection) -> tuple[list[RunnerRecord], dict[str, int]]:
-    """Every runner, and each server's count of beats."""
-    # One that dies between its first post and its first beat leaves only its rows.
+    """Return every runner, and each server's count of heartbeats."""
+    # A server that dies between its first post and its first heartbeat leaves only relay rows.
     beats = {row.origin: 0 for row in _POSTERS.all(db)} | {
         row.id: row.beat for row in _BEATS.all(db)
     }
@@ -27,12 +27,13 @@ def survey(db: Connection) -> tuple[list[RunnerRecord], dict[str, int]]:
 
 
 def holding_unwritten(db: Connection) -> set[str]:
-    """The runners that hold a session with no entry yet, of which they may never have heard."""
+    """Return the runners that hold a session with no entries, which they may not have heard of."""
     query = select(sessions.c.runner_id).where(sessions.c.held, sessions.c.last_seq == 0)
     return set(db.scalars(query))
 
 
 def beat(db: Connection, server_id: str) -> None:
+    """Add one to a server's count of heartbeats."""
     first = insert(db, servers).values(id=server_id, beat=1)
     db.execute(
         first.on_conflict_do_update(index_elements=["id"], set_={"beat": servers.c.beat + 1})
@@ -40,14 +41,14 @@ def beat(db: Connection, server_id: str) -> None:
 
 
 def correct(db: Connection, holders: Mapping[tuple[str, int], str | None]) -> None:
-    """Say who holds each link, by runner and epoch. A later enroll knows better."""
+    """Record which server holds each link. A runner that has left the given epoch is skipped."""
     for (runner_id, epoch), server_id in sorted(holders.items()):
         db.execute(_AT_EPOCH, {"runner": runner_id, "at": epoch, "server_id": server_id})
     announce(db, "runners")
 
 
 def retire(db: Connection, server_id: str) -> None:
-    """Forget a server. If it is alive after all, it puts all of this back."""
+    """Forget a server, its links and its relayed commands. If it is alive, it writes them again."""
     db.execute(update(runners).where(runners.c.server_id == server_id).values(server_id=None))
     db.execute(delete(relays).where(relays.c.origin == server_id))
     db.execute(delete(servers).where(servers.c.id == server_id))

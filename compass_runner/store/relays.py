@@ -26,18 +26,19 @@ _OUTBOUND = Prepared(
 
 
 def topic(server_id: str) -> str:
+    """Return the topic that wakes a server's relay."""
     return f"relay:{server_id}"
 
 
 def inbound(db: Connection, server_id: str, taken: Collection[Key]) -> list[Row]:
-    """Unanswered commands for this server's runners, in the order in which they were posted."""
+    """Return the unanswered commands for this server's runners that it has not taken, in order."""
     keys = _INBOUND.all(db, server=server_id)
     new = ({"server": origin, "number": seq} for origin, seq in keys if (origin, seq) not in taken)
     return [row for key in new if (row := _FIND.first(db, **key))]
 
 
 def outbound(db: Connection, server_id: str) -> dict[int, str | None]:
-    """The commands that this server has posted, by number, with their replies so far."""
+    """Return the numbers of the commands that this server has posted, each with any reply."""
     return {row.seq: row.reply for row in _OUTBOUND.all(db, server=server_id)}
 
 
@@ -48,6 +49,7 @@ def exchange(
     withdrawn: Collection[int],
     replies: Mapping[Key, str],
 ) -> None:
+    """Post a server's new commands, delete its `withdrawn` ones, and store replies to others'."""
     if posts:
         db.execute(insert(db, relays).values(origin=server_id).on_conflict_do_nothing(), posts)
         holders = select(runners.c.server_id).where(

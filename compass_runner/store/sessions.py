@@ -1,4 +1,4 @@
-"""Sessions as clients see them: made, listed and pruned."""
+"""The rows of sessions: making, holding, listing and pruning them."""
 
 import hashlib
 import time
@@ -26,27 +26,32 @@ _HELD_IN = Prepared(
 
 
 def derived_id(*parts: str) -> str:
-    """An id that is the same each time a request is retried, even on another server."""
+    """Return an id that is the same each time a request is retried, even on another server."""
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]
 
 
 def id_for(tenant: str, request_id: str) -> str:
-    """The id of the session that a `start` with this request id makes."""
+    """Return the id of the session that a `start` with this request id makes."""
     return f"s-{derived_id(tenant, request_id)[:16]}"
 
 
 def held_in(db: Connection, tenant: str, container: str) -> Sequence[str]:
+    """Return the ids of the sessions that a runner holds in this container."""
     return [row.id for row in _HELD_IN.all(db, tenant=tenant, container=container)]
 
 
 def get(db: Connection, tenant: str, session_id: str) -> Row:
+    """Return a tenant's session, or raise `NOT_FOUND`."""
     if (session := find_session(db, tenant, session_id)) is None:
         raise CompassError(Code.NOT_FOUND, f"no session {session_id}; `status` lists them")
     return session
 
 
 def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> Row:
-    """Write the row before the runner hears of it. A retry gets the row that is there."""
+    """Write a session's row, before its runner hears of it. A retry gets the existing row.
+
+    This raises `NOT_FOUND` if the container is unknown.
+    """
     if (session := find_session(db, who.tenant, session_id)) is not None:
         return session
     if (container := find_container(db, who.tenant, new.container_name)) is None:
@@ -97,15 +102,17 @@ def release_errored(db: Connection, session_id: str) -> None:
 
 
 def drop_unstarted(db: Connection, session_id: str) -> None:
+    """Delete a session whose `start` was refused, unless it has entries."""
     db.execute(delete(sessions).where(sessions.c.id == session_id, sessions.c.last_seq == 0))
 
 
 def clear_error(db: Connection, session_id: str) -> None:
+    """Have an `ERRORED` session listed as `STOPPED`."""
     CHANGE_SESSION.run(db, session=session_id, errored=False)
 
 
 def listed(db: Connection, tenant: str, recent: int) -> list[Row]:
-    """The newest of the sessions that are over, then all that are held; oldest first."""
+    """Return the newest sessions that are over, then all that are held, each oldest first."""
     newest = (
         select(sessions).where(sessions.c.tenant == tenant).order_by(sessions.c.updated_at.desc())
     )
@@ -115,7 +122,10 @@ def listed(db: Connection, tenant: str, recent: int) -> list[Row]:
 
 
 def prune_some(db: Connection, tenant: str, before: float) -> int:
-    """Delete a few old sessions, so that no one transaction holds up the rest for long."""
+    """Delete some sessions that were over by `before`, and return how many.
+
+    It deletes only a few, so that its transaction does not hold up the others for long.
+    """
     old = select(sessions.c.id).where(
         sessions.c.tenant == tenant, ~sessions.c.held, sessions.c.updated_at < before
     )

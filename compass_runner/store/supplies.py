@@ -10,7 +10,7 @@ from .database import insert
 from .prepared import Prepared
 from .schema import secrets, sessions, tenants
 
-# One statement, so that the values and the version are of one moment.
+# This is one statement, so that the values and the version are read at the same moment.
 _SECRETS = Prepared(
     select(tenants.c.secrets_version, secrets.c.name, secrets.c.value)
     .outerjoin(secrets, secrets.c.tenant == tenants.c.id)
@@ -19,22 +19,22 @@ _SECRETS = Prepared(
 
 
 def versions(db: Connection) -> dict[str, tuple[int, int]]:
-    """Each tenant's config version and secrets version."""
+    """Return each tenant's config version and secrets version."""
     rows = db.execute(select(tenants.c.id, tenants.c.config_version, tenants.c.secrets_version))
     return {tenant: (config, secret) for tenant, config, secret in rows}
 
 
 def live_sessions(db: Connection, tenant: str) -> list[tuple[str, str]]:
-    """Runner ids and session ids."""
+    """Return the runner's id and the session's id for each held session of a tenant."""
     query = select(sessions.c.runner_id, sessions.c.id)
     rows = db.execute(query.where(sessions.c.tenant == tenant, sessions.c.held == true()))
     return [(runner_id, session_id) for runner_id, session_id in rows]
 
 
 def push_config(db: Connection, tenant: str, archive: str) -> int:
-    """Pushing what is there already keeps the version, and so reloads nothing."""
+    """Store a bundle and return its version. The same bundle again keeps the version."""
     row = db.execute(select(tenants).where(tenants.c.id == tenant).with_for_update()).one()
-    if row.config_archive == archive:
+    if row.config_archive == archive:  # A new version would reload every session.
         return int(row.config_version)
     version: int = row.config_version + 1
     change = update(tenants).values(config_version=version, config_archive=archive)
@@ -44,6 +44,7 @@ def push_config(db: Connection, tenant: str, archive: str) -> int:
 
 
 def config(db: Connection, tenant: str, have_version: int) -> Config:
+    """Return the current bundle, without its archive if the caller has this version."""
     query = select(tenants.c.config_version, tenants.c.config_archive)
     row = db.execute(
         query.where(tenants.c.id == tenant, tenants.c.config_version != have_version)
@@ -52,13 +53,15 @@ def config(db: Connection, tenant: str, have_version: int) -> Config:
 
 
 def read_secrets(db: Connection, tenant: str) -> Secrets:
+    """Return a tenant's secrets, sorted by name, with their version."""
     rows = _SECRETS.all(db, tenant=tenant)
-    # Sorted here, since PostgreSQL's order depends on its locale.
+    # They are sorted here, since PostgreSQL's order depends on its locale.
     values = dict(sorted((name, value) for _, name, value in rows if name))
     return Secrets(rows[0].secrets_version if rows else 0, values)
 
 
 def set_secret(db: Connection, tenant: str, name: str, value: str) -> int:
+    """Store a secret and return the new version. Raises `FAILED_PRECONDITION` for too many."""
     version = _next_secrets_version(db, tenant)
     if len(read_secrets(db, tenant).secrets.keys() | {name}) > MAX_SECRETS:
         raise CompassError(Code.FAILED_PRECONDITION, f"there are {MAX_SECRETS} secrets; remove one")
@@ -68,6 +71,7 @@ def set_secret(db: Connection, tenant: str, name: str, value: str) -> int:
 
 
 def remove_secret(db: Connection, tenant: str, name: str) -> None:
+    """Delete a secret, or raise `NOT_FOUND`."""
     _next_secrets_version(db, tenant)
     this = delete(secrets).where(secrets.c.tenant == tenant, secrets.c.name == name)
     if not db.execute(this).rowcount:

@@ -1,4 +1,4 @@
-"""Tokens and who they stand for. Only a digest is stored; a token is too random to need salt."""
+"""Tokens and their owners. Only a digest is stored, and a token is too random to need salt."""
 
 import hashlib
 import time
@@ -17,7 +17,7 @@ DEFAULT = "default"
 
 @frozen
 class Identity:
-    """A runner if it has a `runner_id`, and otherwise a client that acts as `account`."""
+    """A token's owner: a runner if it has a `runner_id`, or else a client of `account`."""
 
     tenant: str = DEFAULT
     account: str = DEFAULT
@@ -27,6 +27,8 @@ class Identity:
 
 @frozen
 class TokenInfo:
+    """What may be shown of a stored token."""
+
     id: str
     tenant: str
     account: str | None
@@ -35,14 +37,17 @@ class TokenInfo:
 
 
 def digest(token: str) -> str:
+    """Return the form in which a token is stored."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
 def add_tenant(db: Connection, tenant: str) -> None:
+    """Make a tenant, unless it exists."""
     db.execute(insert(db, tenants).values(id=tenant).on_conflict_do_nothing())
 
 
 def create(db: Connection, token: str, identity: Identity) -> None:
+    """Store a token. Raises `FAILED_PRECONDITION` if its runner id is another tenant's."""
     if (runner_id := identity.runner_id) is not None:
         exclusive(db, "tokens")  # There may be no row yet to lock.
         owners = select(tokens.c.tenant).where(tokens.c.runner_id == runner_id)
@@ -65,6 +70,7 @@ def create(db: Connection, token: str, identity: Identity) -> None:
 
 
 def identify(db: Connection, token: str) -> Identity | None:
+    """Return a token's owner, or `None` if the token is unknown."""
     row = db.execute(select(tokens).where(tokens.c.digest == digest(token))).first()
     return (
         None if row is None else Identity(row.tenant, row.account or DEFAULT, row.runner_id, row.id)
@@ -72,15 +78,18 @@ def identify(db: Connection, token: str) -> Identity | None:
 
 
 def list_all(db: Connection) -> list[TokenInfo]:
+    """Return every token, oldest first."""
     rows = db.execute(select(tokens).order_by(tokens.c.created_at))
     return [TokenInfo(r.id, r.tenant, r.account, r.runner_id, r.created_at) for r in rows]
 
 
 def revoke(db: Connection, token_id: str) -> None:
+    """Delete a token, which makes servers close its links. Raises `NOT_FOUND` if it is unknown."""
     if not db.execute(delete(tokens).where(tokens.c.id == token_id)).rowcount:
         raise CompassError(Code.NOT_FOUND, f"no token has the id {token_id!r}; see `token list`")
     announce(db, "tokens")
 
 
 def revoked_among(db: Connection, token_ids: Collection[str]) -> set[str]:
+    """Return those of these token ids that are no longer stored."""
     return set(token_ids).difference(db.scalars(select(tokens.c.id)))

@@ -1,4 +1,9 @@
-"""`gapless` and `one-lifetime`: the only code that adds to a transcript."""
+"""`gapless` and `one-lifetime`: the only code that adds to a transcript.
+
+A runner numbers each lifetime's entries from 1, and they are stored at the session's base plus that
+number. Each entry has a key, by which a repeat is recognized and skipped. The lock on the session's
+row orders a commit with a bind, which moves the base.
+"""
 
 import time
 from collections.abc import Sequence
@@ -30,7 +35,11 @@ _ADD_ENTRY = Prepared(entries.insert())
 
 
 def commit(db: Connection, lease: Lease, session_id: str, offered: Sequence[NewEntry]) -> None:
-    """Store a runner's entries at `base + entry_seq`. The session's row orders this with a bind."""
+    """Store those of a runner's entries that are new.
+
+    This raises `Superseded` for a replaced link, `PERMISSION_DENIED` unless the runner holds the
+    session, and `INVALID_ARGUMENT` for a gap or a malformed entry.
+    """
     check_epoch(db, lease)
     session = find_session(db, lease.tenant, session_id, lock=True)
     if session is None:
@@ -43,7 +52,7 @@ def commit(db: Connection, lease: Lease, session_id: str, offered: Sequence[NewE
         raise denied()
     if not new:
         return
-    # A reconcile may have let go of a new session whose `start` was then sent again.
+    # A reconcile may have released a new session whose `start` was then sent again.
     if not session.held and session.last_seq > 0:
         raise denied()
     for seq, entry in enumerate(new, session.last_seq + 1):
@@ -55,7 +64,7 @@ def commit(db: Connection, lease: Lease, session_id: str, offered: Sequence[NewE
 
 
 def fence(db: Connection, session: Row, why: str) -> None:
-    """Break a runner's hold, and write the ends that it never will. The row must be locked."""
+    """End a runner's hold, and write the ends that it never will. The row must be locked."""
     closing: list[dict[str, object]] = [{"type": "lost", "message": why}]
     for turn_id in turns.unended(db, session.id):
         end = {"stop_reason": "error", "exit_code": None, "cause": "runner", "message": why}

@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, select, update
 
 from ..protocol.api import TurnEnd
+from ..protocol.text import replace_surrogates
 from .placement import find_session
 from .prepared import Prepared, Row
 from .schema import turns
@@ -17,27 +18,27 @@ _CHANGE = Prepared(update(turns).where(*_THIS))
 
 
 def find(db: Connection, session_id: str, turn_id: str) -> Row | None:
+    """Return a turn's row, or `None`."""
     return _FIND.first(db, session=session_id, turn=turn_id)
 
 
 def first_known(db: Connection, session_id: str, turn_ids: Sequence[str]) -> str | None:
+    """Return the first of these turns that the session has, or `None`."""
     return next((each for each in turn_ids if find(db, session_id, each) is not None), None)
 
 
 def outcome(turn: Row) -> TurnEnd | None:
+    """Return how a turn ended, or `None` if it has not."""
     if turn.outcome is None:
         return None
     stop_reason, exit_code, message = turn.outcome
-    return TurnEnd(_sendable(stop_reason), exit_code, message and _sendable(message))
-
-
-def _sendable(text: str) -> str:
-    """An entry's JSON may escape a lone surrogate, which no frame can carry."""
-    return text.encode(errors="replace").decode()
+    # An entry's JSON may escape a lone surrogate, which no frame can carry.
+    message = message and replace_surrogates(message)
+    return TurnEnd(replace_surrogates(stop_reason), exit_code, message)
 
 
 def note_accepted(db: Connection, tenant: str, session_id: str, turn_id: str) -> None:
-    """So that the turn gets its end even if its runner is lost before sending any of it."""
+    """Record a turn, so that it gets an end even if its runner is lost before sending any of it."""
     session = find_session(db, tenant, session_id, lock=True)
     if session is not None:
         lost = None if session.held else ["error", None, "its runner was lost"]
@@ -45,7 +46,7 @@ def note_accepted(db: Connection, tenant: str, session_id: str, turn_id: str) ->
 
 
 def note_entry(db: Connection, session_id: str, seq: int, entry: dict[str, Any]) -> None:
-    """Take note of a `prompt` or a `turn_end`."""
+    """Index a `prompt` or a `turn_end`. One with no usable turn id is ignored."""
     turn_id = entry.get("turn_id")
     if not isinstance(turn_id, str) or len(turn_id) > 128:
         return
@@ -59,6 +60,7 @@ def note_entry(db: Connection, session_id: str, seq: int, entry: dict[str, Any])
 
 
 def unended(db: Connection, session_id: str) -> Sequence[str]:
+    """Return the ids of a session's turns that have no end, in the order of their prompts."""
     query = select(turns.c.turn_id).where(
         turns.c.session_id == session_id, turns.c.outcome.is_(None)
     )

@@ -27,8 +27,9 @@ def samples(text):
 
 
 async def get(server, identity):
-    doors = Endpoints(server)
-    return await doors.route(HttpRequest("GET", "/x/metrics", identity and doors.invite(identity)))
+    endpoints = Endpoints(server)
+    token = identity and endpoints.invite(identity)
+    return await endpoints.route(HttpRequest("GET", "/x/metrics", token))
 
 
 async def scrape(server, tenant="default"):

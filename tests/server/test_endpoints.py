@@ -31,13 +31,13 @@ def token(folder, kind):
     return discovery.read_token(folder / f"{kind}.token")
 
 
-@pytest.mark.parametrize(("door", "other"), [("runner", "client"), ("client", "runner")])
-async def test_a_door_takes_only_its_own_kind_of_token(hosted, tmp_path, door, other):
-    async with dial(hosted.url, f"/v1/{door}", token(tmp_path, door)):
+@pytest.mark.parametrize(("kind", "other"), [("runner", "client"), ("client", "runner")])
+async def test_an_endpoint_takes_only_its_own_kind_of_token(hosted, tmp_path, kind, other):
+    async with dial(hosted.url, f"/v1/{kind}", token(tmp_path, kind)):
         pass
-    for wrong in (token(tmp_path, other), token(tmp_path, door) + "0"):
-        with pytest.raises(TokenRefused, match=f"valid {door} token"):
-            async with dial(hosted.url, f"/v1/{door}", wrong):
+    for wrong in (token(tmp_path, other), token(tmp_path, kind) + "0"):
+        with pytest.raises(TokenRefused, match=f"valid {kind} token"):
+            async with dial(hosted.url, f"/v1/{kind}", wrong):
                 pass
 
 
@@ -65,12 +65,12 @@ async def test_files_are_private_and_the_database_holds_no_token(tmp_path):
         assert token(state, kind)[-32:].encode() not in on_disk
 
 
-@pytest.mark.parametrize("door", ["runner", "client"])
-async def test_revoking_a_token_closes_its_links(hosted, tmp_path, door):
-    store, secret = hosted.store, token(tmp_path, door)
+@pytest.mark.parametrize("kind", ["runner", "client"])
+async def test_revoking_a_token_closes_its_links(hosted, tmp_path, kind):
+    store, secret = hosted.store, token(tmp_path, kind)
     identity = await store.read(tokens.identify, secret)
     with pytest.raises(TokenRefused, match="revoked"), trio.fail_after(30):
-        async with dial(hosted.url, f"/v1/{door}", secret) as transport:
+        async with dial(hosted.url, f"/v1/{kind}", secret) as transport:
             await store.write(tokens.revoke, identity.token_id)
             await transport.receive()
 

@@ -171,6 +171,21 @@ async def test_a_stop_follows_a_move_to_a_runner_that_has_yet_to_bind(world, aut
     await stopped()
 
 
+async def test_a_remove_does_not_overtake_a_move_out_of_its_container(world, autojump_clock):
+    runner, _ = await world.runner(), await world.runner("r2", containers=["d"])
+    session = await world.session(runner)
+    resumed = await world.begin(world.client.resume, session, container="d")
+    status = await runner.expect("status")
+    removed = await world.begin(world.client.remove, "c")
+    assert await runner.hears_nothing()
+    live = {"session_id": session, "container_name": "c", "state": "READY"}
+    await runner.answer(status, statuses=[live])
+    with refused("ALREADY_RUNNING"):
+        await resumed()
+    await runner.answer(await runner.expect("remove"))
+    await removed()
+
+
 async def test_no_request_waits_for_another_sessions(world, autojump_clock):
     runner = await world.runner()
     slow, other = await world.session(runner, stopped=True), await world.session(runner)

@@ -50,12 +50,12 @@ async def test_fail_closed_every_refusal_is_the_same_bytes(world, autojump_clock
     await begin(world.store, Lease("r2", "default", 1), "held-elsewhere", "foreign")
     await begin(world.store, Lease("r1", "default", 1), "other-account", "theirs", "bob")
     await begin(world.store, Lease("r3", "tenant-b", 1), "other-tenant")
-    strangers = ["unknown", "held-elsewhere", "other-tenant"]
+    not_its_own = ["unknown", "held-elsewhere", "other-tenant"]
     pairs = [("foreign", "mine"), ("unknown", "mine"), ("c", "other-account")]
     calls = [
-        {"commit_transcript": {"session_id": s, "entries": [wire_entry(1)]}} for s in strangers
+        {"commit_transcript": {"session_id": s, "entries": [wire_entry(1)]}} for s in not_its_own
     ]
-    for container, session in pairs + [("c", each) for each in strangers]:
+    for container, session in pairs + [("c", each) for each in not_its_own]:
         body = {"container_name": container, "session_id": session, "after_seq": 0}
         calls += [{kind: body} for kind in ("bind_lifetime", "fetch_transcript", "fetch_secrets")]
     replies = set()

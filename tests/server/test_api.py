@@ -1,0 +1,32 @@
+"""The server's API, called with no link."""
+
+from typing import get_args, get_type_hints
+
+from compass_runner.protocol import api, commands, fleet, plans
+from compass_runner.server.api import ServerApi
+from compass_runner.store.tokens import Identity
+
+from ..store.support import refused
+from .test_sessions import accept_prompt, accept_resume
+
+
+def test_every_request_that_has_fields_has_a_method():
+    methods = [each for name, each in vars(ServerApi).items() if not name.startswith("_")]
+    taken = {get_type_hints(each).get("request") for each in methods} - {None}
+    asked = api.SessionRequest | api.ReadRequest | api.TenantRequest
+    asked |= plans.PlanRequest | fleet.FleetRequest
+    assert set(get_args(asked)) - taken == {api.ListSecrets, fleet.ListRunners}
+
+
+async def test_a_prompts_id_makes_one_turn_and_survives_a_refusal(world, autojump_clock):
+    runner, ask = await world.runner(), world.server.api.prompt
+    session = await world.session(runner, stopped=True)
+    first = await world.begin(ask, Identity(), commands.Prompt(session, "hi"), "id")
+    await runner.refuse(await runner.expect("start"), "FAILED_PRECONDITION")
+    with refused("FAILED_PRECONDITION"):
+        await first()
+    second = await world.begin(ask, Identity(), commands.Prompt(session, "hi"), "id")
+    await accept_resume(runner, session)
+    await accept_prompt(runner)
+    assert await second() == await ask(Identity(), commands.Prompt(session, "other text"), "id")
+    assert await runner.hears_nothing()
