@@ -48,7 +48,6 @@ class Server:
     # Serves a transport that a client or a runner has opened.
     links: ServerLinks
     # Only tests use these.
-    store: Store
     router: Router
     sessions: Sessions
 
@@ -98,7 +97,7 @@ async def open_server(
             nursery.start_soon(upkeep, links.evict_revoked, "tokens")
             nursery.start_soon(relay.run)
             nursery.start_soon(shared.run)
-            yield Server(api, RunnerApi(router, sessions, shared), links, store, router, sessions)
+            yield Server(api, RunnerApi(router, sessions, shared), links, router, sessions)
     finally:
         # If this fails, the other servers still notice, but later.
         with trio.move_on_after(_RETIRE_TIMEOUT, shield=True), suppress(CompassError):
