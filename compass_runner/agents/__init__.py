@@ -1,1 +1,1 @@
-"""Agents hold one conversation inside a container."""
+"""An agent holds one conversation inside a container. `interface` says how to write one."""

@@ -1,4 +1,4 @@
-"""The agents that need no file. Each has the shape of a table in one."""
+"""The agents that need no definitions file. Each has the same keys as a table in that file."""
 
 import json
 from typing import Any
@@ -15,7 +15,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
         ],
         "env": {
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-            # It retries even a rejected key, in silence, and by default for minutes.
+            # It retries even a rejected key, silently, and by default for minutes.
             "CLAUDE_CODE_MAX_RETRIES": "5",
         },
         # In any other mode it does not ask, so nothing could be denied.
@@ -59,7 +59,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
             # By default it does not ask, so nothing could be denied.
             "OPENCODE_PERMISSION": json.dumps({"edit": "ask", "bash": "ask"}),
         },
-        # An agent's own permissions win over those, and this folder over a repository's settings.
+        # An agent's own permissions win over those, and this folder wins over a repository's.
         "home": {
             ".opencode/opencode.json": json.dumps(
                 {"agent": {"build": {"permission": {"edit": "ask", "bash": "ask"}}}}

@@ -1,4 +1,4 @@
-"""Any program that reads its prompt on stdin. Each turn runs it anew, with no history."""
+"""An agent for any program that reads a prompt on stdin. Each turn runs it anew."""
 
 import shlex
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -15,6 +15,8 @@ from .turns import ProcessTurns, open_process_turns
 
 @frozen
 class CommandAgent:
+    """Runs `command` once for each turn. It is given no history."""
+
     command: Sequence[str]
     env: Mapping[str, str] = Factory(dict)
     install_hint: str = ""
@@ -36,7 +38,7 @@ class _Command:
 
 
 class _WithEnv:
-    """AgentContext whose own variables lie on top of the agent's."""
+    """An `AgentContext` with the agent's variables added. The session's variables win."""
 
     def __init__(self, outer: AgentContext, env: Mapping[str, str]) -> None:
         self.container = outer.container
@@ -60,6 +62,7 @@ class NotInstalled(CompassError):
 
 
 async def is_installed(container: Container, program: str, env: Mapping[str, str]) -> bool:
+    """Return whether a process in the container could run this program."""
     quoted = shlex.quote(program)
     # Given a path, some shells' `command -v` asks only whether it exists.
     test = f"test -f {quoted} && test -x {quoted}" if "/" in program else f"command -v -- {quoted}"
@@ -70,6 +73,7 @@ async def is_installed(container: Container, program: str, env: Mapping[str, str
 async def require_program(
     context: AgentContext, program: str, env: Mapping[str, str], hint: str
 ) -> None:
+    """Raise `NotInstalled`, with `hint` as the fix, if the container lacks this program."""
     container = context.container
     if await is_installed(container, program, {**env, **context.env}):
         return

@@ -14,11 +14,13 @@ from .script import run_script
 
 
 def _is_secret(name: str) -> bool:
-    """Masking every variable would also blank out models, regions and MAX_TOKENS."""
+    """Guess from the name. To mask every variable would also hide models and MAX_TOKENS."""
     return bool(re.search(r"(KEY|TOKEN|PASS|CREDENTIALS?)(_|$)|SECRET|PASSW", name.upper()))
 
 
 class DefinedAgent:
+    """Prepares the container as its definition says, and launches a command or an ACP agent."""
+
     def __init__(
         self, definition: Definition, environ: Mapping[str, str], *, allow_commands: bool
     ) -> None:
@@ -32,27 +34,27 @@ class DefinedAgent:
         variables = (*self._env.items(), *context.env.items())
         ours = {*self._env, *self._definition.pass_env}
         context.recorder.hide(v for name, v in variables if name in ours and _is_secret(name))
-        await self._furnish(context)
+        await self._write_home(context)
         async with (await self._choose(context)).launch(context) as conversation:
             yield conversation
 
     async def _choose(self, context: AgentContext) -> Agent:
-        given = self._definition
-        if not given.speaks_acp:
-            return CommandAgent(given.command, self._env, given.install_hint)
+        definition = self._definition
+        if not definition.speaks_acp:
+            return CommandAgent(definition.command, self._env, definition.install_hint)
         from .acp import AcpAgent  # Most runs never need it.
 
-        await require_program(context, given.command[0], self._env, given.install_hint)
+        await require_program(context, definition.command[0], self._env, definition.install_hint)
         return AcpAgent(
-            given.command,
+            definition.command,
             env=self._env,
             allow_commands=self._allow_commands,
-            login_hint=given.login_hint,
-            install_hint=given.install_hint,
+            login_hint=definition.login_hint,
+            install_hint=definition.install_hint,
         )
 
-    async def _furnish(self, context: AgentContext) -> None:
-        """Write its files into HOME. One that is there, from set-up or an earlier run, stays."""
+    async def _write_home(self, context: AgentContext) -> None:
+        """Write its files into HOME. A file that set-up or an earlier run has left is kept."""
         if not self._definition.home:
             return
         lines = ["set -e", "cd", "umask 077"]
@@ -62,9 +64,9 @@ class DefinedAgent:
                 f"mkdir -p {folder}",
                 f"[ -e {file} ] || printf %s {shlex.quote(text)} >{file}",
             ]
-        code, said = await run_script(context.container, "\n".join(lines), {}, 0)
+        code, output = await run_script(context.container, "\n".join(lines), {}, 0)
         if code:
             raise CompassError(
                 Code.FAILED_PRECONDITION,
-                f"cannot write the agent's files into HOME ({said.strip()}); correct its `home`",
+                f"cannot write the agent's files into HOME ({output.strip()}); correct its `home`",
             )

@@ -22,32 +22,37 @@ _OPERATORS = {"|", "||", "&&", ";", "<", ">", ">>", "2>&1"}
 
 @frozen
 class Definition:
+    """How to run one agent."""
+
     command: tuple[str, ...]
-    # Otherwise it reads each prompt on stdin.
+    # If this is false, it reads each prompt on stdin.
     speaks_acp: bool
     env: Mapping[str, str] = Factory(dict)
-    # Names of the runner's own variables, handed on if they are set.
+    # The names of the runner's own variables that it gets, if they are set.
     pass_env: tuple[str, ...] = ()
-    # Files for the container's HOME: a relative path, and its text.
+    # The text of each file for the container's HOME, by relative path.
     home: Mapping[str, str] = Factory(dict)
     install_hint: str = ""
     login_hint: str = ""
     built_in: bool = False
 
 
-class _Wrong(Exception):
+class _BadDefinition(Exception):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}")
 
 
 def load(path: Path | None) -> dict[str, Definition]:
-    """The built-in agents and the file's. A table named after a built-in one adds to it."""
+    """Return the built-in agents and the file's. A table named after a built-in one adds to it.
+
+    This blocks. It raises `CompassError`, with the key and the fix, for a file that is not valid.
+    """
     try:
         tables = _tables(_read(path)) if path else {}
         folder = path.absolute().parent if path else Path()
         return {name: _define(name, tables.get(name), folder) for name in BUILT_IN | tables}
-    except _Wrong as wrong:
-        raise CompassError(Code.INVALID_ARGUMENT, f"{path}: {wrong}") from None
+    except _BadDefinition as error:
+        raise CompassError(Code.INVALID_ARGUMENT, f"{path}: {error}") from None
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -55,43 +60,45 @@ def _read(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             data = file.read(MiB + 1)
         if len(data) > MiB:
-            raise _Wrong("too large", f"the limit is {MiB} bytes; is it the right file?")
+            raise _BadDefinition("too large", f"the limit is {MiB} bytes; is it the right file?")
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if wide else "utf-8-sig")
     except OSError as error:
-        raise _Wrong("cannot read it", f"{error.strerror}; check --agents") from None
+        raise _BadDefinition("cannot read it", f"{error.strerror}; check --agents") from None
     except UnicodeError:
-        raise _Wrong("not UTF-8", "convert it, say with iconv") from None
+        raise _BadDefinition("not UTF-8", "convert it, say with iconv") from None
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         fix = 'a line looks like [agents.NAME] or key = "text"'
         if any(pasted in text for pasted in "\u00a0\u201c\u201d"):
             fix = "retype its no-break spaces and curly quotes as plain ones"
-        raise _Wrong("not valid TOML", f"{error}; {fix}") from None
+        raise _BadDefinition("not valid TOML", f"{error}; {fix}") from None
 
 
 def _tables(document: dict[str, Any]) -> dict[str, Any]:
     for key in document.keys() - {"agents"}:
-        raise _Wrong(key, "unknown key; put each agent under a header [agents.NAME]")
+        raise _BadDefinition(key, "unknown key; put each agent under a header [agents.NAME]")
     tables = document.get("agents", {})
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
-        raise _Wrong("agents", "put each agent under a header [agents.NAME]")
+        raise _BadDefinition("agents", "put each agent under a header [agents.NAME]")
     return tables
 
 
 def _define(name: str, table: dict[str, Any] | None, folder: Path) -> Definition:
     where, base, own = f"agents.{name}", BUILT_IN.get(name, {}), table or {}
     if name == "shell":
-        raise _Wrong(where, "`shell` runs the plans' commands and checks; choose another name")
+        raise _BadDefinition(
+            where, "`shell` runs the plans' commands and checks; choose another name"
+        )
     if not NAME.allows(name):
-        raise _Wrong(where, f"the name must be {NAME.expected}")
+        raise _BadDefinition(where, f"the name must be {NAME.expected}")
     _check_keys(where, own)
-    # The rest of a built-in is for its own protocol.
+    # A built-in agent's other keys are meant for its ACP program, so a `command` drops them.
     base = {} if "command" in own else base
     merged = base | own
     if ("acp" in merged) == ("command" in merged):
-        raise _Wrong(
+        raise _BadDefinition(
             where,
             "give exactly one of `acp`, for a program that speaks the Agent Client Protocol,"
             " and `command`, for one that reads the prompt on stdin",
@@ -104,7 +111,9 @@ def _define(name: str, table: dict[str, Any] | None, folder: Path) -> Definition
     _check_variables(f"{where}.pass_env", passed)
     for file in map(PurePosixPath, home):
         if file.is_absolute() or not file.parts or {"..", "~"} & set(file.parts):
-            raise _Wrong(f"{where}.home", f'{file} must be a path inside HOME, such as ".my/rc"')
+            raise _BadDefinition(
+                f"{where}.home", f'{file} must be a path inside HOME, such as ".my/rc"'
+            )
     return Definition(
         command=_command(f"{where}.{kind}", merged[kind], folder),
         speaks_acp=kind == "acp",
@@ -127,7 +136,7 @@ def _check_keys(where: str, table: dict[str, Any]) -> None:
         if key not in _KEYS:
             near = difflib.get_close_matches(key.lower(), _KEYS, 1)
             fix = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(_KEYS)}"
-            raise _Wrong(f"{where}.{key}", f"unknown key; {fix}")
+            raise _BadDefinition(f"{where}.{key}", f"unknown key; {fix}")
 
 
 def _check_variables(key: str, names: Collection[str]) -> None:
@@ -135,7 +144,7 @@ def _check_variables(key: str, names: Collection[str]) -> None:
         if not VARIABLE.allows(name):
             # What follows an equals sign may be a secret.
             shown = name.partition("=")[0] + "=..." * ("=" in name)
-            raise _Wrong(key, f"the name {shown!r} must be {VARIABLE.expected}")
+            raise _BadDefinition(key, f"the name {shown!r} must be {VARIABLE.expected}")
 
 
 def _command(key: str, value: object, folder: Path) -> tuple[str, ...]:
@@ -144,12 +153,14 @@ def _command(key: str, value: object, folder: Path) -> tuple[str, ...]:
         try:
             value = shlex.split(value)
         except ValueError as error:
-            raise _Wrong(key, f"{str(error).lower()}; write a list, such as {example}") from None
+            raise _BadDefinition(
+                key, f"{str(error).lower()}; write a list, such as {example}"
+            ) from None
         if _OPERATORS.intersection(value):
-            raise _Wrong(key, 'no shell reads it; write ["sh", "-c", "..."] to get one')
+            raise _BadDefinition(key, 'no shell reads it; write ["sh", "-c", "..."] to get one')
     words = _list(key, value, example)
     if not words or not words[0].strip():
-        raise _Wrong(key, f"it names no program; write, say, {example}")
+        raise _BadDefinition(key, f"it names no program; write, say, {example}")
     program = os.path.expanduser(words[0])
     # Left relative, it would be looked for in the workspace, where an agent can write.
     return (str(folder / program) if "/" in program else program, *words[1:])
@@ -157,21 +168,21 @@ def _command(key: str, value: object, folder: Path) -> tuple[str, ...]:
 
 def _list(key: str, value: object, example: str) -> list[str]:
     if not isinstance(value, list):
-        raise _Wrong(key, f"it must be a list, such as {example}")
+        raise _BadDefinition(key, f"it must be a list, such as {example}")
     return [_text(key, each) for each in value]
 
 
 def _texts(key: str, value: object) -> dict[str, str]:
     if not isinstance(value, dict):
-        raise _Wrong(key, 'it must be a table, such as { "NAME" = "text" }')
+        raise _BadDefinition(key, 'it must be a table, such as { "NAME" = "text" }')
     return {_text(key, name): _text(f"{key}.{name}", each) for name, each in value.items()}
 
 
 def _text(key: str, value: object) -> str:
     if isinstance(value, dict):
-        raise _Wrong(key, "expected text, not a table; a name with a dot needs quotes")
+        raise _BadDefinition(key, "expected text, not a table; a name with a dot needs quotes")
     if not isinstance(value, str):
-        raise _Wrong(key, "expected text; put it in quotes")
+        raise _BadDefinition(key, "expected text; put it in quotes")
     if "\0" in value:
-        raise _Wrong(key, "it holds a NUL character; remove that")
+        raise _BadDefinition(key, "it holds a NUL character; remove that")
     return value

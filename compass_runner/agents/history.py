@@ -1,14 +1,19 @@
-"""A session's stored transcript, cut down to what a new agent needs in order to carry on."""
+"""A session's stored transcript, cut down to what a new agent needs in order to continue."""
 
 import json
 from collections import deque
+
+from ..protocol.text import replace_surrogates
 
 MAX_CHARACTERS = 200_000
 _MAX_OPEN_TURNS = 4096
 
 
 class History:
-    """Takes entries in order and keeps the newest text. Any runner may have written them."""
+    """What a session's earlier lifetimes said. An agent reads `text()`, and may add it to a prompt.
+
+    The whole entries are in the file that `COMPASS_RESUME_SESSION_FILE` names.
+    """
 
     def __init__(self, agent: str = "") -> None:
         # The agent's own id for the conversation, its folder, and its running total of cost.
@@ -23,6 +28,7 @@ class History:
         self._queued: dict[str, str] = {}
 
     def add(self, entry_json: str, *, checkpoint: bool = False) -> None:
+        """Take the next entry. Any runner may have written it, so what does not fit is skipped."""
         if checkpoint:
             self._pieces.clear()
             self._queued.clear()
@@ -57,11 +63,12 @@ class History:
 
     @property
     def shortened(self) -> bool:
+        """Whether `text` leaves out the oldest part."""
         return self._size > MAX_CHARACTERS
 
     def text(self) -> str:
-        """The newest `MAX_CHARACTERS` of the conversation."""
-        return "".join(self._pieces)[-MAX_CHARACTERS:].strip().encode(errors="replace").decode()
+        """Return the newest `MAX_CHARACTERS`, under headings such as `[user]` and `[agent]`."""
+        return replace_surrogates("".join(self._pieces)[-MAX_CHARACTERS:].strip())
 
     def _say(self, speaker: str, text: str) -> None:
         if speaker != self._speaker:

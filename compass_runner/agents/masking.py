@@ -1,4 +1,9 @@
-"""Takes secrets out of text before it is spooled or shown."""
+"""Takes secrets out of text before it is spooled or shown.
+
+Each secret is learned in every form in which a shell or a JSON encoder is likely to print it. In a
+stream, a secret may be cut in two, so the end of each piece is held back for as long as it could be
+the beginning of one.
+"""
 
 import json
 import re
@@ -11,7 +16,7 @@ _ESCAPE = re.compile(r"\\(?:u([0-9a-f]{4})|.)")
 
 
 class Masker:
-    """Knows every value a session has had: a rotated secret may still be printed."""
+    """Remembers every secret that a session has had, since an old one may still be printed."""
 
     def __init__(self) -> None:
         self._forms: set[str] = set()
@@ -22,6 +27,7 @@ class Masker:
         return self._pattern is not None
 
     def learn(self, values: Iterable[str]) -> None:
+        """Mask these values too, from now on."""
         for value in values:
             # `echo $SECRET` trims a value and squeezes its white space, and a terminal adds CRs.
             for plain in (
@@ -37,7 +43,7 @@ class Masker:
             self._pattern = re.compile("|".join(map(re.escape, longest_first)))
 
     def mask(self, text: str) -> str:
-        """Secrets that overlap become one mask, so that no part of any is left."""
+        """Return the text masked. Secrets that overlap become one mask, so no part is left."""
         shown, hidden_to = [], 0
         for start, end in self._spans(text):
             if start >= hidden_to:
@@ -46,7 +52,7 @@ class Masker:
         return "".join([*shown, text[hidden_to:]])
 
     def mask_all(self, value: object) -> object:
-        """JSON data with every string masked."""
+        """Return JSON data with every string masked."""
         if self._pattern is None:
             return value
         if isinstance(value, dict):
@@ -56,7 +62,7 @@ class Masker:
         return self.mask(value) if isinstance(value, str) else value
 
     def split(self, text: str) -> tuple[str, str]:
-        """For a stream: what is safe to record, masked, and an end that may begin a secret."""
+        """Split a piece of a stream into a masked part, and an end that may begin a secret."""
         if self._pattern is None:
             return text, ""
         cut = min(_unfinished(text, form) for form in self._forms)
@@ -75,7 +81,7 @@ class Masker:
         return self.mask(text[:safe_to]), text[held_from:]
 
     def _spans(self, text: str) -> Iterator[tuple[int, int]]:
-        """Where each secret starts and ends, in order, but for those wholly inside another."""
+        """Yield where each secret starts and ends, in order, unless it is inside another."""
         at = reached = 0
         while self._pattern and (match := self._pattern.search(text, at)):
             if match.end() > reached:
@@ -85,7 +91,7 @@ class Masker:
 
 
 def _escaped(plain: str) -> Iterator[str]:
-    """The ways in which common JSON encoders write it."""
+    """Yield the ways in which common JSON encoders write this text."""
     for ascii_only in (True, False):
         usual = json.dumps(plain, ensure_ascii=ascii_only)[1:-1]
         for form in (usual, usual.replace("/", "\\/"), usual.translate(_FOR_HTML)):
@@ -94,7 +100,7 @@ def _escaped(plain: str) -> Iterator[str]:
 
 
 def _unfinished(text: str, form: str) -> int:
-    """Where the longest end of `text` that is only a beginning of `form` starts."""
+    """Return the start of the longest suffix of `text` that is a proper prefix of `form`."""
     at = text.find(form[0], max(0, len(text) - len(form) + 1))
     while at != -1 and not form.startswith(text[at:]):
         at = text.find(form[0], at + 1)

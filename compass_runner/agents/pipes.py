@@ -14,7 +14,7 @@ from .interface import TextSink
 logger = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 64 * 1024
-# For a child such as `tee`, which writes its last words just after the process has exited.
+# These allow for a child such as `tee`, which writes just after the process has exited.
 _DRAIN_SECONDS = 0.1
 _DRAIN_BYTES = 256 * 1024
 # How long a clean-up may take, beyond any grace.
@@ -39,25 +39,26 @@ class Pump:
 
     async def catch_up(self) -> None:
         """Read what is in the pipe now. A pipe holds little, so this does not wait for room."""
-        await self._move_about(self._output.unread())
+        await self._move_at_least(self._output.unread())
 
     async def drain(self) -> None:
         """Catch up, then wait briefly for the end of the pipe."""
         await self.catch_up()
         with trio.move_on_after(_DRAIN_SECONDS):
-            await self._move_about(_DRAIN_BYTES)
+            await self._move_at_least(_DRAIN_BYTES)
 
     def redirect(self, sink: TextSink) -> None:
-        """Close the sink and go on into another, even in the middle of a character."""
+        """Close the sink and continue into another, even in the middle of a character."""
         self._sink.close()
         self._sink = sink
 
     def close(self) -> None:
+        """Flush an unfinished character, and close the sink."""
         if rest := self._decoder.decode(b"", final=True):
             self._sink.write(rest)
         self._sink.close()
 
-    async def _move_about(self, count: int) -> None:
+    async def _move_at_least(self, count: int) -> None:
         while count > 0 and not self.at_end:
             count -= await self._move()
 
@@ -69,7 +70,9 @@ class Pump:
         return len(data)
 
 
-async def attend(process: Process, pumps: Sequence[Pump], grace: float, stdin: bytes = b"") -> int:
+async def communicate(
+    process: Process, pumps: Sequence[Pump], grace: float, stdin: bytes = b""
+) -> int:
     """Feed and read `process` until it exits, and return what `Process.wait` does.
 
     If this is cancelled or fails, it ends the process and all that it started, and reads what they
@@ -91,7 +94,7 @@ async def attend(process: Process, pumps: Sequence[Pump], grace: float, stdin: b
     return code
 
 
-async def last_words(pumps: Sequence[Pump]) -> None:
+async def read_remaining(pumps: Sequence[Pump]) -> None:
     """Read what is left in the pipes, even though the caller is cancelled."""
     with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
         for pump in pumps:
@@ -123,4 +126,4 @@ async def _read(pumps: Sequence[Pump], scope: trio.CancelScope) -> None:
         async with trio.open_nursery() as nursery:
             for pump in pumps:
                 nursery.start_soon(pump.run)
-    await last_words(pumps)
+    await read_remaining(pumps)

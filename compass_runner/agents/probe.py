@@ -14,11 +14,11 @@ from .history import History
 from .interface import Agent, Recorder, TextSink
 from .masking import Masker
 
-_PATIENCE, _CLEAN_UP = 90, 30
+_READY_SECONDS, _CLEAN_UP = 90, 30
 
 
-class _Unrecorded:
-    """A recorder that is its own sink, and keeps only what must be hidden."""
+class _NullRecorder:
+    """A recorder, and its own text sink, that drops everything but can still mask."""
 
     def __init__(self) -> None:
         self._masker = Masker()
@@ -46,7 +46,7 @@ class _Unrecorded:
 
 
 @frozen
-class _Scratch:
+class _ProbeContext:
     container: Container
     recorder: Recorder
     env: Mapping[str, str]
@@ -57,7 +57,10 @@ class _Scratch:
 
 @asynccontextmanager
 async def scratch_container(engine: Engine) -> AsyncIterator[Container]:
-    """It is never committed, so after a crash `Engine.recover` deletes it."""
+    """Give a container that is deleted when the block ends, even if it is cancelled.
+
+    It is never committed, so after a crash `Engine.recover` deletes it.
+    """
     container = await engine.create(f"probe-{secrets.token_hex(6)}")
     try:
         yield container
@@ -67,13 +70,13 @@ async def scratch_container(engine: Engine) -> AsyncIterator[Container]:
 
 
 async def probe(engine: Engine, agent: Agent, env: Mapping[str, str]) -> CompassError | None:
-    """Why the agent cannot start, if it cannot. It gets no prompt, so nothing is spent."""
-    recorder = _Unrecorded()
+    """Return why the agent cannot start, or `None`. It gets no prompt, so nothing is spent."""
+    recorder = _NullRecorder()
     try:
-        with trio.move_on_after(_PATIENCE):
+        with trio.move_on_after(_READY_SECONDS):
             async with (
                 scratch_container(engine) as container,
-                agent.launch(_Scratch(container, recorder, env)),
+                agent.launch(_ProbeContext(container, recorder, env)),
             ):
                 return None
     except NotInstalled as missing:
@@ -83,13 +86,15 @@ async def probe(engine: Engine, agent: Agent, env: Mapping[str, str]) -> Compass
         return CompassError(refusal.code, recorder.mask(refusal.message))
     return CompassError(
         Code.FAILED_PRECONDITION,
-        f"it was not ready in {_PATIENCE} s; run its command yourself to see what it waits for",
+        f"it was not ready in {_READY_SECONDS} s;"
+        " run its command yourself to see what it waits for",
     )
 
 
 async def probe_all(
     engine: Engine, agents: Mapping[str, Agent], env: Mapping[str, str]
 ) -> dict[str, CompassError | None]:
+    """Probe all the agents at once, and return the results by name."""
     found: dict[str, CompassError | None] = dict.fromkeys(agents)
 
     async def one(name: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import trio
 
 from ..engines.interface import Container
-from .pipes import Pump, attend
+from .pipes import Pump, communicate
 
 _SCRIPT = "script.sh"
 _TAIL_CHARACTERS = 4096
@@ -36,7 +36,7 @@ async def run_script(
     tail = _Tail()
     pumps = [Pump(out, tail, trio.lowlevel.checkpoint) for out in (process.stdout, process.stderr)]
     try:
-        code = await attend(process, pumps, grace)
+        code = await communicate(process, pumps, grace)
     finally:
         process.close()
     for pump in pumps:

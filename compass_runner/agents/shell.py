@@ -13,6 +13,11 @@ _SCRIPT = "prompt.sh"
 
 
 class ShellAgent:
+    """Runs each prompt with `/bin/sh` in the workspace, and records what it prints as `output`.
+
+    The turn's `exit_code` is the script's. What it leaves running lives until the session stops.
+    """
+
     @asynccontextmanager
     async def launch(self, context: AgentContext) -> AsyncIterator[Conversation]:
         async with open_process_turns(context) as turns:
@@ -25,6 +30,6 @@ class _Shell:
     turns: ProcessTurns
 
     async def take_turn(self, turn: Turn) -> Outcome:
-        # A file, since every user can read argv and an argument holds only 128 KiB.
+        # It goes in a file, since every user can read argv and an argument holds only 128 KiB.
         await self.container.put(_SCRIPT, turn.text.encode())
         return await self.turns.run(turn, ["/bin/sh", str(self.container.paths.files / _SCRIPT)])

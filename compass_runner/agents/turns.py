@@ -8,11 +8,11 @@ import trio
 
 from ..engines.interface import Process
 from .interface import AgentContext, Outcome, Turn
-from .pipes import Pump, attend, last_words
+from .pipes import Pump, communicate, read_remaining
 
 
 class ProcessTurns:
-    """Runs the turns of one lifetime, and listens to what they leave running."""
+    """Runs the turns of one lifetime, and records the output of what they leave running."""
 
     def __init__(self, context: AgentContext, nursery: trio.Nursery) -> None:
         self._context = context
@@ -31,7 +31,7 @@ class ProcessTurns:
         }
         both = list(pumps.values())
         try:
-            code = await attend(process, both, context.grace, stdin)
+            code = await communicate(process, both, context.grace, stdin)
         except BaseException:
             _close(process, both)
             raise
@@ -48,7 +48,7 @@ class ProcessTurns:
 
 @asynccontextmanager
 async def open_process_turns(context: AgentContext) -> AsyncIterator[ProcessTurns]:
-    """Leaving records what background processes last wrote. It does not end them."""
+    """Leaving the block records what background processes last wrote. It does not end them."""
     async with trio.open_nursery() as nursery:
         yield ProcessTurns(context, nursery)
         nursery.cancel_scope.cancel()
@@ -61,7 +61,7 @@ async def _listen(process: Process, pumps: Sequence[Pump]) -> None:
                 nursery.start_soon(pump.run)
     finally:
         try:
-            await last_words(pumps)
+            await read_remaining(pumps)
         finally:
             _close(process, pumps)
 

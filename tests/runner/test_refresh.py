@@ -68,7 +68,7 @@ async def test_no_self_deadlock_a_turn_is_awaited_without_the_lock(rig):
     assert await config(rig, "b") == "new"
 
 
-async def test_no_self_deadlock_a_stuck_leg_holds_up_no_other(rig):
+async def test_no_self_deadlock_a_stuck_refresh_holds_up_no_other(rig):
     for name in "abc":
         await rig.session(name, name)
     rig.gate("put", "a"), rig.gate("put", "c")
@@ -78,7 +78,7 @@ async def test_no_self_deadlock_a_stuck_leg_holds_up_no_other(rig):
 
 
 @pytest.mark.parametrize("phase", ["put", "launch"])
-async def test_no_self_deadlock_a_leg_has_a_deadline_and_ends_its_lifetime(rig, phase):
+async def test_no_self_deadlock_a_refresh_has_a_deadline_and_ends_its_lifetime(rig, phase):
     rig.agent("quiet", quiet)
     await rig.session("c", "s", agent="quiet")
     rig.gate(phase, "c")
@@ -112,7 +112,7 @@ async def test_a_version_pushed_during_a_failing_reload_gets_its_own_try(rig):
     await rig.session("c", "s", agent="quiet")
     gate = rig.gate("launch")
     await push(rig, "hangs the agent")
-    await push(rig, "mended")
+    await push(rig, "fixed")
     await gate.reached(2)
     gate.open()
     await rig.settle()

@@ -1,4 +1,8 @@
-"""A client of the Agent Client Protocol, version 1."""
+"""A client of the Agent Client Protocol, version 1.
+
+`agent` starts the process, `wire` serves its pipes, and `rpc` matches replies to calls. Above them,
+`conversation` speaks the protocol, `updates` records it, and `policy` answers permission requests.
+"""
 
 from .agent import AcpAgent
 

@@ -19,12 +19,12 @@ logger = logging.getLogger(__name__)
 
 READY_SECONDS = 60
 _CLEANUP_SECONDS = 10
-# What a shell or a container runtime exits with when it cannot run a program.
+# A shell or a container runtime exits with these when it cannot run a program.
 _NOT_RUNNABLE = (126, 127)
 
 
 class AcpAgent:
-    """One process for each lifetime. The session's own variables win over `env`."""
+    """Runs one process for each lifetime. The session's own variables win over `env`."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class AcpAgent:
     @asynccontextmanager
     async def launch(self, context: AgentContext) -> AsyncIterator[Conversation]:
         unusable = None
-        while True:  # At most twice: the second process is not asked to restore anything.
+        while True:  # This runs at most twice, as the second process restores nothing.
             env = {**self._env, **context.env}
             process = await context.container.spawn(self._command, env)
             conversation = AcpConversation(context, process, self._allow_commands, self._login_hint)

@@ -32,11 +32,14 @@ _PREFACE = (
 
 
 class Unrestorable(Exception):
-    """Restoring the agent's own state hung or killed it, so this process is of no more use."""
+    """Restoring the agent's own state hung or killed it, so this process cannot be used."""
 
 
 def cause_of(text: str, code: object = None) -> str | None:
-    """ACP has a code only for a missing login. The rest is told by the provider's words."""
+    """Return "auth" or "quota" if the error is of that kind.
+
+    ACP has a code only for a missing login. The rest is guessed from the text.
+    """
     if code == 429 or _QUOTA.search(text):
         return "quota"
     return "auth" if code in (_AUTH_REQUIRED, 401) or _AUTH.search(text) else None
@@ -51,25 +54,27 @@ class AcpConversation:
         self._login_hint = login_hint
         self._cwd = str(context.container.paths.workspace)
         self.updates = UpdateRecorder(context.recorder)
-        self._rpc = RpcEndpoint(self.updates.notification, self.updates.noise)
+        self._rpc = RpcEndpoint(self.updates.notification, self.updates.log_stdout)
         self.pipes = AgentPipes(process, self._rpc, context.recorder)
         self._id = ""
-        # The history, until a prompt that carried it has been answered.
-        self._owed: list[Json] = []
+        # The history goes with each prompt, until one that carried it has been answered.
+        self._unsent_history: list[Json] = []
         self._cancelled = False
 
     async def open(self, unusable: str | None) -> None:
         """Begin or restore the session. `unusable` says why not to try the agent's own state."""
         offers = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": False}
-        hello = await self._ask("initialize", protocolVersion=VERSION, clientCapabilities=offers)
-        if hello.get("protocolVersion") != VERSION:
-            theirs = self.updates.clip(hello.get("protocolVersion"), 50)
+        initialized = await self._ask(
+            "initialize", protocolVersion=VERSION, clientCapabilities=offers
+        )
+        if initialized.get("protocolVersion") != VERSION:
+            theirs = self.updates.clip(initialized.get("protocolVersion"), 50)
             raise CompassError(
                 Code.FAILED_PRECONDITION,
                 f"the agent speaks version {theirs} of ACP; install one that speaks {VERSION}",
             )
-        able = as_object(hello.get("agentCapabilities"))
-        if (unusable := unusable or await self._restore(able)) is None:
+        capabilities = as_object(initialized.get("agentCapabilities"))
+        if (unusable := unusable or await self._restore(capabilities)) is None:
             return
         made = await self._ask("session/new", cwd=self._cwd, mcpServers=[])
         self._id = as_text(made.get("sessionId"))
@@ -80,24 +85,24 @@ class AcpConversation:
             self.updates.record("agent_session", how="new")
             return
         block: Json = {"type": "text", "text": f"<transcript>\n{text}\n</transcript>"}
-        if as_object(able.get("promptCapabilities")).get("embeddedContext"):
+        if as_object(capabilities.get("promptCapabilities")).get("embeddedContext"):
             resource = {"uri": "compass://history", "mimeType": "text/plain", "text": text}
             block = {"type": "resource", "resource": resource}
         preface = _PREFACE.format(cut=", without its oldest part" if history.shortened else "")
-        self._owed = [{"type": "text", "text": preface}, block]
+        self._unsent_history = [{"type": "text", "text": preface}, block]
         size = {"characters": len(text), "shortened": history.shortened}
         self.updates.record("agent_session", how="history", reason=unusable, **size)
 
-    async def _restore(self, able: Json) -> str | None:
-        """Go on from the agent's own state, or say why not."""
+    async def _restore(self, capabilities: Json) -> str | None:
+        """Continue from the agent's own state, or return why that is not possible."""
         history = self._context.history
         if history.agent_session is None:
             return "the agent has no state of its own for this conversation"
         if history.cwd != self._cwd:
             return "the workspace has another path"
-        if as_object(able.get("sessionCapabilities")).get("resume") not in (None, False):
+        if as_object(capabilities.get("sessionCapabilities")).get("resume") not in (None, False):
             how = "resume"
-        elif able.get("loadSession"):
+        elif capabilities.get("loadSession"):
             how = "load"
         else:
             return "the agent cannot restore sessions"
@@ -125,23 +130,24 @@ class AcpConversation:
         return await self._rpc.call(method, params).answer()
 
     async def take_turn(self, turn: Turn) -> Outcome:
-        prompt = [*self._owed, {"type": "text", "text": turn.text}]
+        """Send a prompt. If cancelled, ask the agent to stop, and wait up to the grace for that."""
+        prompt = [*self._unsent_history, {"type": "text", "text": turn.text}]
         call = self._rpc.call("session/prompt", {"sessionId": self._id, "prompt": prompt})
         self._cancelled = False
         self.updates.begin(turn)
-        if not self._owed:
+        if not self._unsent_history:
             self._record_state()
         try:
             result = await call.answer()
         except RpcError as error:
             return self._refused(error)
         except trio.Cancelled:
-            # Its stop reason is not asked for: Gemini calls an interrupted turn `end_turn`.
+            # Its own stop reason is ignored: Gemini calls an interrupted turn `end_turn`.
             await self._cancel(call)
             raise
         else:
-            if self._owed:
-                self._owed = []
+            if self._unsent_history:
+                self._unsent_history = []
                 self._record_state()
         finally:
             self.updates.end(call.result)
@@ -150,7 +156,7 @@ class AcpConversation:
         return Outcome(self.updates.clip(reason, 64), extra=turn.extra)
 
     def _record_state(self) -> None:
-        # In every turn, since a checkpoint hides the entries before it.
+        # Every turn records this, since a checkpoint hides the entries before it.
         self.updates.record("agent_state", id=self._id, cwd=self._cwd)
 
     def _refused(self, error: RpcError) -> Outcome:
@@ -166,21 +172,22 @@ class AcpConversation:
             return
         self._rpc.send(method="session/cancel", params={"sessionId": self._id})
         grace = self._context.grace
-        self.pipes.hurry(True)
+        self.pipes.ignore_full_spool(True)
         with trio.move_on_after(grace, shield=True):
             await call.done.wait()
-        self.pipes.hurry(False)
+        self.pipes.ignore_full_spool(False)
         if not call.done.is_set():
             problem = f"the agent ignored a cancel for {grace:g} s and was ended"
             self._rpc.fail(CompassError(Code.INTERNAL, f"{problem}; reload the session"))
 
     async def watch(self) -> None:
-        """Raise once the agent is of no more use, unless it was meant to go."""
+        """Wait until the agent has exited or failed, and raise why, unless it is being stopped."""
         await self._rpc.failed.wait()
         if self._rpc.failure is not None and not self._context.stopping:
             raise self._rpc.failure
 
     async def answer_requests(self) -> None:
+        """Answer the agent's requests one at a time, until cancelled."""
         while True:
             request = await self._rpc.next_request()
             if request["method"] == "session/request_permission":
@@ -195,7 +202,7 @@ class AcpConversation:
         if self._allow_commands:
             reason, kinds = None, ["allow_once", "allow_always"]
         else:
-            # Never `allow_always`, after which it would not ask about the next path.
+            # After `allow_always` it would not ask about the next path.
             reason = await policy.objection(tool, self._context.container)
             kinds = ["allow_once"]
         if self._cancelled:

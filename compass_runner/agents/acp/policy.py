@@ -1,4 +1,4 @@
-"""What an agent may do when it asks. Nobody is there to be asked in turn."""
+"""Decides an agent's permission requests, since no person is there to answer them."""
 
 import os
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ class Tool:
 
     title: str = ""
     kind: str = "other"
-    # None if there were too many to keep.
+    # It is `None` if there were too many to keep.
     paths: tuple[str, ...] | None = ()
 
     def updated(self, call: Json, title: str) -> "Tool":
@@ -38,7 +38,7 @@ class Tool:
 
 
 async def objection(tool: Tool, container: Container) -> str | None:
-    """Why this needs the leave to run commands, or None if it does not."""
+    """Return why this needs permission to run commands, or `None` if it does not."""
     if tool.kind in _READS:
         return None
     if tool.kind == "execute":
@@ -46,11 +46,13 @@ async def objection(tool: Tool, container: Container) -> str | None:
     if tool.kind not in _EDITS or not (paths := tool.paths):
         return "it may reach beyond the workspace, and commands are not allowed"
     seen, real = container.paths.workspace, container.workspace
-    return await trio.to_thread.run_sync(_stray, paths, seen, real, abandon_on_cancel=True)
+    return await trio.to_thread.run_sync(
+        _outside_workspace, paths, seen, real, abandon_on_cancel=True
+    )
 
 
 def choose(options: object, kinds: Iterable[str]) -> str | None:
-    """The id of the first option of these kinds. Each agent makes up its own ids."""
+    """Return the id of the first option of these kinds. Each agent has ids of its own."""
     for kind in kinds:
         for option in as_objects(options):
             if option.get("kind") == kind and isinstance(name := option.get("optionId"), str):
@@ -58,8 +60,11 @@ def choose(options: object, kinds: Iterable[str]) -> str | None:
     return None
 
 
-def _stray(paths: Iterable[str], seen: PurePosixPath, real: Path) -> str | None:
-    """The workspace is `seen` by the agent, and is `real` here, where links are followed."""
+def _outside_workspace(paths: Iterable[str], seen: PurePosixPath, real: Path) -> str | None:
+    """Return why these paths may not be edited, or `None` if they may. This blocks.
+
+    The agent has the workspace at `seen`. We have it at `real`, which is where links are followed.
+    """
     root = Path(os.path.realpath(real))
     for name in paths:
         path = seen / name

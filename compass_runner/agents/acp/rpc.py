@@ -1,4 +1,4 @@
-"""JSON-RPC 2.0, one message a line. This is the state of our end; it does no I/O."""
+"""Our end of a JSON-RPC 2.0 connection with one message on each line. It does no I/O."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from .shapes import Json, as_object, as_text
 
 MAX_LINE = 8 * 1024 * 1024  # Characters.
 METHOD_NOT_FOUND, INVALID_REQUEST = -32601, -32600
-# Requests and replies that may wait before reading pauses. One more read can add to them.
+# This many requests and replies may wait before reading pauses. One more read can add to them.
 _BACKLOG = 64
 _HEAD = re.compile(r'\s*\{(?:\s*"jsonrpc"\s*:\s*"2.0"\s*,)?\s*"id"\s*:\s*(\d{1,18}|"[\w.-]*")\s*,')
 
@@ -37,7 +37,10 @@ class Call:
     error: Exception | None = None
 
     async def answer(self) -> Json:
-        """Raises `RpcError`, or `CompassError` if the agent is gone. It can be awaited again."""
+        """Wait for the result. If this is cancelled, it can be awaited again.
+
+        Raises `RpcError`, or `CompassError` if the agent has gone.
+        """
         await self.done.wait()
         if self.error is not None:
             raise self.error
@@ -45,15 +48,15 @@ class Call:
 
 
 class RpcEndpoint:
-    """Also the `TextSink` for the agent's stdout."""
+    """Parses the agent's stdout, for which it is the `TextSink`, and queues lines for its stdin."""
 
     def __init__(
-        self, on_notification: Callable[[str, Json], None], on_noise: Callable[[str], None]
+        self, on_notification: Callable[[str, Json], None], on_other_line: Callable[[str], None]
     ) -> None:
         self.failure: CompassError | None = None
         self.failed = trio.Event()
         self._on_notification = on_notification
-        self._on_noise = on_noise
+        self._on_other_line = on_other_line
         self._ids = count(1)
         self._calls: dict[int, Call] = {}
         self._outbox: deque[bytes] = deque()
@@ -63,6 +66,7 @@ class RpcEndpoint:
         self._length = 0
 
     def call(self, method: str, params: Json) -> Call:
+        """Queue a request. Raises `CompassError` if the agent has gone."""
         if self.failure is not None:
             raise self.failure
         self._calls[number := next(self._ids)] = call = Call()
@@ -70,12 +74,12 @@ class RpcEndpoint:
         return call
 
     def send(self, **message: object) -> None:
-        """Only queues it, so that a cancellation never leaves half a line in the pipe."""
+        """Queue a message. Another task writes it, so a cancellation never leaves half a line."""
         self._outbox.append(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
         self._changed.unpark_all()
 
     def fail(self, failure: CompassError) -> None:
-        """The agent is of no more use. The first cause wins."""
+        """Fail every call, now and later. The first cause is kept."""
         self.failure = self.failure or failure
         self.failed.set()
         while self._calls:
@@ -96,6 +100,7 @@ class RpcEndpoint:
         return self._requests.popleft()
 
     async def room(self) -> None:
+        """Wait while too many messages are queued."""
         while len(self._outbox) + len(self._requests) > _BACKLOG:
             await self._changed.park()
 
@@ -121,7 +126,7 @@ class RpcEndpoint:
 
     def _refuse(self, start: str) -> None:
         problem = f"a message of more than {MAX_LINE:,} characters was dropped"
-        self._on_noise(f"[{problem}]")
+        self._on_other_line(f"[{problem}]")
         # Whoever waits for it, at either end, must not wait for ever.
         if head := _HEAD.match(start):
             name = head[1].strip('"') if head[1].startswith('"') else int(head[1])
@@ -145,7 +150,7 @@ class RpcEndpoint:
             case {"id": int(number)} if number in self._calls and {"result", "error"} & {*message}:
                 self._settle(message)
             case _:
-                self._on_noise(line)
+                self._on_other_line(line)
 
     def _settle(self, reply: Json) -> None:
         if call := self._calls.pop(reply["id"], None):

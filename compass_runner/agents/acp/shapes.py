@@ -1,13 +1,15 @@
-"""Read an agent's JSON, of which no part is taken on trust."""
+"""Reads an agent's JSON. A value of the wrong type counts as empty."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
+from ...protocol.text import replace_surrogates
+
 Json = dict[str, Any]
 
 _DEPTH = 8
-# What a value costs beyond its text, so that many small ones are bounded too.
+# Each value costs this much beyond its text, so that many small ones are bounded too.
 _OVERHEAD = 8
 
 
@@ -20,8 +22,7 @@ def as_objects(value: object) -> list[Json]:
 
 
 def as_text(value: object) -> str:
-    """JSON allows lone surrogates, and UTF-8 does not."""
-    return value.encode(errors="replace").decode() if isinstance(value, str) else ""
+    return replace_surrogates(value) if isinstance(value, str) else ""
 
 
 def as_amount(value: object) -> float | None:
@@ -31,7 +32,7 @@ def as_amount(value: object) -> float | None:
 
 
 def clip(value: object, characters: int, mask: Callable[[str], str]) -> Any:
-    """A copy of about that size at most. It masks first, as a cut could halve a secret."""
+    """Return a copy of at most about that size. It masks first, as a cut could halve a secret."""
     left = characters
 
     def copy(value: object, depth: int) -> object:

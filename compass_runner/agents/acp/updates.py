@@ -21,7 +21,7 @@ _TOKENS = {
 
 class UpdateRecorder:
     def __init__(self, recorder: Recorder) -> None:
-        # While true, updates retell what is stored already; they are only counted.
+        # While this is true, updates repeat what is stored already, so they are only counted.
         self.replaying = False
         self.replayed = 0
         # ACP reports cost as a running total.
@@ -52,7 +52,7 @@ class UpdateRecorder:
         self._turn, self._usage, self._denied = None, {}, []
 
     def flush(self) -> None:
-        """The agent has stopped speaking, so no secret is still half said."""
+        """Close the text streams. The agent has finished its text, so no secret is cut in two."""
         while self._sinks:
             self._sinks.popitem()[1].close()
         if self._mid_line:
@@ -65,11 +65,12 @@ class UpdateRecorder:
     def clip(self, value: object, characters: int = _DETAIL) -> Any:
         return clip(value, characters, self._recorder.mask)
 
-    def noise(self, line: str) -> None:
+    def log_stdout(self, line: str) -> None:
+        """Record a line of stdout that is not a message."""
         self._recorder.record("agent_log", stream="stdout", text=self.clip(line) + "\n")
 
     def tool(self, call: Json) -> Tool:
-        """All that is known of this call by now."""
+        """Merge an update into what is known of its tool call, and return the result."""
         name = as_text(call.get("toolCallId"))[:_TITLE]
         title = self.clip(as_text(call.get("title")), _TITLE)
         tool = self._tools.pop(name, Tool()).updated(call, title)
@@ -87,6 +88,7 @@ class UpdateRecorder:
             self._denied.append(title)
 
     def notification(self, method: str, params: Json) -> None:
+        """Record a notification. One of an unknown kind becomes an `update` entry."""
         update = as_object(params.get("update")) if method == "session/update" else {}
         kind = as_text(update.get("sessionUpdate"))
         if kind == "usage_update":

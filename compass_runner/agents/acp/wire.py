@@ -1,4 +1,4 @@
-"""Join a `RpcEndpoint` to an agent's process, and notice when that process goes."""
+"""Join an `RpcEndpoint` to an agent's process, and notice when that process exits."""
 
 import signal
 from contextlib import suppress
@@ -8,16 +8,18 @@ import trio
 from ...engines.interface import Process
 from ...protocol.errors import Code, CompassError
 from ..interface import Recorder
-from ..pipes import Pump, last_words
+from ..pipes import Pump, read_remaining
 from .rpc import RpcEndpoint
 
 # More is kept than is shown, so that a secret which the shown part begins in is still masked.
 _STDERR_KEPT, _STDERR_SHOWN = 128 * 1024, 2000
 _EXIT_SECONDS = 2
-_HURRIED_READS = 1024
+_EXTRA_READS = 1024
 
 
 class Exited(CompassError):
+    """The agent's process has exited, or has closed its stdout."""
+
     def __init__(self, status: int | None, stderr: str) -> None:
         if status is None:
             how = "closed its output"
@@ -50,20 +52,20 @@ class AgentPipes:
         self._recorder = recorder
         self._stderr = _Stderr(recorder)
         self._waits: set[trio.CancelScope] = set()
-        self._hurried_reads = 0
+        self._extra_reads = 0
         self._pumps = (
             Pump(process.stdout, rpc, self._room),
             Pump(process.stderr, self._stderr, self._room),
         )
 
-    def hurry(self, hurried: bool) -> None:
-        """Read a bounded amount even if the spool is full, to hear the answer to a cancel."""
-        self._hurried_reads = _HURRIED_READS if hurried else 0
+    def ignore_full_spool(self, ignore: bool) -> None:
+        """Read a bounded amount even if the spool is full, to get the answer to a cancel."""
+        self._extra_reads = _EXTRA_READS if ignore else 0
         for wait in self._waits:
             wait.cancel()
 
     async def run(self) -> None:
-        """Serve the pipes. However this ends, the rpc has failed by then."""
+        """Serve the pipes. However this ends, the endpoint has failed by then."""
         status = None
         try:
             async with trio.open_nursery() as nursery:
@@ -76,7 +78,7 @@ class AgentPipes:
                 await pump.drain()
         finally:
             try:
-                await last_words(self._pumps)
+                await read_remaining(self._pumps)
                 for pump in self._pumps:
                     pump.close()
             finally:
@@ -90,13 +92,13 @@ class AgentPipes:
     async def _write(self) -> None:
         while True:
             line = await self._rpc.next_to_send()
-            # Its exit says more than a broken pipe does.
+            # Its exit will give a better error than a broken pipe does.
             with suppress(trio.BrokenResourceError):
                 await self._process.stdin.send_all(line)
 
     async def _room(self) -> None:
         await self._rpc.room()
-        while not self._hurried_reads:
+        while not self._extra_reads:
             with trio.CancelScope() as wait:
                 self._waits.add(wait)
                 try:
@@ -104,4 +106,4 @@ class AgentPipes:
                     return
                 finally:
                     self._waits.discard(wait)
-        self._hurried_reads -= 1
+        self._extra_reads -= 1

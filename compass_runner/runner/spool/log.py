@@ -31,7 +31,7 @@ _MAX_UNWRITTEN = 1 * MiB
 _RETRY_AFTER = 0.5
 
 
-class _Writer(enum.Enum):
+class _WriterState(enum.Enum):
     """Whether a log has a writer task. Only a log that is `IDLE` starts one."""
 
     HELD = enum.auto()  # `begin` has not been called. Then it is `IDLE`.
@@ -57,7 +57,7 @@ class LifetimeLog:
         self._files = files
         self._backlog = backlog
         self._on_lost = on_lost
-        self._writer = _Writer.HELD
+        self._writer = _WriterState.HELD
         self._progress = trio.lowlevel.ParkingLot()
         self.header = files.header
         # Why the server will take no more of it, once that is so.
@@ -87,7 +87,7 @@ class LifetimeLog:
 
     def begin(self) -> None:
         """Start writing. Until then the log can be dropped, as that of a cancelled start is."""
-        self._writer = _Writer.IDLE
+        self._writer = _WriterState.IDLE
         self._spool.register(self)
         self._write_soon()
 
@@ -128,8 +128,8 @@ class LifetimeLog:
         self._write_soon()
 
     def _write_soon(self) -> None:
-        if self._writer is _Writer.IDLE:
-            self._writer = _Writer.BUSY
+        if self._writer is _WriterState.IDLE:
+            self._writer = _WriterState.BUSY
             self._spool.nursery.start_soon(self._write_all)
 
     async def _write_all(self) -> None:
@@ -139,7 +139,7 @@ class LifetimeLog:
         if self._backlog.ended and (self.lost is not None or self.acked >= self.written):
             await self._retire()
         else:
-            self._writer = _Writer.IDLE
+            self._writer = _WriterState.IDLE
 
     async def write(self) -> bool:
         """Write all that has gathered, with one sync. Returns false if the disk refused."""
