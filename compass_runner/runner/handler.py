@@ -24,8 +24,9 @@ class CommandTarget(Protocol):
     First, a method joins its lock's queue, or has its effect, before its first checkpoint.
 
     Second, a method that is cancelled either finishes under a shield and returns, so that its
-    result is recorded, or raises `Cancelled` and is safe to repeat. The repeat then ends as one
-    uninterrupted run would have. Until then, this is all that `Cancelled` leaves behind:
+    result is recorded, or raises `Cancelled` and is safe to repeat. If no other command has come
+    in between, the repeat ends as one uninterrupted run would have. Until then, this is all that
+    `Cancelled` leaves behind:
 
     `provision`, `prompt`
         Nothing. A half-built container is rolled back, and a queued turn is never taken back.

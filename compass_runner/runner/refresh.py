@@ -6,6 +6,7 @@ the lock once, and calls a reload that takes none.
 """
 
 import logging
+from collections.abc import Iterable
 
 import trio
 
@@ -30,8 +31,12 @@ class ConfigWorker:
         self._refreshing: set[Session] = set()
 
     async def run(self) -> None:
+        """Refresh sessions until cancelled. Start it with the link, before any command arrives."""
         self._host.config_changed()  # A signal may have been missed while the link was down.
         async with trio.open_nursery() as nursery:
+            # No server repeats a refresh that the last link cut in half. It takes the lock now, so
+            # that the prompts which waited for it do not find their session `ERRORED`.
+            self._start_refreshes(nursery, [s for s in self._host.sessions if s.refresh_owed])
             async for _ in self._host.config_signals:
                 try:
                     await self._inputs.fetch_config()
@@ -40,11 +45,14 @@ class ConfigWorker:
                     await trio.sleep(_RETRY_AFTER)
                     self._host.config_changed()
                     continue
-                # A pass does not wait for these tasks, or one long turn would delay the next pass.
-                for session in self._host.sessions:
-                    if self._behind(session) and session not in self._refreshing:
-                        self._refreshing.add(session)
-                        nursery.start_soon(self._refresh_session, session)
+                self._start_refreshes(nursery, self._host.sessions)
+
+    def _start_refreshes(self, nursery: trio.Nursery, sessions: Iterable[Session]) -> None:
+        # A pass does not wait for these tasks, or one long turn would delay the next pass.
+        for session in sessions:
+            if self._behind(session) and session not in self._refreshing:
+                self._refreshing.add(session)
+                nursery.start_soon(self._refresh_session, session)
 
     def _behind(self, session: Session) -> bool:
         return (

@@ -105,7 +105,8 @@ class Runner:
         """Serve one link. Returns after a clean close, and otherwise raises its `LinkError`."""
         link = Link(transport, frames.RUNNER)
         with self._uplink.using(link):
-            await link.serve(self._handler.handle, partial(self._run_background, link))
+            refresh = ConfigWorker(self._host, self._inputs).run
+            await link.serve(self._handler.handle, partial(self._run_background, link), refresh)
 
     async def _run_background(self, link: Link) -> None:
         try:
@@ -115,7 +116,6 @@ class Runner:
             return
         async with trio.open_nursery() as nursery:
             nursery.start_soon(Uploader(self._spool, link, self._options.linger).run)
-            nursery.start_soon(ConfigWorker(self._host, self._inputs).run)
             if await self._uplink.agreed("metrics"):
                 nursery.start_soon(report, link, self._figures)
 

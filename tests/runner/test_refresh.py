@@ -5,7 +5,7 @@ import trio
 
 from compass_runner.protocol.errors import Code, CompassError
 
-from .looking import at_once, codes, states, stop_reasons, turn, types
+from .looking import at_once, codes, output, states, stop_reasons, turn, types
 
 
 async def config(rig, session_id):
@@ -175,3 +175,20 @@ async def test_a_failed_fetch_is_tried_again(rig):
     gate.open()
     await trio.sleep(10)
     assert await config(rig, "s") == "new"
+
+
+@pytest.mark.parametrize("phase", ["commit_transcript", "bind_lifetime", "fetch_secrets"])
+async def test_arrival_order_a_refresh_cut_by_the_link_goes_before_the_repeats(rig, phase):
+    await rig.session("c", "s")
+    await rig.settle()
+    gate = rig.gate(phase)
+    await push(rig, "new")
+    prompt = rig.send("prompt", session_id="s", text="cat $COMPASS_CONFIG_DIR/rules")
+    await rig.settle()
+    await rig.cut()
+    gate.open()
+    rig.gate("fetch_config").open(delay=1)
+    await rig.reconnect()
+    await prompt
+    await rig.settle()
+    assert output(rig, "s") == "new"

@@ -126,6 +126,15 @@ async def test_a_plain_remove_waits_for_git_to_save_the_work(rig, slow_git):
     assert await codes(*replies) == ["FAILED_PRECONDITION", "OK"]
 
 
+async def test_a_shutdown_does_not_fail_a_git_command(rig, slow_git):
+    await rig.session("c", "s")
+    land = rig.send("land", container_name="c")
+    await rig.settle()
+    await rig._bench.runner.drain(0)
+    await rig.settle()
+    assert not land.done
+
+
 async def test_provision_cap_a_forced_remove_aborts_a_provision_in_the_same_message(autojump_clock):
     async with open_rig(setup="sleep 1000") as rig:
         with rig.batch():
