@@ -47,10 +47,11 @@ class Target:
             return
         with importing():
             from ..hosting import ServerOptions, host_server
+            from ..server.scope import NO_WORK
             from ..store.tokens import Identity
 
         options = ServerOptions(
-            state_dir=self.state_dir, db=self.db, lasting=False, advertised=False
+            state_dir=self.state_dir, db=self.db, scope=NO_WORK, advertised=False
         )
         async with (
             host_server(options) as hosted,

@@ -5,7 +5,7 @@ import time
 
 import click
 
-from ...conform.suite import PATIENCE, RULES, Verdict, check
+from ...conform.suite import PATIENCE, RULES, RuleResult, check
 from .. import options, values
 from ..failures import Refused
 from ..output import STDOUT, Console, print_line
@@ -52,26 +52,26 @@ def conform(
             f"cannot run {command[0]!r}: it is not an executable file, or not on PATH; "
             "give the program and its arguments as separate words after --"
         )
-    verdicts: list[Verdict] = []
+    results: list[RuleResult] = []
 
     async def main(_: ShutdownSignals) -> None:
         console = Console()
 
-        async def report(verdict: Verdict) -> None:
-            verdicts.append(verdict)
+        async def report(result: RuleResult) -> None:
+            results.append(result)
             if not as_json:
-                await console.write(STDOUT, view.describe(verdict))
+                await console.write(STDOUT, view.describe(result))
 
         await check(command, rules, report, patience)
 
     began = time.monotonic()
     run_command(main)
     seconds = time.monotonic() - began
-    passed = sum(verdict.outcome == "pass" for verdict in verdicts) == len(rules)
+    passed = sum(result.outcome == "pass" for result in results) == len(rules)
     if as_json:
-        print_line(view.as_json(verdicts, seconds, passed=passed))
+        print_line(view.as_json(results, seconds, passed=passed))
     else:
-        print_line(view.totals(verdicts, seconds))
+        print_line(view.totals(results, seconds))
     if not passed:
         raise SystemExit(1)
 
