@@ -79,7 +79,8 @@ async def test_a_second_tenants_session_binds(world, autojump_clock):
 @pytest.mark.parametrize("kind", ["bind_lifetime", "commit_transcript", "fetch_transcript"])
 async def test_calls_are_unavailable_with_no_store(world, autojump_clock, monkeypatch, kind):
     runner = await world.runner()
-    monkeypatch.setattr(world.store, "_open", False)
+    for method in ("read", "write"):
+        monkeypatch.setattr(world.store, method, no_store)
     reply = await runner.call(kind, container_name="c", session_id="s", entries=[], after_seq=0)
     assert reply["error"]["code"] == "UNAVAILABLE"
 
