@@ -4,7 +4,8 @@
     a cancel scope that carries a send-failure cause, with memory-channel result delivery,
     per-container `trio.Lock` objects and a `CapacityLimiter` for provisions.
 
-Read the modules in this order:
+A peer sends commands over a connection. Most of them act on a container, which can be any named
+thing, and a provision is the slow command that builds one. Read the modules in this order:
 
 `dispatcher`
     The nursery, the task per command, the cancel scope with its cause, and the result channel.
@@ -14,8 +15,10 @@ Read the modules in this order:
     How a command that is sent twice runs once.
 
 A dispatcher lasts as long as one connection. The locks, the limit and the ledger belong to its
-handler and outlive it, because a peer reconnects and sends its unanswered commands again. A handler
-nests them in this order, where a provision is the slow command that builds a container::
+handler and outlive it, because a peer reconnects and sends its unanswered commands again. They fit
+together like this::
+
+    ledger, locks, limit = Ledger(), ContainerLocks(), ProvisionLimit(8)
 
     async def handle(command):
         async def provision():
@@ -24,8 +27,10 @@ nests them in this order, where a provision is the slow command that builds a co
 
         return await ledger.once(command.id, command, provision)
 
-The runner, the server and the client all run this code. It needs only Trio and attrs, and makes no
-call that is particular to Linux.
+    await Dispatcher(connection).run(handle, on_error=error_result)
+
+Both ends of compass-runner's own connections run this code. It needs only Trio and attrs, and makes
+no call that is particular to Linux. `examples/own_commands.py` puts it behind a real websocket.
 """
 
 from .dispatcher import BacklogExceeded, CauseScope, Connection, Dispatcher

@@ -8,7 +8,7 @@
           ├─ writer                  receives from that channel, and writes to the connection
           └─ background tasks        whatever else should last as long as the connection
 
-These are the rules that it keeps. Comments below mark the lines that keep each one.
+It makes these guarantees. A comment with the same name marks the code for each.
 
 `no-head-of-line`
     A slow command delays no other. There is no pool, since k slow commands would fill a pool of k.
@@ -43,9 +43,10 @@ class Connection(Protocol[Received, Sent]):
 
     One task calls `receive` and another calls `send`. Any exception from either, apart from the
     `trio.EndOfChannel` of `receive`, ends the dispatcher and is raised by `Dispatcher.run`.
+    Whoever opened the connection closes it, after `run` has ended.
     """
 
-    async def receive(self) -> Iterable[Received]:
+    async def receive(self) -> Sequence[Received]:
         """Wait for the next commands. Raises `trio.EndOfChannel` after a clean close."""
 
     async def send(self, results: Sequence[Sent], /) -> None:
@@ -60,7 +61,8 @@ class CauseScope:
     """A cancel scope that remembers why it was cancelled, and raises that when its block ends.
 
     A plain `trio.CancelScope` ends its block quietly, so a failure would look like a clean finish.
-    If an outer scope is cancelled, or the block raises, that passes through in place of the cause.
+    Any other exception that leaves the block, such as an outer scope's `Cancelled`, propagates
+    instead of the cause.
     """
 
     def __init__(self) -> None:
@@ -85,12 +87,15 @@ class CauseScope:
     ) -> None:
         caught = self._scope.__exit__(kind, error, traceback)
         if self._cause is not None and (caught or error is None):
-            # The `from` keeps the `Cancelled` that was just caught out of the traceback.
-            raise self._cause from self._cause.__cause__
+            context = self._cause.__context__
+            try:
+                raise self._cause
+            finally:
+                self._cause.__context__ = context  # Or `raise` would make it our own `Cancelled`.
 
 
 class Dispatcher(Generic[Command, Result]):
-    """Serves one connection, once.
+    """Serves one connection. Call `run` only once.
 
     A peer that has more than `max_commands` running loses the connection. Pausing the receive loop
     instead would also hold back the command that could end the others, such as a `stop`.
@@ -122,8 +127,9 @@ class Dispatcher(Generic[Command, Result]):
 
         Returns after a clean close. Otherwise it raises the first cause: an exception from the
         connection, a `BacklogExceeded`, or what was passed to `fail`. Either way, and also when it
-        is cancelled, commands that are still running are cancelled and unsent results are dropped.
-        A bug in `on_error` or in a background task comes out in an `ExceptionGroup`.
+        is cancelled, commands that are still running are cancelled and unsent results are dropped,
+        so a peer learns that a command has run only from its result. A bug in `on_error` or in a
+        background task comes out in an `ExceptionGroup`.
         """
         with self._scope:
             async with trio.open_nursery() as nursery:
@@ -139,7 +145,10 @@ class Dispatcher(Generic[Command, Result]):
                 nursery.cancel_scope.cancel()
 
     def post(self, result: Result) -> None:
-        """Queue a message for the writer. It never waits, so it is safe while holding a lock."""
+        """Queue a result, or a message that answers no command, for the writer.
+
+        It never waits, so it is safe while holding a lock. After `run` has ended, nothing is sent.
+        """
         try:
             self._send_result.send_nowait(result)
         except trio.WouldBlock:
@@ -149,7 +158,7 @@ class Dispatcher(Generic[Command, Result]):
         """Cancel every task, and make `run` raise `cause` unless there was an earlier one."""
         self._scope.cancel(cause)
 
-    async def _receive(self) -> Iterable[Command] | None:
+    async def _receive(self) -> Sequence[Command] | None:
         """Return the next commands, or `None` if the connection has ended."""
         try:
             return await self._connection.receive()
@@ -183,8 +192,10 @@ class Dispatcher(Generic[Command, Result]):
             # begin. This raises if so, and otherwise continues without letting another task run.
             await trio.lowlevel.checkpoint_if_cancelled()
             result = await handle(command)
-        except Exception as error:  # `contained-failure`. `trio.Cancelled` is not an `Exception`.
-            result = on_error(command, error)
+        except* Exception as errors:
+            # `contained-failure`. `trio.Cancelled` is not an `Exception`, so it propagates, even
+            # if a nursery in the handler has put it in one group with an error.
+            result = on_error(command, errors if errors.exceptions[1:] else errors.exceptions[0])
         finally:
             self._running -= 1
         if result is not None:

@@ -3,7 +3,10 @@
 A peer that loses its connection cannot tell a lost command from a lost result, so it sends the
 command again under the same request id. The repeat may arrive before, during or after the first
 run. The ledger has an entry for each id from the moment that its command begins, so a repeat waits
-for the run that is under way, or gets the result that was recorded.
+for the run that is in progress, or gets the result that was recorded.
+
+Let the old connection's dispatcher end before serving the peer's new connection. Repeats that wait
+for runs which are then cancelled would wake in any order, and lose their order of arrival.
 """
 
 from collections import deque
@@ -64,7 +67,7 @@ class Ledger(Generic[Result]):
 
         `fingerprint` is the command, or a digest of it. Raises `IdReused` if the id is known with
         a different one. A result that fails `record_if`, such as "busy, try later", goes to the
-        repeats that are already waiting, and is then forgotten.
+        repeats that are already waiting, and is then forgotten. `record_if` must not raise.
 
         If `execute` raises or is cancelled, nothing is recorded and the next repeat runs it again.
         So `execute` must either undo its work when it is cancelled, or shield it and return. This
@@ -81,8 +84,8 @@ class Ledger(Generic[Result]):
             if earlier.returned:
                 return cast(Result, earlier.result)
 
-        # The entry is made before the run. If it were made afterwards, a repeat that arrived
-        # during the run would find nothing, and would run too.
+        # `execute-once`: the entry is made before the run. If it were made afterwards, a repeat
+        # that arrived during the run would find nothing, and would run too.
         execution = self._running[request_id] = _Execution(fingerprint)
         try:
             result = await execute()

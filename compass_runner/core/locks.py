@@ -1,6 +1,6 @@
 """The two things that a command may wait for: its container's lock, and a provision slot.
 
-The dispatcher runs all commands at once. These put back only the waiting that is needed.
+The dispatcher runs all commands at once. These make a command wait only when it has to.
 
 `one-transition`
     Commands that change the same container run one after another. Trio's locks are fair, so they
@@ -11,6 +11,8 @@ The dispatcher runs all commands at once. These put back only the waiting that i
 
 Take the lock first and then the slot. The other way round, provisions of one container would fill
 every slot while they waited for each other.
+
+The calls to `tracing` and `time_wait` only measure a wait, and do not affect it.
 """
 
 from collections.abc import AsyncIterator, Callable, Hashable
@@ -57,12 +59,12 @@ class ContainerLocks:
                 waiting.enter_context(tracing.waiting("lock"))
                 if shared.users > 1:
                     waiting.enter_context(self._time_wait())
-                async with shared.lock:
+                async with shared.lock:  # `one-transition`
                     waiting.close()
                     yield
         finally:
             # The last user deletes the lock. If removing the container did, a task that waited on
-            # the old lock and a task that made a new one would both get in.
+            # the old lock and a task that made a new one would each hold a lock.
             shared.users -= 1
             if not shared.users:
                 del self._locks[container]
@@ -92,6 +94,6 @@ class ProvisionLimit:
             if self.full:
                 waiting.enter_context(tracing.waiting("slot"))
                 waiting.enter_context(self._time_wait())
-            async with self._limiter:
+            async with self._limiter:  # `provision-cap`
                 waiting.close()
                 yield

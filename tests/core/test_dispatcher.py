@@ -156,3 +156,32 @@ async def test_a_cause_does_not_hide_a_bug():
             nursery.start_soon(trio.sleep_forever)
             scope.cancel(KeyError())
             raise ZeroDivisionError
+
+
+async def test_a_cause_keeps_the_error_that_it_was_raised_in_handling():
+    cause = KeyError()
+    cause.__context__ = handled = OSError()
+    with pytest.raises(KeyError) as raised, CauseScope() as scope:
+        scope.cancel(cause)
+        await trio.sleep_forever()
+    assert (raised.value.__context__, raised.value.__suppress_context__) == (handled, False)
+
+
+async def test_contained_failure_also_beside_a_cancellation_in_one_group(autojump_clock):
+    async def fail_in_clean_up():
+        try:
+            await trio.sleep_forever()
+        finally:
+            raise KeyError
+
+    async def handle(command):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(fail_in_clean_up)
+            await trio.sleep_forever()
+
+    errors = []
+    with pytest.raises(OSError, match="reset"):
+        await Dispatcher(Script([1], OSError("reset"))).run(
+            handle, on_error=lambda command, error: errors.append(type(error))
+        )
+    assert errors == [KeyError]
