@@ -33,7 +33,7 @@ async def open_service_nursery(*, shield: bool = True) -> AsyncIterator[trio.Nur
             nursery.start_soon(host)
             try:
                 yield await handed_over.receive()
-            except Exception as error:
+            except BaseException as error:
                 raised = error
                 raise
             finally:

@@ -73,3 +73,10 @@ async def test_a_crash_of_a_service_and_the_blocks_exception_both_come_out():
                 await trio.sleep_forever()
             finally:
                 raise KeyError
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, KeyError])
+async def test_whatever_the_block_raises_comes_out_bare(kind):
+    with pytest.raises(kind):
+        async with open_service_nursery(), open_service_nursery():
+            raise kind
