@@ -1,6 +1,5 @@
 """What a runner's operator decides."""
 
-import math
 from pathlib import Path
 
 from attrs import frozen
@@ -22,7 +21,7 @@ class RunnerOptions:
     # A `sh` script, run in each new container as the last part of its provision.
     setup: str | None = None
     # Seconds after which a provision that has its slot is rolled back. It may be `math.inf`.
-    provision_timeout: float = math.inf
+    provision_timeout: float = 1800
     # The folder that steps may work in place in, and copy from. Only its operator names it.
     source: Path | None = None
     # Unacknowledged bytes of one session's transcript at which reading from its agent pauses.
