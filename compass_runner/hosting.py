@@ -20,13 +20,14 @@ from .link.listen import serve_http
 from .plans.api import PlanApi
 from .plans.attempt import Attempts
 from .plans.supervisor import open_supervisor
+from .plans.transactions.stopping import interrupt_all
 from .protocol.errors import Code, CompassError
 from .protocol.tokens import new_token
 from .server import transactions
 from .server.endpoints import Endpoints
 from .server.scope import FLEET, NO_WORK, Scope
 from .server.server import Server, open_server
-from .store import plans, tokens
+from .store import tokens
 from .store.store import Store, open_store
 from .store.tokens import Identity
 
@@ -114,7 +115,7 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
                 _advertising(options, url, certificate.fingerprint if certificate else None)
             )
         if scope.runner_id:
-            await store.write(plans.interrupt_all, scope.name)
+            await store.write(interrupt_all, scope.name)
         if scope != NO_WORK:
             await enter(_supervising(store, server, options))
         yield Hosted(url, server, endpoints, store)

@@ -23,7 +23,6 @@ from ..protocol.workspaces import Keep, Land, Merge, Merged, Merging, ReserveBra
 from ..server.runner_api import RunnerApi
 from ..store import plans
 from ..store.store import Store
-from ..store.work import Claim, Ending, Verdict
 from . import texts
 from .evidence import Evidence
 from .landing import BranchLock, land_in_turn
@@ -36,6 +35,7 @@ from .step_container import (
     retry_transient,
     turn_id,
 )
+from .work import Claim, Ending, Verdict
 
 # How many seconds to wait for the last entries of a session that has been stopped.
 _LAST_ENTRIES = 5

@@ -19,9 +19,9 @@ from ..protocol.workspaces import Workspace
 from ..server.runner_api import RunnerApi
 from ..store import events, placement, sessions, turns
 from ..store.store import Store
-from ..store.work import Claim
 from . import evidence
 from .evidence import Evidence, Progress
+from .work import Claim
 
 log = logging.getLogger(__name__)
 

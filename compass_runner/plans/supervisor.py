@@ -27,9 +27,9 @@ from ..protocol.plans import StepResult
 from ..server.duties import repeat
 from ..store import claims, plans
 from ..store.store import Store
-from ..store.work import Claim, Ending, Verdict, Work
 from .states import Halt
 from .transactions import claiming, finishing, stopping
+from .work import Claim, Ending, Verdict, Work
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import re
 
-from ..store.work import Claim
+from .work import Claim
 
 
 def script(command: str) -> str:

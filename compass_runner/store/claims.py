@@ -7,9 +7,6 @@ from sqlalchemy import Connection, bindparam, delete, select, update
 from .plans import RUNNING_IN_SCOPE, lock
 from .prepared import Prepared, Row
 from .schema import claims, plans
-from .work import Claim as Claim
-from .work import Ending as Ending
-from .work import Verdict as Verdict
 
 _OF_PLAN = claims.c.plan_id == bindparam("plan")
 _THIS = claims.c.token == bindparam("this")

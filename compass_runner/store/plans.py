@@ -1,6 +1,5 @@
 """Queries on plans as wholes."""
 
-import time
 from collections.abc import Sequence
 
 from sqlalchemy import Connection, bindparam, delete, func, select, update
@@ -8,8 +7,6 @@ from sqlalchemy import Connection, bindparam, delete, func, select, update
 from ..protocol import codec
 from ..protocol.errors import Code, CompassError
 from ..protocol.plans import PlanInfo, PlanOptions
-from . import events, steps
-from .changes import announce
 from .database import exclusive
 from .prepared import Prepared, Row
 from .schema import claims, plan_events, plans, step_edges
@@ -167,24 +164,3 @@ def prune_one(db: Connection, tenant: str, before: float) -> bool:
         db.execute(delete(table).where(table.c.plan_id == plan_id))
     db.execute(delete(plans).where(plans.c.id == plan_id))
     return True
-
-
-def interrupt_all(db: Connection, scope: str) -> None:
-    """The same as `plans.transactions.stopping.interrupt_all`, for `hosting`."""
-    lock(db)
-    for plan in running_in(db, scope):
-        its = update(claims).where(claims.c.plan_id == plan.id)
-        claimed = db.execute(its.values(owner=None)).rowcount
-        state, reason = "interrupted", "its process ended"
-        if plan.origin is None:
-            if plan.halt not in (None, "paused"):
-                continue
-            announce(db, WORK)
-            if claimed:
-                change(db, plan.id, halt=state, reason=reason)
-                db.execute(its.where(claims.c.halt.is_(None)).values(halt="cancelled"))
-                continue
-            for unbegun in ("waiting", "ready"):
-                steps.move_all(db, plan.id, unbegun, "cancelled")
-        change(db, plan.id, state=state, halt=None, reason=reason, ended_at=time.time())
-        events.add(db, plan.id, events.event("plan.ended", None, state))

@@ -14,9 +14,9 @@ from stage import play
 from compass_runner import tracing
 from compass_runner.plans.api import PlanApi
 from compass_runner.plans.supervisor import open_supervisor
+from compass_runner.plans.work import Claim, Ending, Verdict
 from compass_runner.protocol.plans import PlanOptions, StepResult, SubmitPlan
 from compass_runner.server.server import open_server
-from compass_runner.store.claims import Claim, Ending, Verdict
 from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
 

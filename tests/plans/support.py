@@ -9,12 +9,12 @@ from sqlalchemy import select
 from compass_runner.link.calls import new_id
 from compass_runner.plans.api import PlanApi
 from compass_runner.plans.supervisor import open_supervisor
+from compass_runner.plans.work import Claim, Ending, Verdict
 from compass_runner.protocol import plans as asks
 from compass_runner.server.server import open_server
 from compass_runner.store import schema
 from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
-from compass_runner.store.work import Claim, Ending, Verdict
 
 from ..store.support import inline
 

@@ -4,9 +4,9 @@ import pytest
 import trio
 
 from compass_runner.plans.transactions import stopping
+from compass_runner.plans.work import Ending
 from compass_runner.protocol import plans as asks
 from compass_runner.protocol.errors import CompassError
-from compass_runner.store.work import Ending
 
 from .support import bullets, settled
 

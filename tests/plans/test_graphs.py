@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from trio.testing import MockClock
 
 from compass_runner.plans.transactions import submitting
+from compass_runner.plans.work import Ending
 from compass_runner.protocol import plans as asks
 from compass_runner.protocol.errors import CompassError
 from compass_runner.protocol.steps import Plan, Step
-from compass_runner.store.work import Ending
 
 from .support import ME, Agent, open_world, verdict
 

@@ -8,11 +8,11 @@ from compass_runner.plans.policy.continuation import StepRecord, first_record, m
 from compass_runner.plans.policy.retries import MAX_INTERRUPTIONS, Tally, consequences
 from compass_runner.plans.policy.scheduling import Contender, next_plan
 from compass_runner.plans.states import Halt, PlanChange, StepState, read_status
+from compass_runner.plans.work import Ending
 from compass_runner.protocol.errors import CompassError
 from compass_runner.protocol.plans import PlanOptions, StepResult
 from compass_runner.protocol.steps import Step
 from compass_runner.protocol.workspaces import Workspace
-from compass_runner.store.work import Ending
 
 from .support import verdict
 

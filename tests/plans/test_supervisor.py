@@ -5,12 +5,12 @@ import trio
 
 from compass_runner.plans.supervisor import STALE_AFTER
 from compass_runner.plans.transactions import claiming, finishing
+from compass_runner.plans.work import Ending
 from compass_runner.protocol import plans as asks
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.server.duties import TICK
 from compass_runner.store import claims
 from compass_runner.store.tokens import Identity
-from compass_runner.store.work import Ending
 
 from .support import FakeWork, Stalling, bullets, open_world, settled, verdict
 

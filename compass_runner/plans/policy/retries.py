@@ -6,8 +6,8 @@ from attrs import evolve, frozen
 
 from ...protocol.plans import StepResult
 from ...protocol.steps import Step
-from ...store.work import Ending, Verdict
 from ..states import STEP, Halt, StepChange, StepState
+from ..work import Ending, Verdict
 
 # How often a step is begun again after an interruption, such as the loss of its runner.
 MAX_INTERRUPTIONS = 3

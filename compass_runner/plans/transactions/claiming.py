@@ -17,9 +17,9 @@ from ...store.prepared import Row
 from ...store.scheduling import Needs, NoRunner
 from ...store.sessions import id_for
 from ...store.tokens import Identity
-from ...store.work import Claim, Verdict
 from ..policy import scheduling
 from ..states import STEP, Halt, PlanChange, StepChange, StepState, read_halt
+from ..work import Claim, Verdict
 from .stopping import halt
 
 _CLAIMS_PER_PASS = 64

@@ -7,9 +7,9 @@ from sqlalchemy import Connection
 from ...protocol import codec
 from ...store import claims, events, plans, steps
 from ...store.events import event
-from ...store.work import Claim, Verdict
 from ..policy.retries import Tally, consequences
 from ..states import PlanChange, StepState, read_halt
+from ..work import Claim, Verdict
 from .graph import release_dependents, skip_dependents
 from .stopping import end_if_over, halt
 

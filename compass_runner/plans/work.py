@@ -8,7 +8,7 @@ from attrs import frozen
 
 from ..protocol.plans import PlanOptions, StepResult
 from ..protocol.steps import Step
-from .tokens import Identity
+from ..store.tokens import Identity
 
 
 class Ending(enum.StrEnum):
