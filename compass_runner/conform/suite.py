@@ -60,9 +60,6 @@ class RuleResult:
         return RULES[self.rule].__doc__ or ""
 
 
-Verdict = RuleResult
-
-
 async def check(
     command: Sequence[str],
     rules: Sequence[str],

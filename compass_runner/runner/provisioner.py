@@ -14,7 +14,6 @@ import trio
 from ..agents.script import run_script
 from ..core import ProvisionLimit
 from ..engines.interface import Container, Engine
-from ..engines.source import find_source
 from ..git.workspaces import Workspaces
 from ..protocol.commands import Provision
 from ..protocol.errors import Code, CompassError, as_refusal
@@ -23,6 +22,7 @@ from ..protocol.workspaces import Workspace
 from .aborts import Abort, AbortTable
 from .options import RunnerOptions
 from .reporting import Waits
+from .source import find_source
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import trio
 
-from ..runner.disk import Disk
+from ..runner.spool.disk import Disk
 
 T = TypeVar("T")
 

@@ -7,6 +7,7 @@ has no answer yet is remembered, and is sent again on the next link, as a real s
 
 import itertools
 import json
+import math
 import tempfile
 from collections.abc import AsyncIterator, Generator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -91,7 +92,7 @@ class Rig:
     _theirs: MemoryTransport
 
     def __init__(self, harness: RunnerHarness, nursery: trio.Nursery) -> None:
-        self._harness = self._bench = harness
+        self._harness = harness
         self._nursery = nursery
         self._server = FakeServer()
         self._ids = (f"request-{number}" for number in itertools.count(1))
@@ -315,7 +316,8 @@ async def open_rig(
     engine or agent that waits on a thread, a socket or a process needs the real clock.
     """
     # `settle` does not move the clock, so entries that lingered would not be stored.
-    settings = check_options({"linger": 0, **options})
+    # With a provision timeout, a gate that was left shut would not be reported as that.
+    settings = check_options({"linger": 0, "provision_timeout": math.inf, **options})
     make_engine, offered = None if engine is None else check_engine(engine), check_agents(agents)
     with tempfile.TemporaryDirectory(prefix="compass-rig-") as folder:
         async with (

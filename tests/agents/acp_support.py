@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from compass_runner.agents.acp import AcpAgent
-from compass_runner.cli.rendering import Story
+from compass_runner.cli.views.transcript import TranscriptFormatter
 from compass_runner.local import open_local
 from compass_runner.runner.options import RunnerOptions
 from tests.waiting import eventually
@@ -55,8 +55,8 @@ class Talk:
         await self.client.resume(self.id)
 
     async def story(self):
-        story = Story()
-        return "".join([story.tell(entry) async for entry in self.client.transcript(self.id)])
+        show = TranscriptFormatter().format
+        return "".join([show(entry) async for entry in self.client.transcript(self.id)])
 
 
 @asynccontextmanager

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import pytest
 import trio
 
-from compass_runner.cli.connect import connect
-from compass_runner.cli.serve import serve
+from compass_runner.cli.commands.connect import connect
+from compass_runner.cli.commands.serve import serve
 from compass_runner.client import open_client
 
 from ..processes import until

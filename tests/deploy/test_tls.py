@@ -6,7 +6,7 @@ import trustme
 from click.testing import CliRunner
 from cryptography.hazmat.primitives import serialization
 
-from compass_runner.cli.connect import connect
+from compass_runner.cli.commands.connect import connect
 from compass_runner.client import open_client
 from compass_runner.hosting import ServerOptions, host_server
 from compass_runner.link import discovery, tls

@@ -9,7 +9,7 @@ import pytest
 from compass_runner._nursery import open_service_nursery
 from compass_runner.engines.process import ProcessEngine
 from compass_runner.runner.options import RunnerOptions
-from compass_runner.testing.bench import Bench
+from compass_runner.testing.harness import RunnerHarness
 from compass_runner.testing.rig import Rig
 
 BRANCH = "compass/plan"
@@ -45,9 +45,9 @@ def repo(tmp_path, monkeypatch):
 
 
 class Site(Rig):
-    def __init__(self, bench, nursery, repo):
-        super().__init__(bench, nursery)
-        self.state = bench.spool.parent
+    def __init__(self, harness, nursery, repo):
+        super().__init__(harness, nursery)
+        self.state = harness.spool.parent
         self.wanted = {"repository": str(repo), "branch": BRANCH}
 
     def workspace(self, name):
@@ -81,13 +81,13 @@ class Site(Rig):
 @asynccontextmanager
 async def open_site(repo, state, **options):
     async with open_service_nursery() as nursery:
-        bench = Bench(nursery, RunnerOptions(**options), state / "spool")
-        bench.engine = ProcessEngine(state / "containers")
-        await bench.boot()
-        site = Site(bench, nursery, repo)
+        harness = RunnerHarness(nursery, RunnerOptions(**options), state / "spool")
+        harness.engine = ProcessEngine(state / "containers")
+        await harness.boot()
+        site = Site(harness, nursery, repo)
         await site._connect()
         yield site
-        await bench.shut_down()
+        await harness.shut_down()
 
 
 @pytest.fixture

@@ -25,8 +25,8 @@ from compass_runner.server.server import open_server
 from compass_runner.store.database import Database
 from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
-from compass_runner.testing.bench import Bench
 from compass_runner.testing.gates import Gate
+from compass_runner.testing.harness import RunnerHarness
 
 from ..model.cluster import Witness
 from ..store.support import inline
@@ -178,7 +178,7 @@ class Node:
         return [await self.where(each.session_id) for each in steps]
 
 
-class Machine(Bench):
+class Machine(RunnerHarness):
     """A runner that keeps dialling `node`."""
 
     node = link = None

@@ -10,6 +10,7 @@ import trio
 import trio.testing
 import trustme
 
+from compass_runner import ScriptedAgent
 from compass_runner._nursery import open_service_nursery
 from compass_runner.link.dial import dial
 from compass_runner.link.errors import LinkError
@@ -17,9 +18,8 @@ from compass_runner.link.listen import Upgrade, serve_http
 from compass_runner.link.wire import BROKEN
 from compass_runner.protocol.limits import KiB
 from compass_runner.runner.options import RunnerOptions
-from compass_runner.testing.bench import Bench
 from compass_runner.testing.fake_server import FakeServer
-from compass_runner.testing.scripted import ScriptedAgent
+from compass_runner.testing.harness import RunnerHarness
 
 from .ends import MemoryListener
 
@@ -27,11 +27,11 @@ from .ends import MemoryListener
 class Site:
     """A runner that redials, a server of plain dicts, and the network between them."""
 
-    def __init__(self, nursery, bench):
+    def __init__(self, nursery, harness):
         self._nursery = nursery
         self._results = {}
         self.listener = MemoryListener()
-        self.bench = bench
+        self.harness = harness
         self.server = FakeServer()
         self.dials = self.enrolls = self.entries_received = 0
         self.bytes_a_second = float("inf")
@@ -107,7 +107,7 @@ class Site:
         return "".join(each["text"] for each in entries if each["type"] == "output")
 
     def agent(self, name, script):
-        self.bench.agents[name] = ScriptedAgent(script, self.bench.gates)
+        self.harness.offer(name, ScriptedAgent(script))
 
 
 async def until(look):
@@ -124,15 +124,15 @@ async def open_site(monkeypatch, tmp_path):
     authority.configure_trust(ours)
     authority.issue_cert("127.0.0.1").configure_cert(theirs)
     async with open_service_nursery() as nursery:
-        site = Site(nursery, Bench(nursery, RunnerOptions(), tmp_path / "spool"))
+        site = Site(nursery, RunnerHarness(nursery, RunnerOptions(), tmp_path / "spool"))
         monkeypatch.setattr(trio, "open_tcp_stream", site.connect)
         nursery.start_soon(serve_http, [trio.SSLListener(site.listener, theirs)], site.route)
-        await site.bench.boot()
+        await site.harness.boot()
         dial_server = partial(dial, "wss://127.0.0.1", "/v1/runner", "t", ssl_context=ours)
-        site.bench.start_soon(partial(site.bench.runner.connect, dial_server))
+        site.harness.start_soon(partial(site.harness.runner.connect, dial_server))
         await until(lambda: site.enrolls)
         yield site
-        await site.bench.shut_down()
+        await site.harness.shut_down()
 
 
 @pytest.mark.parametrize("phase", ["tcp", "tls", "upgrade", "enroll"])
@@ -174,7 +174,7 @@ async def test_a_large_backlog_on_a_slow_link_keeps_it_up_and_does_not_delay_sto
         with trio.fail_after(64 * KiB / rate):  # The whole backlog takes 30 times as long.
             await site.ask("stop", session_id="s0")
         assert sum(len(site.output(name)) for name in names) < len(text) * len(names) / 2
-        await until(lambda: not site.bench.runner.statistics().unsent_entries)
+        await until(lambda: not site.harness.runner.statistics().unsent_entries)
         assert all(site.output(name) == text for name in names)
         assert site.dials == 1
         assert site.entries_received == sum(map(len, site.server.entries.values()))

@@ -27,7 +27,7 @@ from compass_runner.server.server import open_server
 from compass_runner.store import placement, transcripts
 from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
-from compass_runner.testing.bench import Bench
+from compass_runner.testing.harness import RunnerHarness
 
 from ..store.support import inline
 
@@ -86,7 +86,7 @@ class Cluster:
         self.server = server
         self.store = store
         self.witness = Witness()
-        self.benches = {}
+        self.harnesses = {}
         #: How often each fault has struck, and each kind of write has been asked for.
         self.seen = Counter()
         self._nursery = nursery
@@ -96,9 +96,9 @@ class Cluster:
         self._to_delay = {}
         self._write, self.store.write = self.store.write, self._write_or_delay
         for name in RUNNERS:
-            bench = Bench(nursery, RunnerOptions(runner_id=name), folder / name)
-            bench.agents["shell"] = self.witness
-            self.benches[name] = bench
+            harness = RunnerHarness(nursery, RunnerOptions(runner_id=name), folder / name)
+            harness.agents["shell"] = self.witness
+            self.harnesses[name] = harness
 
     def cut(self, peer, seconds=0.1):
         self._down_for[peer] = seconds
@@ -120,14 +120,14 @@ class Cluster:
         self._to_delay.clear()
 
     async def boot(self, runner):
-        await self.benches[runner].boot()
-        self.benches[runner].start_soon(partial(self._stay_linked, runner))
+        await self.harnesses[runner].boot()
+        self.harnesses[runner].start_soon(partial(self._stay_linked, runner))
 
     async def restart(self, runner):
         """Kill the runner, and start another on what it left."""
         await wait_all_tasks_blocked()
         self.cut(runner)
-        await self.benches[runner].kill()
+        await self.harnesses[runner].kill()
         await self.boot(runner)
         self.seen["restart"] += 1
 
@@ -140,7 +140,7 @@ class Cluster:
             identity = Identity(runner_id=runner)
             self._nursery.start_soon(_serve, self.server.links.serve_runner, identity, theirs)
             with suppress(LinkError):
-                await self.benches[runner].runner.serve(ours)
+                await self.harnesses[runner].runner.serve(ours)
             ours.cut()
             await trio.sleep(self._down_for.pop(runner, 0.1))
 
@@ -182,8 +182,9 @@ class Cluster:
         for _ in range(600):
             await trio.sleep(0.1)
             if all(
-                self.server.runners.is_linked(name) and not bench.runner.statistics().unsent_entries
-                for name, bench in self.benches.items()
+                self.server.runners.is_linked(name)
+                and not harness.runner.statistics().unsent_entries
+                for name, harness in self.harnesses.items()
             ):
                 return
         raise AssertionError("a runner never finished uploading")

@@ -158,9 +158,9 @@ def run_model(database, steps, seed, run_blocking=inline):
             assert not +cluster.witness.live, "an agent outlived its stop"
             for session in user.sessions:
                 await check_transcript(cluster, user, session)
-            for bench in cluster.benches.values():
-                assert not bench.leaks()
-                assert not [path for path in bench.spool.rglob("*") if path.is_file()]
+            for harness in cluster.harnesses.values():
+                assert not harness.leaks()
+                assert not [path for path in harness.spool.rglob("*") if path.is_file()]
             return cluster.seen
 
     return run_seeded(scenario, seed)

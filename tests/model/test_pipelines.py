@@ -101,7 +101,7 @@ async def check_pipeline(empty_database, steps, slowest, seed):
         exist = set()
         for name in "ac":
             row = await cluster.store.read(placement.find_container, "default", name)
-            on = [r for r, bench in cluster.benches.items() if name in bench.engine.containers]
+            on = [r for r, bench in cluster.harnesses.items() if name in bench.engine.containers]
             assert on == ([row.runner_id] if row else [])
             exist |= {name} if row else set()
         model, live = Model(), bool(+cluster.witness.live)

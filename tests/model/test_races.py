@@ -41,7 +41,7 @@ def test_a_move_that_overtakes_the_last_acknowledgement_sets_nothing_aside(empty
             await cluster.client.resume(session, container="c")
             assert not cluster.server.runners.is_linked("r1")
             await cluster.uploaded()
-            assert not [path for path in cluster.benches["r1"].spool.rglob("*") if path.is_file()]
+            assert not [path for path in cluster.harnesses["r1"].spool.rglob("*") if path.is_file()]
             assert not caplog.records
 
     run_seeded(scenario)

@@ -245,7 +245,7 @@ async def test_one_lifetime_a_lost_session_is_stopped_and_set_aside(rig, monkeyp
     await rig.settle()
     assert await states(rig) == {"s": "ERRORED"}
     assert rig.statistics().lifetimes == rig.statistics().unsent_entries == 0
-    kept = b"".join(each.read_bytes() for each in rig._bench.spool.rglob("*") if each.is_file())
+    kept = b"".join(each.read_bytes() for each in rig._harness.spool.rglob("*") if each.is_file())
     assert b"unsent\\n" in kept
     gate.open()
     await rig.send("reload", session_id="s")

@@ -143,13 +143,13 @@ async def test_services_last_a_cancelled_runner_kills_at_once_and_spools_the_end
             assert self.context.stopping
             return Outcome("cancelled")
 
-    rig._bench.agents["watchful"] = Watchful()
+    rig._harness.agents["watchful"] = Watchful()
     await rig.session("c", "s", agent="watchful")
     await turn(rig, "s", "go")
     began = trio.current_time()
-    await rig._bench.shut_down()
+    await rig._harness.shut_down()
     assert trio.current_time() == began
-    await rig._bench.boot()
+    await rig._harness.boot()
     await rig.reconnect()
     (end,) = of_type(rig, "s", "turn_end")
     assert (end["stop_reason"], end["cause"]) == ("cancelled", "runner")

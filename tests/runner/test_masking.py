@@ -130,5 +130,5 @@ async def test_neither_a_secret_nor_its_old_value_reaches_the_disk(rig):
     await rig.settle()
     await turn(rig, "s", "echo $KEY hunter2")
     assert output(rig, "s") == "***\n*** ***\n"
-    (path,) = files(rig._bench.spool)
+    (path,) = files(rig._harness.spool)
     assert b"hunter" not in path.read_bytes()

@@ -13,7 +13,7 @@ from .looking import of_type, states, turn, types
 
 
 async def start(rig, launch):
-    rig._bench.agents["mine"] = SimpleNamespace(launch=launch)
+    rig._harness.agents["mine"] = SimpleNamespace(launch=launch)
     await rig.session("c", "s", agent="mine")
 
 

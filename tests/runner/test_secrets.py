@@ -12,7 +12,7 @@ from .looking import at_once, output, resume, states, turn
 
 
 def files(rig, container):
-    found = rig._bench.engine.containers[container].files
+    found = rig._harness.engine.containers[container].files
     return {path.split("/")[-1]: data for path, data in found.items() if "/secrets/" in path}
 
 

@@ -130,7 +130,7 @@ async def test_a_shutdown_does_not_fail_a_git_command(rig, slow_git):
     await rig.session("c", "s")
     land = rig.send("land", container_name="c")
     await rig.settle()
-    await rig._bench.runner.drain(0)
+    await rig._harness.runner.drain(0)
     await rig.settle()
     assert not land.done
 

@@ -132,8 +132,8 @@ async def test_a_lost_session_is_stopped_and_its_entries_set_aside(
         await trio.sleep(1)
         assert await states(rig) == {"s": "ERRORED"}
         assert rig.statistics().lifetimes == rig.statistics().unsent_entries == 0
-        assert not files(rig._bench.spool)
-        kept = [json.loads(line[12:]) for line in aside(rig._bench.spool).splitlines()[2:]]
+        assert not files(rig._harness.spool)
+        kept = [json.loads(line[12:]) for line in aside(rig._harness.spool).splitlines()[2:]]
         assert [each["text"] for each in kept if each["type"] == "output"] == said
         assert [each["type"] for each in kept[-2:]] == ["turn_end", "lifetime_end"]
         assert sent(rig).count(2) == 1
@@ -142,7 +142,7 @@ async def test_a_lost_session_is_stopped_and_its_entries_set_aside(
 async def test_a_spool_damaged_under_a_live_runner_costs_only_that_lifetime(rig):
     _, gate = await chatter(rig)
     await rig.session("d", "other")
-    path = files(rig._bench.spool)[0]
+    path = files(rig._harness.spool)[0]
     path.write_bytes(path.read_bytes().replace(b" 50\\n", b" 5O\\n"))
     gate.open()
     await trio.sleep(1)
@@ -152,7 +152,7 @@ async def test_a_spool_damaged_under_a_live_runner_costs_only_that_lifetime(rig)
     assert enrolls[-1]["spooled"] == ["other"]  # Which makes a server write the missing ends.
     assert output(rig, "s") == "".join(LINES[:50])
     assert await states(rig) == {"s": "ERRORED", "other": "READY"}
-    assert b" 99\\n" in aside(rig._bench.spool)
+    assert b" 99\\n" in aside(rig._harness.spool)
     await resume(rig, "c", "s")
     assert await turn(rig, "other", "echo fine") == "fine\n"
     assert stop_reasons(rig, "other") == ["end_turn"]

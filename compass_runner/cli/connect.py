@@ -1,5 +1,0 @@
-"""The former path of `commands.connect`."""
-
-from .commands.connect import connect
-
-__all__ = ["connect"]

@@ -1,7 +1,0 @@
-"""The former path and names of `views.transcript`."""
-
-from .views.transcript import TranscriptFormatter
-
-
-class Story(TranscriptFormatter):
-    tell = TranscriptFormatter.format

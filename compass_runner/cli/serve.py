@@ -1,5 +1,0 @@
-"""The former path of `commands.serve`."""
-
-from .commands.serve import serve
-
-__all__ = ["serve"]

@@ -1,5 +1,0 @@
-"""The older import path of `spool.disk.Disk`."""
-
-from .spool.disk import Disk
-
-__all__ = ["Disk"]
