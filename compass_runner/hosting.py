@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import trio
-from attrs import evolve, frozen
+from attrs import frozen
 from sqlalchemy import Connection
 
 from ._nursery import open_service_nursery
@@ -56,10 +56,6 @@ class ServerOptions:
     lost_after: float = 60
     max_parallel: int = 16
     scope: Scope = FLEET
-    # `lasting=False` is the old spelling of `scope=NO_WORK`.
-    lasting: bool = True
-    # This is false for a server so brief that it would end while another command was using it.
-    advertised: bool = True
 
     @property
     def database(self) -> str | Path:
@@ -84,8 +80,6 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
     rest. However it ends, the parts end in this order: the supervisor, the address file, the port,
     the server and the store.
     """
-    if not options.lasting:
-        options = evolve(options, scope=NO_WORK)
     scope, certificate = options.scope, None
     if options.tls_cert is not None:
         certificate = await trio.to_thread.run_sync(
@@ -110,7 +104,8 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
         nursery.start_soon(
             partial(serve_http, listeners, endpoints.route, keepalive=options.keepalive)
         )
-        if options.advertised:
+        # A server with no work is so brief that it would end while another command was using it.
+        if scope != NO_WORK:
             await enter(
                 _advertising(options, url, certificate.fingerprint if certificate else None)
             )

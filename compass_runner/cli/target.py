@@ -50,9 +50,7 @@ class Target:
             from ..server.scope import NO_WORK
             from ..store.tokens import Identity
 
-        options = ServerOptions(
-            state_dir=self.state_dir, db=self.db, scope=NO_WORK, advertised=False
-        )
+        options = ServerOptions(state_dir=self.state_dir, db=self.db, scope=NO_WORK)
         async with (
             host_server(options) as hosted,
             open_client(hosted.url, self.token or hosted.endpoints.invite(Identity())) as client,

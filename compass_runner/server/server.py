@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any
 
 import trio
 from attrs import frozen
@@ -11,12 +10,9 @@ from attrs import frozen
 from .._nursery import open_service_nursery
 from ..link.calls import new_id
 from ..protocol.errors import CompassError
-from ..protocol.fields import Request
 from ..store import presence, relays, tokens
 from ..store.store import Store
-from ..store.tokens import Identity
 from .api import PlanHandler, ServerApi
-from .client_handler import answer
 from .containers import Containers
 from .duties import repeat
 from .fleet import Fleet
@@ -47,13 +43,6 @@ class Server:
     runners: RunnerApi
     # Serves a transport that a client or a runner has opened.
     links: ServerLinks
-    # Only tests use these.
-    router: Router
-    sessions: Sessions
-
-    async def answer(self, who: Identity, request: Request[Any], request_id: str) -> object:
-        """Return the reply to any request of a client, as its link would."""
-        return await answer(self.api, who, request, request_id)
 
 
 @asynccontextmanager
@@ -97,7 +86,7 @@ async def open_server(
             nursery.start_soon(upkeep, links.evict_revoked, "tokens")
             nursery.start_soon(relay.run)
             nursery.start_soon(shared.run)
-            yield Server(api, RunnerApi(router, sessions, shared), links, router, sessions)
+            yield Server(api, RunnerApi(router, sessions, shared), links)
     finally:
         # If this fails, the other servers still notice, but later.
         with trio.move_on_after(_RETIRE_TIMEOUT, shield=True), suppress(CompassError):

@@ -52,7 +52,3 @@ class Tenancy:
         while await self._store.write(plans.prune_one, tenant, before):
             pass
         return api.Pruned(total)
-
-    async def handle(self, tenant: str, request: api.Prune) -> api.Pruned:
-        """Only a test uses this."""
-        return await self.prune(tenant, request.older_than_seconds)

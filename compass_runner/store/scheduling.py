@@ -7,12 +7,11 @@ from sqlalchemy import Connection, bindparam, func, select, true, union
 
 from ..protocol.errors import Code, CompassError
 from ..protocol.fleet import RunnerInfo
-from . import placement, runners
+from . import runners
 from .database import exclusive
 from .prepared import Prepared
 from .schema import claims, containers, plans, steps
 from .schema import sessions as session_rows
-from .tokens import Identity
 
 
 @frozen(kw_only=True)
@@ -90,15 +89,6 @@ def agents_on_offer(db: Connection, tenant: str, runner_id: str | None) -> set[s
     if None in offers or all(each.server_id is None for each in found):
         return None
     return {agent for agents in offers for agent in agents or ()}
-
-
-def place(db: Connection, who: Identity, name: str, needs: Needs) -> str:
-    """Only a test uses this. It places a container on the runner that `needs` names."""
-    for runner in runners.of_tenant(db, who.tenant, needs.runner_id):
-        if runner.server_id is not None:
-            placement.place_container(db, who, name, runner.id)
-            return runner.id
-    raise NoRunner("no such runner is connected")
 
 
 def stoppable(db: Connection, runner_id: str) -> set[str]:

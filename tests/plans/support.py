@@ -11,6 +11,7 @@ from compass_runner.plans.api import PlanApi
 from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.plans.work import Claim, Ending, Verdict
 from compass_runner.protocol import plans as asks
+from compass_runner.server import client_handler
 from compass_runner.server.server import open_server
 from compass_runner.store import schema
 from compass_runner.store.store import open_store
@@ -96,7 +97,7 @@ class World:
         await settled()
 
     async def ask(self, request, who=ME, request_id=None):
-        answer = await self.server.answer(who, request, request_id or new_id())
+        answer = await client_handler.answer(self.server.api, who, request, request_id or new_id())
         await settled()
         return answer
 

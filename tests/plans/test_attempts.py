@@ -133,7 +133,12 @@ async def test_work_is_kept_though_the_server_had_yet_to_hear_of_its_turn(tmp_pa
 
 async def test_a_kill_stops_a_check_whose_session_was_still_on_its_way(tmp_path, monkeypatch):
     async with open_stack(tmp_path) as stack:
-        start, asked, go, started = stack.server.sessions.start, [], trio.Event(), trio.Event()
+        start, asked, go, started = (
+            stack.server.runners._sessions.start,
+            [],
+            trio.Event(),
+            trio.Event(),
+        )
 
         async def slow(*args):
             asked.append(args)
@@ -145,7 +150,7 @@ async def test_a_kill_stops_a_check_whose_session_was_still_on_its_way(tmp_path,
             finally:
                 started.set()
 
-        monkeypatch.setattr(stack.server.sessions, "start", slow)
+        monkeypatch.setattr(stack.server.runners._sessions, "start", slow)
         await stack.submit("- Go\n  id: a\n  run: `true`\n  check: `true`", Workspace())
         await eventually(lambda: len(asked) == 2)
         await stack.client.kill_step(stack.id, "a")

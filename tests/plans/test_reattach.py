@@ -20,7 +20,8 @@ from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.frames import RUNNER_PATH
 from compass_runner.runner.options import RunnerOptions
 from compass_runner.runner.runner import open_runner
-from compass_runner.store import scheduling
+from compass_runner.server import transactions
+from compass_runner.server.scope import NO_WORK
 from compass_runner.store.store import open_store
 from compass_runner.store.tokens import Identity
 
@@ -33,7 +34,7 @@ repo = repos.repo
 
 
 def place_here(db, who, name, needs):
-    return scheduling.place(db, who, name, evolve(needs, runner_id="local", private=True))
+    return transactions.place(db, who, name, evolve(needs, runner_id="local", private=True))
 
 
 class Parts(Stack):
@@ -72,7 +73,7 @@ class Parts(Stack):
 async def parts(tmp_path, monkeypatch):
     monkeypatch.setattr(attempt, "RETRY_DELAY", 0.01)
     monkeypatch.setattr(step_container, "RETRY_DELAY", 0.01)
-    options = ServerOptions(state_dir=tmp_path / "state", lasting=False)
+    options = ServerOptions(state_dir=tmp_path / "state", scope=NO_WORK)
     async with open_store(options.database) as store:
         # On SQLite, the supervisors hear of changes at once only if they share the server's store.
         monkeypatch.setattr(hosting, "open_store", lambda database: nullcontext(store))

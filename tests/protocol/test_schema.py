@@ -62,10 +62,10 @@ def spoilt(value):
 
 
 async def converse(local, repository, heard):
-    client, router = local.client, local.hosted.server.router
+    client, runners = local.client, local.hosted.server.runners
 
     async def ask(body):
-        return await router.call(local.runner_id, body)
+        return await runners.call(local.runner_id, body)
 
     await client.provision("web")
     session = await client.start("web", env={"A": "b"})
