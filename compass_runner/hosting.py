@@ -144,7 +144,7 @@ async def _advertising(
                 discovery.AddressFile,
                 options.state_dir,
                 url,
-                lasting=not options.scope.is_local,
+                is_local=options.scope.is_local,
                 fingerprint=fingerprint,
             )
         )

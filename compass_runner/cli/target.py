@@ -63,7 +63,7 @@ class Target:
         The server of another `run` does not count: it ends with that `run`, and a plan left with it
         would end too.
         """
-        if self.url is None and not discovery.running_servers(self.state_dir, lasting=True):
+        if self.url is None and not discovery.running_servers(self.state_dir, fleet_only=True):
             raise Refused(
                 f"--detach needs a server, and none is running in {self.state_dir};"
                 " start `compass-runner serve` and `connect`, or pass --server URL"

@@ -58,12 +58,12 @@ class AddressFile:
     """A running server's address file. Those of `serve` sort before those of `run`."""
 
     def __init__(
-        self, state_dir: Path, url: str, *, lasting: bool, fingerprint: str | None = None
+        self, state_dir: Path, url: str, *, is_local: bool, fingerprint: str | None = None
     ) -> None:
         fcntl = _import_fcntl()
         folder = state_dir / "servers"
         folder.mkdir(mode=0o700, exist_ok=True)
-        self._path = folder / f"{0 if lasting else 1}-{secrets.token_hex(6)}.json"
+        self._path = folder / f"{1 if is_local else 0}-{secrets.token_hex(6)}.json"
         draft = self._path.with_suffix(".draft")
         self._fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         fcntl.flock(self._fd, fcntl.LOCK_EX)
@@ -77,18 +77,18 @@ class AddressFile:
         os.close(self._fd)
 
 
-def running_servers(state_dir: Path, *, lasting: bool = False) -> list[str]:
+def running_servers(state_dir: Path, *, fleet_only: bool = False) -> list[str]:
     """Return the URLs of the servers that use this state folder now, the best first.
 
-    With `lasting`, servers that belong to a `run` are left out.
+    With `fleet_only`, servers that belong to a `run` are left out.
     """
-    return [server.url for server in _running(state_dir, lasting=lasting)]
+    return [server.url for server in _running(state_dir, fleet_only=fleet_only)]
 
 
-def _running(state_dir: Path, *, lasting: bool = False) -> list[LocalServer]:
+def _running(state_dir: Path, *, fleet_only: bool = False) -> list[LocalServer]:
     fcntl = _import_fcntl()
     servers = []
-    for path in sorted(state_dir.glob("servers/0-*.json" if lasting else "servers/*.json")):
+    for path in sorted(state_dir.glob("servers/0-*.json" if fleet_only else "servers/*.json")):
         try:
             with path.open() as file:
                 try:

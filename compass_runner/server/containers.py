@@ -65,7 +65,7 @@ class Containers:
 
     async def _place(self, who: Identity, name: str, needs: Needs) -> str:
         if self._scope.is_local:
-            needs = evolve(needs, runner_id=needs.runner_id or self._scope.runner_id, private=True)
+            needs = evolve(needs, runner_id=needs.runner_id or self._scope.runner_id, is_local=True)
         give_up = trio.current_time() + _WAIT_FOR_A_RUNNER
         with self._store.changes.watch("runners") as watch:
             while True:

@@ -30,9 +30,9 @@ def fitting_runners(runners: Iterable[RunnerRecord], needs: Needs) -> list[Runne
             raise NoRunner(otherwise)
 
     def is_offered(runner: RunnerRecord) -> bool:
-        if needs.private:
+        if needs.is_local:
             return runner.id == needs.runner_id
-        return not runner.private and needs.runner_id in (None, runner.id)
+        return not runner.is_local and needs.runner_id in (None, runner.id)
 
     narrow(
         lambda r: is_offered(r) and r.server_id is not None,
@@ -106,7 +106,7 @@ def is_away(runner: RunnerRecord) -> bool:
 
     A local server's runner is never lost, since its spool must wait for `--continue`.
     """
-    return runner.server_id is None and not (runner.lost or runner.private)
+    return runner.server_id is None and not (runner.lost or runner.is_local)
 
 
 def count_silences(

@@ -59,7 +59,7 @@ def enroll(
     `starting` are the sessions whose `start` it has not answered. This returns the link's lease,
     whether the runner was known, and the sessions that it must stop.
     """
-    lease, known = runners.begin_epoch(db, tenant, hello, server_id, private=scope.is_local)
+    lease, known = runners.begin_epoch(db, tenant, hello, server_id, is_local=scope.is_local)
     placement.place_containers(db, Identity(tenant), hello.containers, hello.runner_id)
     restarted = known is not None and known.boot_id != hello.boot_id
     held = {session.id: session for session in sessions.held_by(db, hello.runner_id)}

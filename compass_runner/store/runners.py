@@ -28,10 +28,13 @@ class RunnerRecord:
     features: Sequence[str] = ()
     lost: bool = False
     draining: bool = False
-    private: bool = False
+    # Its column is named `private`.
+    is_local: bool = False
 
 
-_RECORDS = select(*(runners.c[field.name] for field in fields(RunnerRecord)))
+_RECORDS = select(
+    *(runners.c[field.name] for field in fields(RunnerRecord)[:-1]), runners.c.private
+)
 _THIS = runners.c.id == bindparam("runner")
 _ALL = Prepared(_RECORDS)
 _LOCKED = Prepared(_RECORDS.where(_THIS).with_for_update())
@@ -54,7 +57,7 @@ def of_tenant(db: Connection, tenant: str, runner_id: str | None = None) -> list
 
 
 def begin_epoch(
-    db: Connection, tenant: str, hello: Enroll, server_id: str, *, private: bool
+    db: Connection, tenant: str, hello: Enroll, server_id: str, *, is_local: bool
 ) -> tuple[Lease, RunnerRecord | None]:
     """Store an enroll, and return its lease and the runner's earlier record if it had one.
 
@@ -74,7 +77,7 @@ def begin_epoch(
         "features": hello.features,
         "server_id": server_id,
         "lost": False,
-        "private": private,
+        "private": is_local,
     }
     if known is None:
         db.execute(runners.insert().values(id=hello.runner_id, tenant=tenant, **facts))

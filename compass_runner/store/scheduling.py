@@ -23,7 +23,7 @@ class Needs:
     labels: tuple[str, ...] = ()
     workspaces: bool = False
     # A local server's work goes to the runner that it names, which takes no other work.
-    private: bool = False
+    is_local: bool = False
 
 
 class NoRunner(CompassError):
@@ -84,7 +84,7 @@ def agents_on_offer(db: Connection, tenant: str, runner_id: str | None) -> set[s
 
     A runner that is only away counts, since work can wait for it.
     """
-    found = [r for r in runners.of_tenant(db, tenant, runner_id) if runner_id or not r.private]
+    found = [r for r in runners.of_tenant(db, tenant, runner_id) if runner_id or not r.is_local]
     offers = [each.agents for each in found if not each.lost]
     if None in offers or all(each.server_id is None for each in found):
         return None
@@ -114,7 +114,7 @@ def listed(db: Connection, tenant: str) -> tuple[RunnerInfo, ...]:
             tuple(runner.labels),
         )
         for runner in sorted(runners.of_tenant(db, tenant), key=lambda each: each.id)
-        if not runner.private
+        if not runner.is_local
     )
 
 

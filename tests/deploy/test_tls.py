@@ -45,7 +45,7 @@ async def test_the_folders_token_goes_to_no_other_certificate(pki, tmp_path):
     (tmp_path / "client.token").write_text("secret")
     async with serving(asked.append, tls.load_certificate(pki.cert, pki.key).context) as port:
         address_file = discovery.AddressFile(
-            tmp_path, f"wss://127.0.0.1:{port}", lasting=True, fingerprint="0"
+            tmp_path, f"wss://127.0.0.1:{port}", is_local=False, fingerprint="0"
         )
         with pytest.raises(CompassError, match="not that of the state folder's server"):
             await status(state_dir=tmp_path)

@@ -7,14 +7,14 @@ from compass_runner.link.discovery import AddressFile, LocalServer, complete, ru
 from compass_runner.protocol.errors import CompassError
 
 
-def test_lasting_leaves_out_the_server_of_a_run(tmp_path):
+def test_fleet_only_leaves_out_the_server_of_a_run(tmp_path):
     files = [
-        AddressFile(tmp_path, "ws://run", lasting=False),
-        AddressFile(tmp_path, "ws://serve", lasting=True),
+        AddressFile(tmp_path, "ws://run", is_local=True),
+        AddressFile(tmp_path, "ws://serve", is_local=False),
     ]
     try:
         assert running_servers(tmp_path) == ["ws://serve", "ws://run"]
-        assert running_servers(tmp_path, lasting=True) == ["ws://serve"]
+        assert running_servers(tmp_path, fleet_only=True) == ["ws://serve"]
     finally:
         for file in files:
             file.withdraw()
@@ -23,7 +23,7 @@ def test_lasting_leaves_out_the_server_of_a_run(tmp_path):
 @pytest.mark.parametrize("url", ["http://localhost/", "WS://LocalHost", "ws://localhost:80"])
 def test_the_folders_server_is_known_however_its_url_is_spelled(tmp_path, url):
     (tmp_path / "token").write_text("ours\n")
-    file = AddressFile(tmp_path, "ws://localhost", lasting=True)
+    file = AddressFile(tmp_path, "ws://localhost", is_local=False)
     try:
         found = complete(tmp_path, url, None, "token")
     finally:

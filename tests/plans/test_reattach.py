@@ -34,7 +34,7 @@ repo = repos.repo
 
 
 def place_here(db, who, name, needs):
-    return transactions.place(db, who, name, evolve(needs, runner_id="local", private=True))
+    return transactions.place(db, who, name, evolve(needs, runner_id="local", is_local=True))
 
 
 class Parts(Stack):

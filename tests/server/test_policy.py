@@ -18,9 +18,9 @@ def runner(name="r", **facts):
     [
         ({"server_id": None}, {}, "no runner is connected"),
         ({}, {"runner_id": "other"}, "no such runner is connected"),
-        ({"private": True}, {}, "no runner is connected"),
-        ({"private": True}, {"runner_id": "r"}, "no such runner is connected"),
-        ({}, {"private": True}, "no runner is connected"),
+        ({"is_local": True}, {}, "no runner is connected"),
+        ({"is_local": True}, {"runner_id": "r"}, "no such runner is connected"),
+        ({}, {"is_local": True}, "no runner is connected"),
         ({"labels": ["a"]}, {"labels": ("a", "b")}, "no runner has the labels a, b"),
         ({"labels": ["a"], "agents": []}, {"labels": ("a",), "agent": "x"}, "with a offers"),
         ({}, {"workspaces": True}, "no runner can use git"),
@@ -38,8 +38,8 @@ def test_a_runner_that_lists_no_agents_fits_any():
 
 
 def test_a_local_servers_work_goes_to_its_own_runner():
-    own = runner("own", private=True)
-    assert policy.fitting_runners([runner(), own], Needs(runner_id="own", private=True)) == [own]
+    own = runner("own", is_local=True)
+    assert policy.fitting_runners([runner(), own], Needs(runner_id="own", is_local=True)) == [own]
 
 
 def test_a_full_runner_has_no_room():
@@ -97,7 +97,7 @@ def after_checks(gaps, runners, beats=None, silences=None):
 
 def test_a_runner_is_lost_once_it_has_been_seen_away_for_long_enough():
     away = runner("away", server_id=None)
-    exempt = [runner("a"), runner("b", server_id=None, private=True)]
+    exempt = [runner("a"), runner("b", server_id=None, is_local=True)]
     runners = [away, runner("c", server_id=None, lost=True), *exempt]
     assert policy.lost_runners(after_checks([1] * 10, runners), runners, 10) == []
     assert policy.lost_runners(after_checks([1] * 11, runners), runners, 10) == [away]

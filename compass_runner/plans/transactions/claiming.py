@@ -83,7 +83,7 @@ def _begin(
     claim = _from_rows(token, session_id, plan, step, inherited=False)
     needs = Needs(
         runner_id=plan.scope or None,
-        private=bool(plan.scope),
+        is_local=bool(plan.scope),
         agent=claim.step.agent,
         labels=claim.options.labels,
         workspaces=claim.options.workspace != Workspace(),
