@@ -33,10 +33,9 @@ from .protocol.errors import CompassError
 from .protocol.fields import LABEL, NAME
 from .protocol.frames import RUNNER_PATH
 from .protocol.tokens import runner_id_in
-from .runner import runner as internal
 from .runner.folder import claim_folder
 from .runner.options import RunnerOptions
-from .runner.runner import Runner, RunnerStatistics
+from .runner.runner import Runner, RunnerStatistics, assemble_runner
 
 EngineFactory = Callable[[Path], Engine]
 Agents = Mapping[str, Agent | None]
@@ -112,7 +111,7 @@ async def open_in_folder(
 ) -> AsyncIterator[Runner]:
     """Recover the runner whose state is in `folder`, which the caller has locked."""
     engine = make_engine(folder / "containers")
-    async with internal.open_runner(options, engine, agents, folder / "spool") as runner:
+    async with assemble_runner(options, engine, agents, folder / "spool") as runner:
         yield runner
 
 

@@ -21,7 +21,7 @@ from .protocol.errors import Code, CompassError
 from .protocol.frames import RUNNER_PATH
 from .runner.folder import claim_folder
 from .runner.options import RunnerOptions
-from .runner.runner import Runner, open_runner
+from .runner.runner import Runner, assemble_runner
 from .server.scope import Scope
 from .store import plans
 from .store.store import open_store
@@ -69,7 +69,7 @@ async def open_local(
         runner_id, folder = await _claim_any(stack, state_dir, preferred)
         hosted = await enter(host_server(evolve(settings, scope=Scope.of_run(runner_id))))
         runner = await enter(
-            open_runner(
+            assemble_runner(
                 evolve(options or RunnerOptions(), runner_id=runner_id),
                 engine(folder / "containers"),
                 agents or {"shell": ShellAgent()},

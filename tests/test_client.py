@@ -23,7 +23,7 @@ from compass_runner.link.memory import memory_pair
 from compass_runner.link.redial import redial
 from compass_runner.local import open_local
 from compass_runner.runner.options import RunnerOptions
-from compass_runner.runner.runner import open_runner
+from compass_runner.runner.runner import assemble_runner
 from compass_runner.store import presence
 from compass_runner.store.store import open_store
 
@@ -117,7 +117,7 @@ async def test_a_turn_runs_once_across_a_server_restart(state, nursery):
     secret = discovery.read_token(state / "runner.token")
     parts = ProcessEngine(state / "containers"), {"shell": ShellAgent()}, state / "spool"
     async with (
-        open_runner(RunnerOptions(), *parts) as runner,
+        assemble_runner(RunnerOptions(), *parts) as runner,
         open_client(state_dir=state) as client,
         trio.open_nursery() as links,
     ):

@@ -13,7 +13,7 @@ from compass_runner.agents.shell import ShellAgent
 from compass_runner.engines.process import ProcessEngine
 from compass_runner.link.dial import dial
 from compass_runner.runner.options import RunnerOptions
-from compass_runner.runner.runner import open_runner
+from compass_runner.runner.runner import assemble_runner
 
 
 class Server:
@@ -127,7 +127,7 @@ async def test_a_foreign_server_drives_the_runner_through_every_command(tmp_path
         thread = Thread(target=listener.serve_forever)
         thread.start()
         url = f"ws://127.0.0.1:{listener.socket.getsockname()[1]}/prefix"
-        async with open_runner(RunnerOptions(runner_id="r1"), *parts) as runner:
+        async with assemble_runner(RunnerOptions(runner_id="r1"), *parts) as runner:
             await runner.connect(partial(dial, url, "/v1/runner", "secret"), once=True)
     await trio.to_thread.run_sync(thread.join)
     outcome.result(0)

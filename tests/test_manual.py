@@ -106,10 +106,10 @@ def test_the_readmes_first_commands_land_a_review(terminal):
     assert terminal.paste("git status --porcelain") == ""
 
 
-def test_the_tutorials_plan_fails_once_and_is_mended(terminal):
-    commands, plan, mend = (
+def test_the_tutorials_plan_fails_once_and_is_fixed(terminal):
+    commands, plan, fix = (
         section("docs/tutorial.md", heading)
-        for heading in ("Run two commands", "Run a plan", "Mend it and continue")
+        for heading in ("Run two commands", "Run a plan", "Fix it and continue")
     )
     shown = terminal.paste(*blocks(commands))
     assert sorted(shown.splitlines()) == blocks(commands, "")[0].splitlines()
@@ -121,7 +121,7 @@ def test_the_tutorials_plan_fails_once_and_is_mended(terminal):
     assert terminal.paste("git rev-list --count HEAD..compass/plan") == "2\n"
     assert terminal.paste("git status --porcelain") == "?? plan.md\n"
 
-    assert terminal.paste(*blocks(mend)).endswith(*blocks(mend, ""))
+    assert terminal.paste(*blocks(fix)).endswith(*blocks(fix, ""))
     assert terminal.paste("git rev-list --count HEAD") == "4\n"
 
 

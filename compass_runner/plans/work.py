@@ -7,7 +7,7 @@ from typing import Protocol
 from attrs import frozen
 
 from ..protocol.plans import PlanOptions, StepResult
-from ..protocol.steps import Step
+from ..protocol.steps import PlanStep
 from ..store.tokens import Identity
 
 
@@ -45,7 +45,7 @@ class Claim:
     options: PlanOptions
     context: str
     branch: str | None
-    step: Step
+    step: PlanStep
     # Names the step's work on the branch, so that landing twice lands once.
     key: str
     # How the last attempt failed, if it did.

@@ -4,7 +4,7 @@ from attrs import Factory, frozen
 
 
 @frozen(kw_only=True)
-class Step:
+class PlanStep:
     """One step of a plan."""
 
     id: str
@@ -29,7 +29,7 @@ class Step:
 class Plan:
     """A plan's steps, and the text that they share."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[PlanStep, ...]
     # A join groups the steps and joins that it lists, under an id that no step can have. Without
     # joins, two headings of n parallel steps would take n * n edges.
     joins: dict[str, tuple[str, ...]] = Factory(dict)

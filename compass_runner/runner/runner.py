@@ -64,7 +64,7 @@ class RunnerStatistics:
 
 
 class Runner:
-    """A runner that is ready to serve one link at a time. `open_runner` makes it."""
+    """A runner that is ready to serve one link at a time. `assemble_runner` makes it."""
 
     def __init__(
         self,
@@ -195,7 +195,7 @@ class Runner:
 
 
 @asynccontextmanager
-async def open_runner(
+async def assemble_runner(
     options: RunnerOptions,
     engine: Engine,
     agents: Mapping[str, Agent],

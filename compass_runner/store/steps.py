@@ -12,7 +12,7 @@ from sqlalchemy import Connection, bindparam, delete, exists, select, update
 
 from ..protocol import codec
 from ..protocol.plans import StepInfo, StepPage, StepResult
-from ..protocol.steps import Step
+from ..protocol.steps import PlanStep
 from .prepared import Prepared, Row
 from .schema import step_edges, steps
 
@@ -43,11 +43,11 @@ _ADD = Prepared(steps.insert())
 _ADD_EDGE = Prepared(step_edges.insert())
 
 
-def definition(row: Row) -> Step:
-    return Step(**row.definition)
+def definition(row: Row) -> PlanStep:
+    return PlanStep(**row.definition)
 
 
-def stored_definition(step: Step) -> dict[str, Any]:
+def stored_definition(step: PlanStep) -> dict[str, Any]:
     """Return a step as it is stored. What it waits for is stored as edges."""
     return attrs.asdict(step, filter=lambda field, _: field.name != "after")
 

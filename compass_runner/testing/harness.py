@@ -16,7 +16,7 @@ from ..agents.shell import ShellAgent
 from ..embedding import EngineFactory
 from ..engines.interface import Engine
 from ..runner.options import RunnerOptions
-from ..runner.runner import Runner, open_runner
+from ..runner.runner import Runner, assemble_runner
 from .fake_disk import FakeDisk
 from .fake_engine import FakeEngine
 from .gated import GatedAgent, GatedEngine
@@ -69,7 +69,7 @@ class RunnerHarness:
         try:
             with self._scope:
                 async with (
-                    open_runner(
+                    assemble_runner(
                         self._options, engine, self.agents, self.spool, self.disk
                     ) as runner,
                     trio.open_nursery() as self._tasks,

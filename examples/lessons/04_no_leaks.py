@@ -59,4 +59,4 @@ if __name__ == "__main__":
     assert play("compass-runner: clean up under a shield", real) == {"left behind": []}
 
     print("Exercise: put destroy under trio.CancelScope(shield=True), and see the leak go.")
-    print("Then make destroy sleep for a day. When does the connection end? Mend that too.")
+    print("Then make destroy sleep for a day. When does the connection end? Fix that too.")

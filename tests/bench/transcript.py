@@ -23,7 +23,7 @@ from compass_runner.local import open_local
 from compass_runner.protocol import codec
 from compass_runner.protocol.frames import RUNNER_PATH
 from compass_runner.runner.options import RunnerOptions
-from compass_runner.runner.runner import open_runner
+from compass_runner.runner.runner import assemble_runner
 
 from ..processes import open_processes
 from .harness import Figure
@@ -95,7 +95,7 @@ def apart(folder, each):
     async def rate():
         engine = ProcessEngine(folder / "containers")
         async with (
-            open_runner(RunnerOptions(), engine, AGENTS, folder / "spool") as runner,
+            assemble_runner(RunnerOptions(), engine, AGENTS, folder / "spool") as runner,
             open_service_nursery() as nursery,
             open_client(state_dir=processes.state_dir) as client,
         ):

@@ -16,7 +16,7 @@ from compass_runner.plans.transactions import submitting
 from compass_runner.plans.work import Ending
 from compass_runner.protocol import plans as asks
 from compass_runner.protocol.errors import CompassError
-from compass_runner.protocol.steps import Plan, Step
+from compass_runner.protocol.steps import Plan, PlanStep
 
 from .support import ME, Agent, open_world, verdict
 
@@ -37,7 +37,7 @@ def graphs(draw):
         name, ticked = f"s{number}", draw(st.integers(0, 5)) == 5
         retries = draw(st.integers(0, 2))
         steps.append(
-            Step(id=name, title=name, text=name, after=after, retries=retries, ticked=ticked)
+            PlanStep(id=name, title=name, text=name, after=after, retries=retries, ticked=ticked)
         )
         names.append(name)
         endings[name] = draw(st.lists(st.tuples(DELAYS, ENDINGS), min_size=1, max_size=3))

@@ -11,14 +11,14 @@ from compass_runner.plans.states import Halt, PlanChange, StepState, read_status
 from compass_runner.plans.work import Ending
 from compass_runner.protocol.errors import CompassError
 from compass_runner.protocol.plans import PlanOptions, StepResult
-from compass_runner.protocol.steps import Step
+from compass_runner.protocol.steps import PlanStep
 from compass_runner.protocol.workspaces import Workspace
 
 from .support import verdict
 
 
 def step(text="a", **fields):
-    return Step(**{"id": text, "title": text, "text": text, **fields})
+    return PlanStep(**{"id": text, "title": text, "text": text, **fields})
 
 
 def slots(*contenders, cap):

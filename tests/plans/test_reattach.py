@@ -19,7 +19,7 @@ from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.frames import RUNNER_PATH
 from compass_runner.runner.options import RunnerOptions
-from compass_runner.runner.runner import open_runner
+from compass_runner.runner.runner import assemble_runner
 from compass_runner.server import transactions
 from compass_runner.server.scope import NO_WORK
 from compass_runner.store.store import open_store
@@ -57,7 +57,7 @@ class Parts(Stack):
     async def booted(self, actor=None):
         options = RunnerOptions(source=self._folder, stop_grace=1)
         engine, spool = ProcessEngine(self._folder / "containers"), self._folder / "spool"
-        async with open_runner(options, engine, agents_with(actor), spool) as self.runner:
+        async with assemble_runner(options, engine, agents_with(actor), spool) as self.runner:
             yield
 
     @asynccontextmanager

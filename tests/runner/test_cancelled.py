@@ -7,7 +7,7 @@ import trio
 
 from compass_runner.agents.interface import Outcome
 from compass_runner.runner.options import RunnerOptions
-from compass_runner.runner.runner import open_runner
+from compass_runner.runner.runner import assemble_runner
 from compass_runner.testing import open_rig, run_seeded
 from compass_runner.testing.fake_disk import FakeDisk
 from compass_runner.testing.fake_engine import FakeEngine
@@ -159,7 +159,7 @@ async def test_services_last_a_cancelled_runner_kills_at_once_and_spools_the_end
 @pytest.mark.parametrize("ticks", range(12))
 def test_a_runner_can_be_cancelled_at_any_tick_while_it_opens(tmp_path, ticks):
     async def run(engine):
-        async with open_runner(RunnerOptions(), engine, {}, tmp_path / "spool", FakeDisk()):
+        async with assemble_runner(RunnerOptions(), engine, {}, tmp_path / "spool", FakeDisk()):
             await trio.sleep_forever()
 
     async def scenario():

@@ -10,7 +10,7 @@ from compass_runner.agents.shell import ShellAgent
 from compass_runner.engines.process import ProcessEngine
 from compass_runner.link.memory import memory_pair
 from compass_runner.runner.options import RunnerOptions
-from compass_runner.runner.runner import open_runner
+from compass_runner.runner.runner import assemble_runner
 
 from .support import Plain, wire_entry
 
@@ -91,7 +91,7 @@ async def test_damaged_commands_and_replies_leave_the_runner_working(tmp_path):
         return frame.get("error", {}).get("code")
 
     parts = ProcessEngine(tmp_path / "containers"), {"shell": ShellAgent()}, tmp_path / "spool"
-    async with open_runner(RunnerOptions(), *parts) as runner, trio.open_nursery() as nursery:
+    async with assemble_runner(RunnerOptions(), *parts) as runner, trio.open_nursery() as nursery:
         nursery.start_soon(runner.serve, theirs)
         enrolled = {"reattached": False, "features": []}
         await server.send({"call_id": (await server.receive())["call_id"], "enroll": enrolled})

@@ -20,7 +20,7 @@ from ...protocol.frames import RUNNER_PATH
 from ...protocol.tokens import runner_id_in
 from ...runner.folder import claim_folder
 from ...runner.options import RunnerOptions
-from ...runner.runner import Runner, open_runner
+from ...runner.runner import Runner, assemble_runner
 from .. import options, trace_writer, values
 from ..engine_options import EngineOptions, flags
 from ..signals import ShutdownSignals, run_service
@@ -132,7 +132,7 @@ def connect(
         )
         log.info("offering the agents %s", ", ".join(agents))
         engine = engine_options.make_engine(root)
-        async with open_runner(settings, engine, agents, folder / "spool") as runner:
+        async with assemble_runner(settings, engine, agents, folder / "spool") as runner:
             yield runner
 
     async def service(signals: ShutdownSignals) -> None:

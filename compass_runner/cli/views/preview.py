@@ -3,7 +3,7 @@
 import json
 
 from ...plans import parser
-from ...protocol.steps import Plan, Step
+from ...protocol.steps import Plan, PlanStep
 
 
 def preview(plan: Plan, *, as_json: bool) -> str:
@@ -19,7 +19,7 @@ def preview(plan: Plan, *, as_json: bool) -> str:
     return "".join(_describe(step, waits_for[step.id]) for step in plan.steps)
 
 
-def _describe(step: Step, waits_for: list[str]) -> str:
+def _describe(step: PlanStep, waits_for: list[str]) -> str:
     if step.ticked:
         return f"{step.id}: {step.title}\n  ticked, so already done\n"
     details = {

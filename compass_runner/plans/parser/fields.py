@@ -5,7 +5,7 @@ import unicodedata
 
 from attrs import frozen
 
-from ...protocol.steps import Step
+from ...protocol.steps import PlanStep
 from .labels import BULLET, Label, read_field, read_label
 from .markdown import Item, PlanSyntaxError, dedent, fence_end, indent, margin_of
 from .scripts import read_command
@@ -43,7 +43,7 @@ def is_wordlike(character: str) -> bool:
 class Draft:
     """A step that may still lack its id and its place in the order."""
 
-    step: Step
+    step: PlanStep
     # The line of each field that it gives.
     given: dict[str, int]
 
@@ -79,7 +79,7 @@ def read_step(item: Item) -> Draft:
     if title.startswith("**") and title.endswith("**") and title.count("**") == 2:
         title = title[2:-2].strip() or title
     margin = margin_of(item.lines[0])
-    step = Step(
+    step = PlanStep(
         id=_id(values["id"], given["id"]) if "id" in values else "",
         title=title or one_line(values["run"]),
         text="\n".join(dedent(line, margin) for line in item.lines).strip(),

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from attrs import evolve
 
-from ...protocol.steps import Plan, Step
+from ...protocol.steps import Plan, PlanStep
 from .fields import Draft, is_wordlike, one_line
 from .markdown import Group, Item, Outline, PlanSyntaxError
 
@@ -141,7 +141,7 @@ def _refuse_cycles(plan: Plan) -> None:
                 stack.append(name)
 
 
-def _cycle(steps: Sequence[Step]) -> PlanSyntaxError:
+def _cycle(steps: Sequence[PlanStep]) -> PlanSyntaxError:
     # Document order only points backwards, so the earliest step is one that has an `after`.
     first = min(range(len(steps)), key=lambda n: steps[n].line)
     ids = [step.id for step in (*steps[first:], *steps[: first + 1])]

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from attrs import evolve
 
 from ...protocol.errors import Code, CompassError
-from ...protocol.steps import Plan, Step
+from ...protocol.steps import Plan, PlanStep
 from .fields import one_line, read_step
 from .graph import link
 from .labels import refuse_stray
@@ -69,7 +69,7 @@ def from_prompts(prompts: Sequence[str]) -> Plan:
             raise CompassError(
                 Code.INVALID_ARGUMENT, f"prompt {number} is empty; say what to do, or leave it out"
             )
-        steps.append(Step(id=str(number), title=one_line(prompt), text=prompt))
+        steps.append(PlanStep(id=str(number), title=one_line(prompt), text=prompt))
     return Plan(steps=tuple(steps))
 
 
@@ -78,7 +78,7 @@ def assign_agents(
 ) -> Plan:
     """Name the agent of every unticked step. With `offered` as None, any name will do."""
 
-    def assign(step: Step) -> Step:
+    def assign(step: PlanStep) -> PlanStep:
         agent = _SHELL if step.run is not None else step.agent or default
         which = f'step "{step.id}"' if step.line else f"prompt {step.id}"
         if not agent:

@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 
 from ...protocol.errors import Code, CompassError
 from ...protocol.plans import PlanOptions
-from ...protocol.steps import Step
+from ...protocol.steps import PlanStep
 from ..states import HALT, STEP, Halt, HaltChange, StepChange, StepState
 
 
@@ -45,7 +45,7 @@ def continued_options(name: str, old: PlanOptions, new: PlanOptions) -> PlanOpti
     return evolve(new, workspace=evolve(was, copy=now.copy))
 
 
-def match_steps(new: Sequence[Step], old: Sequence[Step]) -> dict[str, int]:
+def match_steps(new: Sequence[PlanStep], old: Sequence[PlanStep]) -> dict[str, int]:
     """Map the id of each new step that the old plan had too, to its index in `old`.
 
     It is the same step if it has the id that the plan gave it, or else the same text, or else a
@@ -70,8 +70,8 @@ def match_steps(new: Sequence[Step], old: Sequence[Step]) -> dict[str, int]:
     return found
 
 
-def _traits(plan: Sequence[Step], repeated: Container[str]) -> Iterator[dict[str, object]]:
-    def pair(step: Step, neighbour: Step | None) -> tuple[str, str] | None:
+def _traits(plan: Sequence[PlanStep], repeated: Container[str]) -> Iterator[dict[str, object]]:
+    def pair(step: PlanStep, neighbour: PlanStep | None) -> tuple[str, str] | None:
         return (step.text, neighbour.text) if neighbour and step.text in repeated else None
 
     for previous, step, following in zip([None, *plan], plan, [*plan[1:], None], strict=False):
@@ -84,7 +84,7 @@ def _traits(plan: Sequence[Step], repeated: Container[str]) -> Iterator[dict[str
         }
 
 
-def edit_is_ignored(new: Step, old: Step, record: StepRecord) -> bool:
+def edit_is_ignored(new: PlanStep, old: PlanStep, record: StepRecord) -> bool:
     """Return whether the user should be told that a step was edited, but will not run again."""
     return record.finished and new.text != old.text and not new.ticked
 
@@ -94,14 +94,14 @@ def resumes(record: StepRecord, old_scope: str, new_scope: str) -> bool:
     return record.state == StepState.RUNNING and old_scope == new_scope
 
 
-def resumed_halt(new: Step, old: Step, halt: Halt | None) -> Halt | None:
+def resumed_halt(new: PlanStep, old: PlanStep, halt: Halt | None) -> Halt | None:
     """Return the halt of an attempt that is resumed. It must stop if its step has changed."""
     changed = new.text != old.text or new.ticked
     return HALT.after(halt, HaltChange.EDIT if changed else HaltChange.CONTINUE)
 
 
 def first_record(
-    step: Step | None, old: StepRecord | None, *, blocked: bool, resumed: bool
+    step: PlanStep | None, old: StepRecord | None, *, blocked: bool, resumed: bool
 ) -> StepRecord:
     """Return the record with which a step begins a run. `step` is None for a join.
 

@@ -5,7 +5,7 @@ from collections import Counter
 from attrs import evolve, frozen
 
 from ...protocol.plans import StepResult
-from ...protocol.steps import Step
+from ...protocol.steps import PlanStep
 from ..states import STEP, Halt, StepChange, StepState
 from ..work import Ending, Verdict
 
@@ -36,7 +36,7 @@ class Consequences:
 
 
 def consequences(
-    step: Step, before: Tally, verdict: Verdict, halt: Halt | None, blockers: int
+    step: PlanStep, before: Tally, verdict: Verdict, halt: Halt | None, blockers: int
 ) -> Consequences:
     """Decide what follows from a verdict. Raises `IllegalTransition` unless the step is running.
 

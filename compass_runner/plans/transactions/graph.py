@@ -10,7 +10,7 @@ from collections.abc import Container, Mapping
 import attrs
 from sqlalchemy import Connection
 
-from ...protocol.steps import Plan, Step
+from ...protocol.steps import Plan, PlanStep
 from ...store import steps
 from ..policy.continuation import StepRecord, first_record
 from ..states import STEP, StepChange, StepState
@@ -27,7 +27,7 @@ def lay_out(
 
     `earlier` has the records that steps had before, by id. The attempts of `resumed` ones go on.
     """
-    nodes: dict[str, Step | None] = {step.id: step for step in plan.steps}
+    nodes: dict[str, PlanStep | None] = {step.id: step for step in plan.steps}
     nodes |= dict.fromkeys(plan.joins)
     positions = {name: position for position, name in enumerate(nodes)}
     rows, edges = [], []
