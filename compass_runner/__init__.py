@@ -18,8 +18,9 @@ if TYPE_CHECKING:
         TextSink,
         Turn,
     )
+    from .agents.scripted import ScriptedAgent, ScriptedTurn
     from .client import Client, Entry, open_client
-    from .embedding import RunnerHandle, ScriptedAgent, ScriptedTurn, open_runner
+    from .embedding import RunnerHandle, open_runner
     from .engines.interface import Container, Engine, Output, Paths, Process
     from .engines.podman import PodmanEngine, PodmanOptions
     from .engines.process import ProcessEngine
@@ -101,8 +102,9 @@ _MODULES = {
         "TextSink",
         "Turn",
     ],
+    "agents.scripted": ["ScriptedAgent", "ScriptedTurn"],
     "client": ["Client", "Entry", "open_client"],
-    "embedding": ["RunnerHandle", "ScriptedAgent", "ScriptedTurn", "open_runner"],
+    "embedding": ["RunnerHandle", "open_runner"],
     "engines.interface": ["Container", "Engine", "Output", "Paths", "Process"],
     "engines.podman": ["PodmanEngine", "PodmanOptions"],
     "engines.process": ["ProcessEngine"],

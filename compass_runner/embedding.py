@@ -4,13 +4,12 @@
 one task that keeps a link to the server. That task ends only when dialling again would be of no
 use. It then cancels the caller's block through a `CauseScope`, which raises the link's error.
 
-The testing kit is built from the same pieces: the `check_` functions, `find_server` and
+The testing kit is built from the same pieces: `runner.arguments`, `find_server` and
 `stay_linked`.
 """
 
 import math
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -20,26 +19,28 @@ import attrs
 import trio
 
 from ._nursery import open_service_nursery
-from .agents.interface import Agent, AgentContext, Conversation, Outcome, Turn
-from .agents.shell import ShellAgent
+from .agents.interface import Agent
 from .core import CauseScope
-from .engines.interface import Engine
 from .link import discovery
 from .link.destination import Destination
 from .link.errors import DialFailed, LinkError, Replaced, TokenRefused
 from .link.redial import Dial, redial
 from .link.transport import Transport
 from .protocol.errors import CompassError
-from .protocol.fields import LABEL, NAME
 from .protocol.frames import RUNNER_PATH
 from .protocol.tokens import runner_id_in
+from .runner.arguments import (
+    Agents,
+    EngineFactory,
+    StrPath,
+    check_agents,
+    check_engine,
+    check_options,
+    check_value,
+)
 from .runner.folder import claim_folder
 from .runner.options import RunnerOptions
 from .runner.runner import Runner, RunnerStatistics, assemble_runner
-
-EngineFactory = Callable[[Path], Engine]
-Agents = Mapping[str, Agent | None]
-StrPath = str | os.PathLike[str]
 
 
 class RunnerHandle:
@@ -113,9 +114,6 @@ async def open_in_folder(
     engine = make_engine(folder / "containers")
     async with assemble_runner(options, engine, agents, folder / "spool") as runner:
         yield runner
-
-
-# The link
 
 
 async def find_server(
@@ -204,161 +202,3 @@ async def stay_linked(
         if not has_enrolled:
             raise DialFailed("the server closed the link without answering enroll")
     await redial(dial, serve)
-
-
-# Arguments
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def _are_labels(value: Any) -> bool:
-    return isinstance(value, list | tuple | set | frozenset) and all(
-        isinstance(each, str) and LABEL.allows(each) for each in value
-    )
-
-
-_Rule = tuple[str, Callable[[Any], bool]]
-_COUNT: _Rule = "a whole number above 0", lambda value: type(value) is int and value > 0
-_SECONDS: _Rule = "0 or more seconds", lambda value: _is_number(value) and 0 <= value < math.inf
-_TIMEOUT: _Rule = "more than 0 seconds", lambda value: _is_number(value) and value > 0
-_RULES: dict[str, _Rule] = {
-    "runner_id": (NAME.expected, lambda value: isinstance(value, str) and NAME.allows(value)),
-    "labels": (f"a list of labels, each {LABEL.expected}", _are_labels),
-    "setup": ("the text of a sh script", lambda value: isinstance(value, str)),
-    "source": ("the path of a folder", lambda value: isinstance(value, str | os.PathLike)),
-    **dict.fromkeys(["max_provisions", "max_sessions", "spool_limit"], _COUNT),
-    **dict.fromkeys(["stop_grace", "linger"], _SECONDS),
-    **dict.fromkeys(["provision_timeout", "keepalive", "enroll_timeout", "timeout"], _TIMEOUT),
-}
-
-
-def check_value(name: str, value: object) -> None:
-    """Raise `ValueError` if the option `name` cannot have this value."""
-    expected, allows = _RULES[name]
-    if not allows(value):
-        raise ValueError(f"{name} must be {expected}, not {value!r}")
-
-
-def check_options(options: Mapping[str, Any]) -> RunnerOptions:
-    """Return the options. Raises `TypeError` for an unknown one, `ValueError` for a bad value."""
-    known, checked = attrs.fields_dict(RunnerOptions), dict(options)
-    for name, value in options.items():
-        if name not in known:
-            raise TypeError(f"there is no option {name!r}; choose from {', '.join(sorted(known))}")
-        if name in _RULES and (value is not None or known[name].default is not None):
-            check_value(name, value)
-    if "labels" in checked:
-        checked["labels"] = tuple(dict.fromkeys(checked["labels"]))
-    if checked.get("source") is not None:
-        checked["source"] = Path(checked["source"])
-    return RunnerOptions(**checked)
-
-
-def check_engine(engine: EngineFactory | None) -> EngineFactory:
-    """Return `engine`, or else `ProcessEngine`, with a check of what it makes.
-
-    Either check raises `TypeError`.
-    """
-    if engine is None:
-        from .engines.process import ProcessEngine  # The rig does without it.
-
-        return ProcessEngine
-    advice = "engine must be a function from a folder to an engine, such as the engine's class"
-    if not callable(engine):
-        raise TypeError(f"{advice}, not {engine!r}")
-
-    def make_engine(folder: Path) -> Engine:
-        made = engine(folder)
-        if not _has_methods(made, "create", "recover"):
-            raise TypeError(f"{advice}; it returned {made!r}, which lacks create() or recover()")
-        return made
-
-    return make_engine
-
-
-def check_agents(agents: Agents | None) -> dict[str, Agent]:
-    """Return `shell` and `agents`, without those that are `None`.
-
-    Raises `TypeError` for a value that is not an agent, and `ValueError` for a bad name.
-    """
-    if not isinstance(agents, Mapping | None):
-        raise TypeError(f"agents must be a dict from name to agent, not {agents!r}")
-    offered: dict[str, Agent] = {}
-    for name, agent in {"shell": ShellAgent(), **(agents or {})}.items():
-        if not (isinstance(name, str) and NAME.allows(name)):
-            raise ValueError(f"an agent's name must be {NAME.expected}, not {name!r}")
-        if agent is None:
-            continue
-        if not _has_methods(agent, "launch"):
-            raise TypeError(
-                f"the agent {name!r} must be an object with a launch() method, not {agent!r};"
-                " pass an instance of your class, or ScriptedAgent(your_async_function)"
-            )
-        offered[name] = agent
-    if not offered:
-        raise ValueError("a runner needs at least one agent")
-    return offered
-
-
-def _has_methods(value: object, *names: str) -> bool:
-    return not isinstance(value, type) and all(callable(getattr(value, n, None)) for n in names)
-
-
-# An agent from one function
-
-
-class ScriptedTurn:
-    """One turn, as a script sees it: the prompt's `text`, and the session's `env`."""
-
-    def __init__(self, turn: Turn, context: AgentContext) -> None:
-        self._id = turn.id
-        self._recorder = context.recorder
-        self.text: str = turn.text
-        self.env: Mapping[str, str] = context.env
-        #: For a script that needs more, such as the container or the history.
-        self.context = context
-
-    async def say(self, text: str, *, stream: str = "stdout") -> None:
-        """Add output to the transcript. This waits while the spool is full."""
-        await self._recorder.room()
-        sink = self._recorder.text("output", turn_id=self._id, stream=stream)
-        sink.write(text)
-        sink.close()
-
-
-Script = Callable[[ScriptedTurn], Awaitable[int | None]]
-
-
-class ScriptedAgent:
-    """An agent that runs `await script(turn)` for each turn, in the runner's own process.
-
-    The script returns the turn's exit code, or `None`. It is cancelled if the turn is. A
-    `CompassError` or an `OSError` fails the turn; any other exception makes the session `ERRORED`.
-    """
-
-    def __init__(self, script: Script) -> None:
-        self._script = script
-
-    @asynccontextmanager
-    async def launch(self, context: AgentContext) -> AsyncIterator[Conversation]:
-        yield _ScriptedConversation(self._script, context)
-
-
-@attrs.frozen
-class _ScriptedConversation:
-    script: Script
-    context: AgentContext
-
-    async def take_turn(self, turn: Turn) -> Outcome:
-        running = callable(self.script) and self.script(ScriptedTurn(turn, self.context))
-        if not isinstance(running, Awaitable):
-            raise TypeError("a script must be a function that is defined with `async def`")
-        code = await running
-        if code is not None and type(code) is not int:
-            raise TypeError(
-                f"a script must return an exit code or None, not {type(code).__name__};"
-                " give its output to `await turn.say(text)`"
-            )
-        return Outcome(exit_code=code)

@@ -3,7 +3,7 @@
 Two modules have extra requirements: `strategies` needs Hypothesis, and `contract` needs pytest.
 """
 
-from ..embedding import ScriptedTurn
+from ..agents.scripted import ScriptedTurn
 from .gates import Event, Gate
 from .rig import Reply, Rig, open_rig
 from .seeded import run_seeded

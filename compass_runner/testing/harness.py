@@ -13,8 +13,8 @@ import trio
 from .._nursery import open_service_nursery
 from ..agents.interface import Agent
 from ..agents.shell import ShellAgent
-from ..embedding import EngineFactory
 from ..engines.interface import Engine
+from ..runner.arguments import EngineFactory
 from ..runner.options import RunnerOptions
 from ..runner.runner import Runner, assemble_runner
 from .fake_disk import FakeDisk

@@ -18,19 +18,12 @@ import trio
 import trio.testing
 
 from .._nursery import open_service_nursery
-from ..embedding import (
-    Agents,
-    EngineFactory,
-    Script,
-    ScriptedAgent,
-    check_agents,
-    check_engine,
-    check_options,
-)
+from ..agents.scripted import Script, ScriptedAgent
 from ..link.errors import LinkError
 from ..link.memory import MemoryTransport, memory_pair
 from ..protocol.bundle import File
 from ..protocol.errors import Code, CompassError
+from ..runner.arguments import Agents, EngineFactory, check_agents, check_engine, check_options
 from ..runner.runner import RunnerStatistics
 from .fake_server import FakeServer, Json
 from .gates import Event, Gate, hang_timeout, on_virtual_clock

@@ -8,7 +8,14 @@ from typing import Any
 from attrs import frozen
 
 from ..client import Client
-from ..embedding import Agents, EngineFactory, StrPath, check_agents, check_engine, check_options
+from ..runner.arguments import (
+    Agents,
+    EngineFactory,
+    StrPath,
+    check_agents,
+    check_engine,
+    check_options,
+)
 from .gates import on_virtual_clock
 
 

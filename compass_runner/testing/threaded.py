@@ -12,10 +12,19 @@ from typing import Any
 
 import trio
 
-from .. import embedding
-from ..embedding import Agents, EngineFactory, Script, ScriptedAgent, StrPath
+from ..agents.scripted import Script, ScriptedAgent
+from ..embedding import find_server
 from ..link.address import parse_url
 from ..protocol.tokens import runner_id_in
+from ..runner.arguments import (
+    Agents,
+    EngineFactory,
+    StrPath,
+    check_agents,
+    check_engine,
+    check_options,
+    check_value,
+)
 from .gates import RUNNER_OPERATIONS, Gate
 from .worker import Worker
 
@@ -85,7 +94,7 @@ class _RunnerControls:
 
         It can be started at once, but it is listed only in the next `enroll`.
         """
-        agent = embedding.check_agents({name: ScriptedAgent(script)})[name]
+        agent = check_agents({name: ScriptedAgent(script)})[name]
         self._worker.post(lambda: self._worker.harness.offer(name, agent))
 
 
@@ -203,14 +212,12 @@ def connect_runner(
 
     def make_worker() -> Worker:
         parse_url(url)
-        embedding.check_value("timeout", timeout)
+        check_value("timeout", timeout)
         return Worker(
-            lambda state: embedding.find_server(
-                url, token, state, ca_file, allow_insecure, keepalive
-            ),
-            embedding.check_options({"runner_id": runner_id_in(token) or "test", **options}),
-            embedding.check_engine(engine),
-            embedding.check_agents(agents),
+            lambda state: find_server(url, token, state, ca_file, allow_insecure, keepalive),
+            check_options({"runner_id": runner_id_in(token) or "test", **options}),
+            check_engine(engine),
+            check_agents(agents),
             timeout,
         )
 

@@ -19,10 +19,10 @@ import trio
 from .._nursery import open_service_nursery
 from ..agents.interface import Agent
 from ..core import CauseScope
-from ..embedding import EngineFactory
 from ..link.errors import LinkError, TokenRefused
 from ..link.redial import Dial
 from ..protocol.errors import Code, CompassError
+from ..runner.arguments import EngineFactory
 from ..runner.options import RunnerOptions
 from .cuttable import CuttableLink
 from .harness import RunnerHarness, open_harness
