@@ -32,7 +32,10 @@ async def open_service_nursery(*, shield: bool = True) -> AsyncIterator[trio.Nur
         async with trio.open_nursery() as nursery:
             nursery.start_soon(host)
             try:
-                yield await handed_over.receive()
+                services = await handed_over.receive()
+                # With no shield, a cancellation may have closed that nursery already.
+                await trio.lowlevel.checkpoint_if_cancelled()
+                yield services
             except BaseException as error:
                 raised = error
                 raise

@@ -25,7 +25,6 @@ from .link import discovery
 from .link.destination import Destination
 from .link.errors import DialFailed, LinkError, Replaced, TokenRefused
 from .link.redial import Dial, redial
-from .link.transport import Transport
 from .protocol.errors import CompassError
 from .protocol.frames import RUNNER_PATH
 from .protocol.tokens import runner_id_in
@@ -173,21 +172,12 @@ async def stay_linked(
     """
     first_link, has_enrolled = trio.CancelScope(), False
 
-    async def report(enrolled: trio.Event) -> None:
+    def enrolled() -> None:
         nonlocal has_enrolled
-        try:
-            await enrolled.wait()
-        finally:  # The link may have ended in the same tick in which it enrolled.
-            if enrolled.is_set():
-                first_link.deadline, has_enrolled = math.inf, True
-                on_enroll()
+        first_link.deadline, has_enrolled = math.inf, True
+        on_enroll()
 
-    async def serve(transport: Transport) -> None:
-        runner.has_enrolled = trio.Event()  # An event is set only once, so each link needs its own.
-        async with open_service_nursery() as nursery:
-            nursery.start_soon(report, runner.has_enrolled)
-            await runner.serve(transport)
-
+    serve = partial(runner.serve, on_enroll=enrolled)
     if enroll_timeout is not None:
         first_link.deadline = trio.current_time() + enroll_timeout
         try:

@@ -1,33 +1,30 @@
 """A server and a runner in this process, joined by a real websocket on loopback."""
 
 import itertools
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
-import trio
 from attrs import evolve, frozen
 
-from ._nursery import open_service_nursery
 from .agents.interface import Agent
 from .agents.shell import ShellAgent
 from .client import Client, open_client
-from .engines.interface import Engine
+from .embedding import open_in_folder, open_link
 from .engines.process import ProcessEngine
 from .hosting import Hosted, ServerOptions, host_server
 from .link.dial import dial
 from .protocol.errors import Code, CompassError
 from .protocol.frames import RUNNER_PATH
+from .runner.arguments import EngineFactory
 from .runner.folder import claim_folder
 from .runner.options import RunnerOptions
-from .runner.runner import Runner, assemble_runner
+from .runner.runner import Runner
 from .server.scope import Scope
 from .store import plans
 from .store.store import open_store
 from .store.tokens import DEFAULT, Identity
-
-EngineFactory = Callable[[Path], Engine]
 
 
 @frozen
@@ -68,19 +65,11 @@ async def open_local(
         preferred = await _last_scope(settings.database, origin) if origin else None
         runner_id, folder = await _claim_any(stack, state_dir, preferred)
         hosted = await enter(host_server(evolve(settings, scope=Scope.of_run(runner_id))))
-        runner = await enter(
-            assemble_runner(
-                evolve(options or RunnerOptions(), runner_id=runner_id),
-                engine(folder / "containers"),
-                agents or {"shell": ShellAgent()},
-                folder / "spool",
-            )
-        )
-        nursery = await enter(open_service_nursery())
+        runner_options = evolve(options or RunnerOptions(), runner_id=runner_id)
+        offered = agents or {"shell": ShellAgent()}
+        runner = await enter(open_in_folder(folder, runner_options, engine, offered))
         token = hosted.endpoints.invite(Identity(runner_id=runner_id))
-        nursery.start_soon(runner.connect, partial(dial, hosted.url, RUNNER_PATH, token))
-        with trio.fail_after(60):
-            await runner.has_enrolled.wait()
+        await enter(open_link(runner, partial(dial, hosted.url, RUNNER_PATH, token), 60))
         client = await enter(open_client(hosted.url, hosted.endpoints.invite(Identity())))
         yield Local(client, hosted, runner, runner_id)
         await runner.drain(0)

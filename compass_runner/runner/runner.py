@@ -1,7 +1,7 @@
 """A whole runner: the parts that outlive every link, and the tasks of one link."""
 
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -88,8 +88,6 @@ class Runner:
         self._boot_id = new_id()
         self._ledger = Ledger[object](2 * MAX_UNANSWERED)
         self._handler = CommandHandler(host, self._ledger)
-        #: It is set when a server first accepts this runner.
-        self.has_enrolled = trio.Event()
 
     async def connect(self, dial: Dial, *, once: bool = False) -> None:
         """Serve a server and redial until cancelled, or with `once` until the first link ends.
@@ -101,19 +99,26 @@ class Runner:
         async with dial() as transport:
             await self.serve(transport)
 
-    async def serve(self, transport: Transport) -> None:
-        """Serve one link. Returns after a clean close, and otherwise raises its `LinkError`."""
+    async def serve(
+        self, transport: Transport, on_enroll: Callable[[], None] = lambda: None
+    ) -> None:
+        """Serve one link, and call `on_enroll` when the server accepts this runner.
+
+        Returns after a clean close, and otherwise raises the link's `LinkError`.
+        """
         link = Link(transport, frames.RUNNER)
         with self._uplink.using(link):
             refresh = ConfigWorker(self._host, self._inputs).run
-            await link.serve(self._handler.handle, partial(self._run_background, link), refresh)
+            background = partial(self._run_background, link, on_enroll)
+            await link.serve(self._handler.handle, background, refresh)
 
-    async def _run_background(self, link: Link) -> None:
+    async def _run_background(self, link: Link, on_enroll: Callable[[], None]) -> None:
         try:
             await self._enroll(link)
         except LinkError as cause:
             link.fail(cause)
             return
+        on_enroll()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(Uploader(self._spool, link, self._options.linger).run)
             if await self._uplink.agreed("metrics"):
@@ -151,7 +156,6 @@ class Runner:
             for log in self._spool.logs.get(session_id, ()):
                 log.lose("the server has given it up as lost")
         self._uplink.mark_enrolled(features)
-        self.has_enrolled.set()
         logger.info("enrolled as %s", self._options.runner_id)
 
     async def drain(self, seconds: float) -> None:
@@ -225,8 +229,6 @@ async def assemble_runner(
                 provisioner, launcher, inputs, workspaces, spool, lifetimes, containers, died
             )
             async with open_service_nursery(shield=False) as unshielded:
-                # A cancellation may have closed this nursery already.
-                await trio.lowlevel.checkpoint_if_cancelled()
                 unshielded.start_soon(host.kill_when_cancelled)
                 yield Runner(options, agents, spool, uplink, inputs, provisioner, launcher, host)
     finally:

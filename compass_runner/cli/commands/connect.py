@@ -12,6 +12,7 @@ import click
 import trio
 
 from ..._nursery import open_service_nursery
+from ...embedding import open_in_folder
 from ...link import discovery
 from ...link.destination import Destination
 from ...link.errors import LinkError
@@ -20,7 +21,7 @@ from ...protocol.frames import RUNNER_PATH
 from ...protocol.tokens import runner_id_in
 from ...runner.folder import claim_folder
 from ...runner.options import RunnerOptions
-from ...runner.runner import Runner, assemble_runner
+from ...runner.runner import Runner
 from .. import options, trace_writer, values
 from ..engine_options import EngineOptions, flags
 from ..signals import ShutdownSignals, run_service
@@ -131,8 +132,7 @@ def connect(
             defined if settings.setup else await engine_options.offered(defined, root)
         )
         log.info("offering the agents %s", ", ".join(agents))
-        engine = engine_options.make_engine(root)
-        async with assemble_runner(settings, engine, agents, folder / "spool") as runner:
+        async with open_in_folder(folder, settings, engine_options.make_engine, agents) as runner:
             yield runner
 
     async def service(signals: ShutdownSignals) -> None:
