@@ -7,8 +7,7 @@ real socket, the receiving side then sees nothing worse than the end of the stre
 import trio
 from stage import play
 
-from compass_runner import tracing
-from compass_runner.link.errors import SendFailed
+from compass_runner import SendFailed, tracing
 from compass_runner.link.memory import memory_pair
 from compass_runner.testing import open_rig
 
@@ -68,4 +67,4 @@ if __name__ == "__main__":
     assert play("compass-runner: keep the cause, cancel", real) == "the loop raised SendFailed"
 
     print("Exercise: keep the first SendFailed in a variable, and raise it from serve.")
-    print("Why must the raise stand after the nursery's block, and not inside the loop?")
+    print("Why must the raise come after the nursery's block, and not inside the loop?")

@@ -15,7 +15,7 @@ MUTATIONS = load()
 
 def test_the_page_and_the_mutations_have_the_same_invariants():
     assert set(SECTIONS) == {each.invariant for each in MUTATIONS}
-    assert len(SECTIONS) == 22
+    assert len(SECTIONS) == 23
 
 
 @pytest.mark.parametrize("invariant", SECTIONS)
@@ -29,7 +29,7 @@ def test_each_test_on_the_page_has_a_mutation_of_its_invariant(invariant):
 
 def test_links_lead_to_files_that_define_what_they_name():
     for label, target in re.findall(r"\[([^]]+)]\((.+?)\)", PAGE):
-        assert (DOCS / target).exists(), target
+        assert (DOCS / target.partition("#")[0]).exists(), target  # test_docs checks anchors.
         if target.endswith(".py"):
             scope = ast.parse((DOCS / target).read_text())
             for name in label.strip("`").split("."):

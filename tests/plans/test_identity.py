@@ -6,7 +6,7 @@ import pytest
 
 from compass_runner.plans.identity import branch_for_plan, branch_for_prompts, plan_origin
 
-from .repos import git
+from ..cli.repos import git
 
 APP = Path("/srv/app")
 
