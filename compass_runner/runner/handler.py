@@ -125,9 +125,11 @@ class CommandHandler:
 
 def _fingerprint(asked: Asked) -> object:
     """Return a small value that is equal for equal commands, and keeps no prompt or secret."""
-    if isinstance(asked.body, _ONLY_A_NAME):
-        return asked.body
-    text = asked.body.kind + codec.canonical(asked.body)
+    body = asked.body
+    bare_provision = isinstance(body, commands.Provision) and body.workspace is None
+    if bare_provision or isinstance(body, _ONLY_A_NAME):
+        return body
+    text = body.kind + codec.canonical(body)
     return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
 

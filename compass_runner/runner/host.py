@@ -67,7 +67,6 @@ class Host:
         self._waiting_turns: dict[str, set[str]] = {}
         self._cancelled_turns: OrderedDict[str, None] = OrderedDict()
         self._signal_config, self.config_signals = trio.open_memory_channel[None](1)
-        self._builds = AbortTable()
         self._git_commands = AbortTable()
         self.containers = {container.name: container for container in containers}
         self.sessions = SessionTable()
@@ -82,12 +81,11 @@ class Host:
     async def provision(self, command: commands.Provision) -> commands.Provisioned:
         """Build the container, unless it exists."""
         name = command.container_name
-        with self._provisioner.admit(name) as slot_wait, self._builds.register(name) as abort:
+        with self._provisioner.admit(name) as admission:
             async with self.locks.hold(name):
                 if name not in self.containers:
                     self._check_open()
-                    with abort.allowed("removed while it was being made", patience=0):
-                        self.containers[name] = await self._provisioner.build(command, slot_wait)
+                    self.containers[name] = await self._provisioner.build(command, admission)
         return commands.Provisioned(name)
 
     async def start(self, command: commands.Start) -> commands.Started:
@@ -156,7 +154,8 @@ class Host:
     def cancel(self, command: commands.Cancel) -> Done:
         """Cancel every turn that has arrived, including those that still wait for the lock."""
         session = self.sessions.get(command.session_id)
-        if self.sessions.status(command.session_id) is None:  # One that is starting has a status.
+        # A session that is still starting has a status, and is not in the table yet.
+        if session is None and self.sessions.status(command.session_id) is None:
             raise NoSuchSession(command.session_id)
         for turn_id in self._waiting_turns.get(command.session_id, ()):
             self._cancelled_turns[turn_id] = None
@@ -211,9 +210,8 @@ class Host:
     async def remove(self, command: commands.Remove) -> Done:
         """Stop the container's session, and delete it. An unknown one counts as removed."""
         name = command.container_name
-        self._provisioner.abort_waiting(name)
+        self._provisioner.abort(name, force=command.force)
         if command.force:
-            self._builds.request(name)
             # A plain `remove` waits for these, as they may be saving the only copy of some work.
             self._git_commands.request(name)
         with ExitStack() as leaving:

@@ -7,9 +7,10 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 
 import trio
+from attrs import Factory, define
 
 from ..agents.script import run_script
 from ..core import ProvisionLimit
@@ -19,7 +20,7 @@ from ..protocol.commands import Provision
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.limits import MAX_WAITING_PROVISIONS
 from ..protocol.workspaces import Workspace
-from .aborts import Abort, AbortTable
+from .errors import Aborted
 from .options import RunnerOptions
 from .reporting import Waits
 from .source import find_source
@@ -29,6 +30,15 @@ logger = logging.getLogger(__name__)
 DESTROY_TIMEOUT = 120
 
 
+@define(eq=False)
+class Admission:
+    """One provision from its arrival to its end, which is how a `remove` reaches it."""
+
+    scope: trio.CancelScope = Factory(trio.CancelScope)
+    waits_for_slot: bool = False
+    removed: bool = False
+
+
 class Provisioner:
     def __init__(self, engine: Engine, workspaces: Workspaces, options: RunnerOptions) -> None:
         self._workspaces = workspaces
@@ -36,7 +46,7 @@ class Provisioner:
         self._options = options
         self.waits = Waits()
         self._limit = ProvisionLimit(options.max_provisions, time_wait=self.waits.timing)
-        self._slot_waits = AbortTable()
+        self._admissions: dict[str, set[Admission]] = {}
         self._admitted = 0
 
     @property
@@ -48,35 +58,44 @@ class Provisioner:
         return self._admitted - self.running
 
     @contextmanager
-    def admit(self, name: str) -> Iterator[Abort]:
-        """Count a provision from its arrival, and give the abort of its wait for a slot."""
+    def admit(self, name: str) -> Iterator[Admission]:
+        """Count a provision for the block. Do so on arrival, before waiting for the lock."""
         if self.waiting >= MAX_WAITING_PROVISIONS:
             raise CompassError(
                 Code.RESOURCE_EXHAUSTED, f"{self.waiting} provisions are waiting; retry later"
             )
+        admission = Admission()
+        self._admissions.setdefault(name, set()).add(admission)
         self._admitted += 1
         try:
-            with self._slot_waits.register(name) as slot_wait:
-                yield slot_wait
+            yield admission
         finally:
             self._admitted -= 1
+            self._admissions[name].remove(admission)
+            if not self._admissions[name]:
+                del self._admissions[name]
 
-    def abort_waiting(self, name: str) -> None:
-        """Let no provision of this container that has arrived so far wait for a slot."""
-        self._slot_waits.request(name)
+    def abort(self, name: str, *, force: bool) -> None:
+        """Abort this container's provisions that have to wait for a slot, or with `force` all."""
+        for admission in self._admissions.get(name, ()):
+            admission.removed = True
+            if force or admission.waits_for_slot:
+                admission.scope.cancel()
 
-    async def build(self, command: Provision, slot_wait: Abort) -> Container:
+    async def build(self, command: Provision, admission: Admission) -> Container:
         """Make the container in a slot. If this fails or is cancelled, nothing is left.
 
         The caller holds the container's lock already. The other way round, provisions of one
         container would fill every slot while they waited for each other.
         """
-        async with AsyncExitStack() as held:
-            # A plain `remove` aborts only a provision that would have to wait.
-            removed = "removed while it waited for a slot"
-            with slot_wait.allowed(removed, patience=0) if self._limit.full else nullcontext():
-                await held.enter_async_context(self._limit.slot())
-            return await self._make(command)
+        admission.waits_for_slot = self._limit.full
+        if not (admission.removed and admission.waits_for_slot):
+            with admission.scope:
+                async with self._limit.slot():
+                    admission.waits_for_slot = False
+                    return await self._make(command)
+        doing = "waited for a slot" if admission.waits_for_slot else "was being made"
+        raise Aborted(f"removed while it {doing}")
 
     async def _make(self, command: Provision) -> Container:
         wanted, limit = command.workspace or Workspace(), self._options.provision_timeout

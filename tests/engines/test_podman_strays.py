@@ -13,9 +13,8 @@ from compass_runner.engines.podman import PodmanEngine, PodmanOptions
 from compass_runner.git.workspaces import Workspaces
 from compass_runner.protocol.commands import Provision
 from compass_runner.protocol.workspaces import Workspace
-from compass_runner.runner.aborts import Abort
 from compass_runner.runner.options import RunnerOptions
-from compass_runner.runner.provisioner import Provisioner
+from compass_runner.runner.provisioner import Admission, Provisioner
 from tests.cli.repos import BARE_GIT, git, make_repository, states, step, write_plan
 from tests.cli.support import say, start_one
 from tests.podman import containers_of, podman
@@ -99,7 +98,7 @@ async def test_a_cancelled_provision_leaves_nothing(
     name = f"box{mark}"
     command = Provision(name, Workspace(repository=str(repo), branch="work"))
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(provisioner.build, command, Abort())
+        nursery.start_soon(provisioner.build, command, Admission())
         await eventually((pause.reached if pause else root / name / "workspace/up").exists)
         nursery.cancel_scope.cancel()
         if pause:
