@@ -1,4 +1,4 @@
-"""Spans as a picture: a lane for each command, with time running to the right."""
+"""Draws spans as a picture: a lane for each command, with time running to the right."""
 
 import html
 import itertools
@@ -25,7 +25,7 @@ _THINNEST = 0.5
 
 @frozen
 class Stretch:
-    """Times count from the first arrival."""
+    """A period in one state. Its times count from the first arrival."""
 
     state: str
     began: float
@@ -42,7 +42,7 @@ class Lane:
 
 @frozen
 class Chart:
-    """What to show, in whatever medium."""
+    """What to show, as text or as SVG."""
 
     lanes: list[Lane]
     duration: float
@@ -55,7 +55,7 @@ class Chart:
 
 
 def lay_out(spans: Iterable[Span], max_lanes: int = MAX_LANES) -> Chart:
-    """Lanes in order of arrival. Of too many, the longest are kept."""
+    """Return lanes in order of arrival. If there are too many, the longest are kept."""
     ordered = sorted(spans, key=lambda span: span.arrived)
     origin = ordered[0].arrived if ordered else 0
     last = max(map(_last_seen, ordered), default=0)
@@ -91,7 +91,7 @@ def _in_legend_order(states: set[str]) -> list[str]:
 
 
 def printable(text: str, cells: int) -> str:
-    """`text` with its control characters spelled out, and cut to at most `cells` columns."""
+    """Return `text` with its control characters spelled out, cut to at most `cells` columns."""
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: 4 * cells])
     return text if cell_len(text) <= cells else set_cell_size(text, cells - 1) + "…"
 
@@ -104,7 +104,7 @@ def seconds(duration: float) -> str:
 
 
 def draw(spans: Iterable[Span], width: int = 80, *, max_lanes: int = MAX_LANES) -> str:
-    """The spans as lines of at most `width` columns (40 or more), with an axis and a legend."""
+    """Draw the spans in at most `width` columns (40 or more), with an axis and a legend."""
     chart = lay_out(spans, max_lanes)
     if not chart.lanes:
         return "No commands."
@@ -126,7 +126,7 @@ def draw(spans: Iterable[Span], width: int = 80, *, max_lanes: int = MAX_LANES) 
 
 
 def _paint(lane: Lane, duration: float, columns: int) -> list[str | None]:
-    """The state that shows in each column."""
+    """Return the state that shows in each column."""
 
     def column(time: float) -> int:
         # Rounded twice, so that a clock's origin cannot tip a boundary into the next column.
@@ -154,7 +154,7 @@ def _fill(items: Sequence[str], width: int) -> list[str]:
 
 @frozen
 class _Ruler:
-    """One serves all panels, so that a second is as long in each."""
+    """One scale serves all panels, so that a second is as long in each."""
 
     duration: float
     label_cells: int
@@ -171,7 +171,7 @@ class _Ruler:
         return cls(duration, cells, left, track / duration if duration else 0)
 
     def bars(self, lane: Lane) -> Iterator[tuple[str, float, float]]:
-        """The state, place and length of each stretch that is long enough to see."""
+        """Yield the state, place and length of each stretch that is long enough to see."""
         for stretch in lane.stretches:
             length = (stretch.ended - stretch.began) * self.scale
             x = self.left + stretch.began * self.scale
@@ -182,7 +182,7 @@ class _Ruler:
 
 
 def draw_svg(panels: Mapping[str, Iterable[Span]], *, max_lanes: int = MAX_LANES) -> str:
-    """Titled timelines side by side, on one time scale.
+    """Draw titled timelines side by side, on one time scale.
 
     The picture has its own background, so it reads the same on a light page and a dark one.
     """
@@ -234,7 +234,7 @@ def _panel(chart: Chart, ruler: _Ruler, bottom: int) -> Iterator[str]:
 
 
 def _ticks(duration: float) -> list[float]:
-    """At most five round times."""
+    """Return at most five round times."""
     if duration < 1e-6:
         return [0]
     unit = 10.0 ** math.floor(math.log10(duration / 5))

@@ -1,4 +1,4 @@
-"""When each command arrived, waited, ran and was answered.
+"""Records when each command arrived, waited, ran and was answered.
 
     with tracing.record() as trace:
         with tracing.command("stop web"):
@@ -79,7 +79,7 @@ def record(listener: Listener | None = None) -> Iterator[Trace]:
 
 
 def now() -> float | None:
-    """The time to pass to `command` as `arrived` later, or `None` if nothing is recorded."""
+    """Return the time to pass to `command` as `arrived`, or `None` if nothing is recorded."""
     return None if _trace.get() is None else trio.current_time()
 
 
@@ -90,7 +90,7 @@ def command(label: str, arrived: float | None = None) -> AbstractContextManager[
 
 
 def request(body: object, arrived: float | None) -> AbstractContextManager[None]:
-    """`command`, labelled with a message's kind and what it acts on, and with none of its text."""
+    """Like `command`, but the label is a message's kind and target, with none of its text."""
     if _trace.get() is None:
         return _OFF
     names = (getattr(body, field, None) for field in ("kind", "container_name", "session_id"))
