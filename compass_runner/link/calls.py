@@ -55,14 +55,16 @@ class Calls:
     """The unanswered requests of one end.
 
     A table may outlive a link: given to the next, it sends them again in their first order.
+    `on_answer` is called with the kind of each answered request, and the seconds that it took.
     """
 
-    def __init__(self, role: frames.Role) -> None:
+    def __init__(
+        self, role: frames.Role, on_answer: Callable[[str, float], None] | None = None
+    ) -> None:
         self._id_key = role.asks
         self._pending: dict[str, Pending[Any]] = {}
         self._send: Callable[[Pending[Any]], None] | None = None
-        # This is called with the kind of each answered request, and the seconds that it took.
-        self.on_answer: Callable[[str, float], None] | None = None
+        self._on_answer = on_answer
 
     def items(self) -> list[tuple[str, Pending[Any]]]:
         """Return the unanswered requests with their ids, oldest first."""
@@ -96,8 +98,8 @@ class Calls:
         """Hand a reply to whoever waits for it. One for an unknown id is ignored."""
         if (pending := self._pending.pop(reply.id, None)) is not None:
             pending.settle(frames.read_reply(reply.frame, type(pending.body)))
-            if self.on_answer is not None:
-                self.on_answer(pending.body.kind, time.monotonic() - pending.submitted)
+            if self._on_answer is not None:
+                self._on_answer(pending.body.kind, time.monotonic() - pending.submitted)
 
     def settle(self, request_id: str, outcome: object) -> None:
         """Answer a request without the peer's reply."""

@@ -29,7 +29,6 @@ _STEP_STATES = ("waiting", "ready", "running", "done", "failed", "skipped", "can
 
 @define
 class _Tally:
-    commands: defaultdict[str, Durations] = Factory(lambda: defaultdict(Durations.none))
     reconnects: Counter[str] = Factory(Counter)
     # Each runner's latest report, with the epoch of the link that it came on.
     reports: dict[str, tuple[int, ReportMetrics]] = Factory(dict)
@@ -44,15 +43,8 @@ class Metrics:
         self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
 
     def enrolled(self, lease: Lease, again: bool) -> None:
-        """Note an enroll, and time the runner's commands from now on."""
-        tally, route = self._tallies[lease.tenant], self._router.route(lease.runner_id)
-        tally.reconnects[lease.runner_id] += again
-
-        def answered(kind: str, seconds: float) -> None:
-            if route.peer is not None:  # A relayed one is counted by the server that has the link.
-                tally.commands[kind] = tally.commands[kind].plus(seconds)
-
-        route.calls.on_answer = answered
+        """Count an enroll of a runner that was known as a reconnect."""
+        self._tallies[lease.tenant].reconnects[lease.runner_id] += again
 
     def reported(self, lease: Lease, report: ReportMetrics) -> None:
         """Keep a runner's report, unless its link has been replaced."""
@@ -73,7 +65,11 @@ class Metrics:
             if self._is_current(runner_id, epoch)
         }
         snapshot = _Snapshot(
-            dict(tally.commands), dict(tally.reconnects), reports, runners, step_states
+            dict(self._router.command_times.get(tenant, {})),
+            dict(tally.reconnects),
+            reports,
+            runners,
+            step_states,
         )
         page: bytes = await self._store.run_blocking(snapshot.render)
         return page

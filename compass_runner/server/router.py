@@ -6,6 +6,7 @@ restarted, they fail instead. Every enroll has a higher epoch, which tells the n
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import cast
 
 import trio
@@ -18,6 +19,7 @@ from ..protocol.calls import Enroll
 from ..protocol.commands import Start, Started
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import R, Request
+from ..protocol.figures import Durations
 from ..store.placement import Lease
 from .peer import Peer
 
@@ -27,7 +29,7 @@ class Route:
     """What the server keeps of a runner between its links, including unanswered commands."""
 
     runner_id: str
-    calls: Calls = Factory(lambda: Calls(frames.SERVER))
+    calls: Calls
     peer: Peer | None = None
     features: tuple[str, ...] = ()
     # The newest enroll that we know of, here or at another server.
@@ -75,6 +77,8 @@ class Router:
         self._routes: dict[str, Route] = {}
         self._on_unlinked_call = on_unlinked_call
         self.enrolls = 0
+        # How long commands have taken, by tenant and kind.
+        self.command_times: dict[str, dict[str, Durations]] = {}
 
     def __iter__(self) -> Iterator[Route]:
         return iter(self._routes.values())
@@ -82,8 +86,15 @@ class Router:
     def route(self, runner_id: str) -> Route:
         """Return a runner's route, which is made on first use."""
         if runner_id not in self._routes:
-            self._routes[runner_id] = Route(runner_id)
+            calls = Calls(frames.SERVER, partial(self._time_command, runner_id))
+            self._routes[runner_id] = Route(runner_id, calls)
         return self._routes[runner_id]
+
+    def _time_command(self, runner_id: str, kind: str, seconds: float) -> None:
+        # A relayed command is counted by the server that has the link.
+        if (peer := self._routes[runner_id].peer) is not None:
+            times = self.command_times.setdefault(peer.identity.tenant, {})
+            times[kind] = (times.get(kind) or Durations.none()).plus(seconds)
 
     async def call(self, runner_id: str, body: Request[R], request_id: str | None = None) -> R:
         """Send a command, and return its result or raise its `CompassError`.
