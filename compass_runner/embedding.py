@@ -86,8 +86,9 @@ async def open_runner(
     runner takes its id: then the block is cancelled, and `TokenRefused` or `Replaced` is raised.
 
     Leaving the block normally stops every session and stores its last entries, which takes at most
-    `stop_grace` plus five seconds. An exception or a cancellation kills the agents at once. Either
-    way, containers and unsent entries stay in the folder for the next runner with this id.
+    `stop_grace` plus five seconds. A cancellation kills the agents at once, and an exception does
+    once any `stop` in progress has ended. However it ends, containers and unsent entries stay in
+    the folder for the next runner with this id.
     """
     settings = check_options(options)
     make_engine, offered = check_engine(engine), check_agents(agents)

@@ -2,7 +2,7 @@
 
 The later command cannot jump the lock's queue, because of `arrival-order`. Instead it requests an
 abort as it arrives. The earlier command marks each wait at which it is safe to give up, and such a
-wait then has only a few more seconds. So a command that is making progress still finishes, and one
+wait then has only a few more seconds. So a command whose waits are short still finishes, and one
 that is stuck fails with `ABORTED`, undoes its work and releases the lock.
 """
 

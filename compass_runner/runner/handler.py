@@ -41,7 +41,7 @@ class CommandTarget(Protocol):
     `use_git`
         Any part of its work. The repeat reads the branch to see what is left to do.
     `rotate_secrets`
-        Nothing, so the session keeps its old secrets.
+        A mark that holds the session's turns back. The runner repeats it on the next link.
     """
 
     async def provision(self, command: commands.Provision) -> commands.Provisioned: ...

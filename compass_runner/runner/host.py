@@ -168,10 +168,9 @@ class Host:
     async def stop(self, command: commands.Stop) -> Done:
         """End the session's processes and forget it. An unknown session counts as stopped."""
         if (name := self.sessions.home(command.session_id)) is not None:
-            # At shutdown the lost link ends them instead, which a plan does not count as a failure.
-            if not self.draining:
-                self._git_commands.request(name)
-            with self.sessions.expect(command.session_id, name, begins=False):
+            # At shutdown a slow start must not fail, or its step would. The lost link ends it.
+            abort = not self.draining
+            with self.sessions.expect(command.session_id, name, begins=False, abort=abort):
                 async with self._hold_session(command.session_id) as session:
                     if session is not None:
                         await self._stop_locked(session)
@@ -212,11 +211,14 @@ class Host:
         name = command.container_name
         self._provisioner.abort(name, force=command.force)
         if command.force:
-            # A plain `remove` waits for these, as they may be saving the only copy of some work.
+            # A `stop` or a plain `remove` waits for these. They may be saving the only copy of
+            # some work, and a push that is cut short can still land after it was reported failed.
             self._git_commands.request(name)
         with ExitStack() as leaving:
             for session_id in self.sessions.bound_for(name):
-                leaving.enter_context(self.sessions.expect(session_id, name, begins=False))
+                leaving.enter_context(
+                    self.sessions.expect(session_id, name, begins=False, abort=True)
+                )
             async with self.locks.hold(name):
                 if session := self.sessions.in_container(name):
                     await self._stop_locked(session)
@@ -231,7 +233,7 @@ class Host:
         return Done()
 
     async def use_git(self, command: WorkspaceCommand) -> object:
-        """Run a git command. Any of them is safe to abort, and to send again."""
+        """Run a git command. Each git process in it has a deadline of its own."""
         if isinstance(command, ReserveBranch):
             return await self._workspaces.reserve(command)
         name = command.container_name
@@ -239,7 +241,7 @@ class Host:
             async with self.locks.hold(name):
                 if (container := self.containers.get(name)) is None:
                     raise NoSuchContainer(name)
-                with abort.allowed(f"a stop or remove cut the {command.kind} short; send it again"):
+                with abort.allowed(f"a forced remove cut the {command.kind} short"):
                     return await self._workspaces.act(container, command)
 
     def status(self, command: commands.Status) -> commands.Statuses:
@@ -265,9 +267,8 @@ class Host:
         async with self._hold_session(signal.session_id) as session:
             if session is None or (lifetime := session.lifetime) is None:
                 return
-        # This lock runs rotations one after another, so an older fetch cannot be written last.
-        # There is no checkpoint before it, so the turn of a later prompt waits for it too.
-        async with lifetime.env_lock:
+        # There is no checkpoint before this, so the turn of a later prompt waits for it.
+        async with lifetime.rotating(signal):
             if session.secrets_version == signal.version:
                 return
             secrets = await self._inputs.fetch_secrets(session)
@@ -275,6 +276,11 @@ class Host:
                 # A stopped session must get none, and a later lifetime has fetched its own.
                 if self.sessions.get(session.id) is session and session.lifetime is lifetime:
                     lifetime.env = await self._inputs.put_secrets(session, secrets)
+
+    def unfinished_rotations(self) -> list[commands.SecretsVersion]:
+        """Return the signals whose rotations the last link cut short."""
+        lifetimes = (session.lifetime for session in self.sessions)
+        return [each.rotation for each in lifetimes if each and each.rotation]
 
     def config_changed(self) -> None:
         self._inputs.config_stale = True

@@ -16,8 +16,8 @@ import enum
 import inspect
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import trio
 from attrs import Factory, define
@@ -26,7 +26,7 @@ from ..agents.history import History
 from ..agents.interface import Agent, Conversation, Outcome, Turn
 from ..agents.masking import Masker
 from ..engines.interface import Container
-from ..protocol.commands import Prompt, State
+from ..protocol.commands import Prompt, SecretsVersion, State
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.limits import MAX_QUEUED_TURNS, MiB
 from .errors import Aborted
@@ -38,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 # Seconds, beyond the grace, for killed processes to exit and for their pipes to be read.
 _CLEAN_UP = 10
+# A turn waits this many seconds for a rotation, which may itself be waiting for a new link.
+_ROTATION_TIMEOUT = 60
 _MAX_QUEUED_TEXT = 64 * MiB
 
 
@@ -96,8 +98,9 @@ class Lifetime:
         self.log = new_log(self._abandon)
         self.recorder = LogRecorder(self.log, masker)
         self.env = env
-        # A rotation of secrets holds this, and no turn begins until it has updated `env`.
-        self.env_lock = trio.Lock()
+        # The newest rotation of secrets, until it has succeeded or failed. Turns wait for it.
+        self.rotation: SecretsVersion | None = None
+        self._rotating = trio.Lock()
         self.grace = grace
         self.history = history
         self._agent = agent
@@ -168,6 +171,24 @@ class Lifetime:
             queued.scope.cancel()
         self._changed.unpark_all()
         return receipt
+
+    @asynccontextmanager
+    async def rotating(self, signal: SecretsVersion) -> AsyncIterator[None]:
+        """Begin no turn during the block. If it is cancelled, they wait for it to be repeated.
+
+        Rotations run one after another, so that an older fetch cannot be written last.
+        """
+        self.rotation, cancelled = signal, False
+        try:
+            async with self._rotating:
+                yield
+        except trio.Cancelled:
+            cancelled = True
+            raise
+        finally:
+            if self.rotation is signal and not cancelled:
+                self.rotation = None
+                self._changed.unpark_all()
 
     def cancel_turns(self) -> None:
         """Cancel the running turn and those that are queued."""
@@ -256,13 +277,19 @@ class Lifetime:
             with queued.scope:
                 # A turn that ran before its prompt was durable could run again after a crash.
                 await queued.receipt.settled.wait()
-                if self.env_lock.locked():
-                    async with self.env_lock:
-                        pass
+                await self._wait_for_rotation()
                 await trio.lowlevel.checkpoint_if_cancelled()
                 if queued.receipt.refusal is None:
                     outcome = await self._take_turn(conversation, queued.turn)
             self._close_turn(outcome)
+
+    async def _wait_for_rotation(self) -> None:
+        if self.rotation is not None:
+            with trio.move_on_after(_ROTATION_TIMEOUT):
+                while self.rotation is not None:
+                    await self._changed.park()
+                return
+            logger.warning("a turn of %s begins with its old secrets", self.log.header.session_id)
 
     async def _take_turn(self, conversation: Conversation, turn: Turn) -> Outcome:
         try:

@@ -110,7 +110,9 @@ class Runner:
         with self._uplink.using(link):
             refresh = ConfigWorker(self._host, self._inputs).run
             background = partial(self._run_background, link, on_enroll)
-            await link.serve(self._handler.handle, background, refresh)
+            signals = self._host.unfinished_rotations()
+            rotations = [partial(self._handler.handle, signal) for signal in signals]
+            await link.serve(self._handler.handle, background, refresh, *rotations)
 
     async def _run_background(self, link: Link, on_enroll: Callable[[], None]) -> None:
         try:

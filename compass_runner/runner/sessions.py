@@ -132,16 +132,18 @@ class SessionTable:
             await queue[-1].done.wait()
 
     @contextmanager
-    def expect(self, session_id: str, name: str, *, begins: bool) -> Iterator[Transition]:
+    def expect(
+        self, session_id: str, name: str, *, begins: bool, abort: bool = False
+    ) -> Iterator[Transition]:
         """Announce a transition for the block, so that later commands know where to queue.
 
-        One that ends a lifetime requests the abort of all those before it.
+        With `abort`, it requests the abort of all those before it.
         """
         queue = self._expected.setdefault(session_id, [])
         # Those in the same container are ahead in its lock's queue anyway.
         elsewhere = tuple(each for each in queue if each.container_name != name)
         transition = Transition(name, begins, elsewhere)
-        if not begins:
+        if abort:
             for each in queue:
                 each.abort.request()
         queue.append(transition)

@@ -114,17 +114,14 @@ async def test_a_cancelled_reload_is_errored_until_it_is_repeated(rig):
 
 
 @pytest.mark.parametrize("phase", ["fetch_secrets", "put"])
-async def test_a_cancelled_rotation_keeps_the_old_secrets_until_the_next_signal(rig, phase):
+async def test_a_cancelled_rotation_is_repeated_on_the_next_link(rig, phase):
     await prepare(rig)
     gate = rig.gate(phase)
     rig.set_secrets({"KEY": "second-value"}, signal="s")
     await gate.reached()
     await rig.reconnect()
     gate.open()
-    assert (await turn(rig, "s", "go"), files(rig, "c")) == ("hi", {"KEY": b"first-value"})
-    rig.send_frame({"secrets_version": {"session_id": "s", "version": 2}})
-    await rig.settle()
-    assert files(rig, "c") == {"KEY": b"second-value"}
+    assert (await turn(rig, "s", "go"), files(rig, "c")) == ("hi", {"KEY": b"second-value"})
 
 
 async def test_services_last_a_cancelled_runner_kills_at_once_and_spools_the_ends(rig):

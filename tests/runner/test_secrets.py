@@ -185,6 +185,22 @@ async def test_arrival_order_a_turn_waits_for_the_rotation_before_it(rig):
     assert output(rig, "s") == "***\n"
 
 
+@pytest.mark.parametrize(("away", "said"), [(10, "***\n"), (1000, "\n")])
+async def test_arrival_order_a_turn_waits_for_a_rotation_that_the_link_cut(rig, caplog, away, said):
+    await rig.session("c", "s")
+    gate = rig.gate("fetch_secrets")
+    rig.set_secrets({"KEY": "first-value"}, signal="s")
+    await rig.send("prompt", session_id="s", text="echo $KEY")
+    await rig.cut()
+    await trio.sleep(away)
+    gate.open()
+    await rig.reconnect()  # The rig does not repeat the signal.
+    await trio.sleep(1)
+    assert output(rig, "s") == said
+    assert ("old secrets" in caplog.text) == (away == 1000)
+    assert files(rig, "c") == {"KEY": b"first-value"}
+
+
 @pytest.mark.parametrize("newer", ["rotation", "reload"])
 async def test_one_transition_an_older_fetch_never_overwrites_a_newer_one(rig, monkeypatch, newer):
     async def call_with_one_late_reply(self, body, doing):

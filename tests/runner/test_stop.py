@@ -110,29 +110,30 @@ def slow_git(monkeypatch):
     monkeypatch.setattr(Workspaces, "act", act)
 
 
-@pytest.mark.parametrize(
-    ("end", "body"), [("stop", ENDS["stop"]), ("remove", ENDS["remove"] | {"force": True})]
-)
-async def test_no_head_of_line_a_stop_aborts_a_stuck_git_command(rig, slow_git, end, body):
+async def test_no_head_of_line_a_forced_remove_aborts_a_stuck_git_command(rig, slow_git):
     await rig.session("c", "s")
     land = rig.send("land", container_name="c")
-    assert await seconds_for(rig.send(end, **body)) == pytest.approx(PATIENCE)
+    remove = rig.send("remove", container_name="c", force=True)
+    assert await seconds_for(remove) == pytest.approx(PATIENCE)
     assert await land.code() == "ABORTED"
 
 
-async def test_a_plain_remove_waits_for_git_to_save_the_work(rig, slow_git):
+@pytest.mark.parametrize("end", ENDS)
+async def test_a_stop_or_a_plain_remove_waits_for_git_to_save_the_work(rig, slow_git, end):
     await rig.session("c", "s")
-    replies = rig.send("land", container_name="c"), rig.send("remove", container_name="c")
+    replies = rig.send("land", container_name="c"), rig.send(end, **ENDS[end])
     assert await codes(*replies) == ["FAILED_PRECONDITION", "OK"]
 
 
-async def test_a_shutdown_does_not_fail_a_git_command(rig, slow_git):
-    await rig.session("c", "s")
-    land = rig.send("land", container_name="c")
-    await rig.settle()
+async def test_a_shutdown_does_not_fail_a_slow_start(rig):
+    await rig.send("provision", container_name="c")
+    gate = rig.gate("fetch_secrets")
+    gate.open(delay=PATIENCE + 3)
+    start = rig.send("start", container_name="c", session_id="s")
+    await gate.reached()
     await rig._harness.runner.drain(0)
-    await rig.settle()
-    assert not land.done
+    assert await start.code() == "OK"
+    assert of_type(rig, "s", "lifetime_end")[-1]["reason"] == "shutdown"
 
 
 async def test_provision_cap_a_forced_remove_aborts_a_provision_in_the_same_message(autojump_clock):
