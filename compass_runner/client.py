@@ -47,8 +47,9 @@ class Client:
     runs twice.
 
     Requests for one session or container take effect in the order of the calls. `cancel`, `stop`
-    and `remove` wait only half a second for earlier ones. An earlier request that they would undo
-    then raises `ABORTED`, unless it has already reached the runner.
+    and `remove` wait only half a second for earlier ones, though `remove` waits for a session
+    that is moving out. An earlier request that they would undo then raises `ABORTED`, unless it
+    has already reached the runner.
     """
 
     def __init__(self) -> None:
@@ -95,7 +96,8 @@ class Client:
         """Queue a turn, waking the session if it is stopped, and return the turn's id.
 
         With `checkpoint`, a later resume gets no history from before this prompt. Calls with the
-        same `request_id` make one turn, even from different processes.
+        same `request_id` make one turn, even from different processes. If that prompt was
+        `ABORTED`, they all raise that, so use a new id.
         """
         if request_id is not None and not 1 <= len(request_id) <= MAX_ID_LENGTH:
             # A server cannot answer a frame whose id is unusable, so we would wait for ever.

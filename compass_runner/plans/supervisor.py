@@ -241,7 +241,9 @@ async def open_supervisor(
     claims it. While `leads` returns false, the supervisor claims nothing, and only lets its own
     workers finish.
     """
-    async with open_service_nursery() as nursery:
+    # A cancellation kills a local runner's agents at once. A supervisor that went on working would
+    # count that against their steps. The store outlives it, so a worker's last write still lands.
+    async with open_service_nursery(shield=False) as nursery:
         supervisor = Supervisor(store, begin, nursery, max_parallel, scope, place, leads)
         nursery.start_soon(repeat, store, supervisor.dispatch, plans.WORK, "runners")
         nursery.start_soon(repeat, store, supervisor.tick, plans.CONTINUED)

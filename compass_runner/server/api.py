@@ -28,8 +28,9 @@ Ordered = TypeVar("Ordered", bound=api.SessionRequest)
 class ServerApi:
     """Each method takes the caller's identity and a request, and returns the reply.
 
-    Every method raises `CompassError` for a refusal. One that takes a `request_id` makes a change.
-    Cancelling it leaves the change running, and a second call with the same id joins the first.
+    Every method raises `CompassError` for a refusal. Cancelling one that takes a `request_id`
+    leaves its change running, and a second call with the same id joins the first. The others only
+    read, or set a flag that is harmless to set again.
     Changes to one session or container take effect in the order of the calls, as `ordering`
     describes.
     """

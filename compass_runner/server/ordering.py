@@ -31,6 +31,8 @@ from ..store.store import Store
 
 # For how many seconds a `cancel`, a `stop` or a `remove` waits for earlier requests.
 OVERTAKE_AFTER = 0.5
+# With more waiting sessions than this, it is cheaper to search the store by container.
+_MAX_IDS_IN_QUERY = 100
 # The requests that may overtake, each with those whose effect it would undo.
 _UNDOES: dict[type, tuple[type, ...]] = {
     Cancel: (Prompt,),
@@ -46,11 +48,15 @@ class RequestTicket:
     request: api.SessionRequest
     request_id: str
     number: int = 0
+    # The queues that it is in. That of its session comes first.
+    queues: list[list["RequestTicket"]] = Factory(list)
     running: bool = False
     finished: trio.Event = Factory(trio.Event)
     waiting: trio.CancelScope = Factory(trio.CancelScope)
     # The kind of the later request that has overtaken and aborted this one.
     aborted_by: str | None = None
+    # Why an earlier prompt could not wake the session, if that happened while this one waited.
+    wake_failure: CompassError | None = None
     # The runner that its latest command was sent to.
     runner_id: str | None = None
     # The runners at which the requests that this one has aborted may still have a command.
@@ -66,11 +72,28 @@ class RequestTicket:
         """The container that the request names, if it names one."""
         return getattr(self.request, "container_name", None)
 
+    def finish(self) -> None:
+        """Leave the queues, and let the next request run. Only the first call counts."""
+        if not self.finished.is_set():
+            self.finished.set()
+            for queue in self.queues:
+                del queue[_count_earlier(queue, self)]
+
+    def share_wake_failure(self, error: CompassError) -> None:
+        """Spare the prompts that wait right behind this one the same slow failure."""
+        for queue in self.queues:
+            for later in queue[_count_earlier(queue, self) + 1 :]:
+                if not isinstance(later.request, Prompt):
+                    break
+                later.wake_failure = error
+
     def raise_if_aborted(self) -> None:
         """Raise `ABORTED` if a later request has aborted this one."""
         if self.aborted_by is not None:
             raise CompassError(
-                Code.ABORTED, f"a later {self.aborted_by} ended this {self.request.kind} early"
+                Code.ABORTED,
+                f"a later {self.aborted_by} ended this {self.request.kind} early;"
+                " to run it after all, send it as a new request",
             )
 
     def about_to_send(self, runner_id: str) -> None:
@@ -118,74 +141,72 @@ class RequestOrder:
         ticket = RequestTicket(request, request_id, next(self._numbers))
         queues = self._tenants[tenant]
         names = (queues.sessions, ticket.session), (queues.containers, ticket.container)
-        own = [(table, name, table.setdefault(name, [])) for table, name in names if name]
-        for _, _, queue in own:
-            queue.append(ticket)
+        for table, name in names:
+            if name:
+                ticket.queues.append(queue := table.setdefault(name, []))
+                queue.append(ticket)
         try:
             if type(request) in _UNDOES:
-                await self._wait_or_overtake(tenant, ticket, [queue for _, _, queue in own])
+                await self._wait_or_overtake(tenant, ticket)
             else:
                 with ticket.waiting:
-                    await self._wait(tenant, ticket, [queue for _, _, queue in own])
+                    await self._wait(tenant, ticket)
                 ticket.raise_if_aborted()
             ticket.running = True
             yield ticket
         finally:
-            ticket.finished.set()
-            for table, name, queue in own:
-                del queue[_count_earlier(queue, ticket)]
-                if not queue:
+            ticket.finish()
+            for table, name in names:
+                if name and table.get(name) == []:
                     del table[name]
 
-    async def _wait(self, tenant: str, ticket: RequestTicket, own: list[_Queue]) -> None:
-        await _wait_for_earlier(own, ticket)
+    async def _wait(self, tenant: str, ticket: RequestTicket) -> None:
+        await _wait_for_earlier(ticket.queues, ticket)
         # This comes second, because an earlier request may have moved the session.
         await _wait_for_earlier(await self._related(tenant, ticket), ticket)
 
-    async def _wait_or_overtake(
-        self, tenant: str, ticket: RequestTicket, own: list[_Queue]
-    ) -> None:
+    async def _wait_or_overtake(self, tenant: str, ticket: RequestTicket) -> None:
         while True:
             with trio.move_on_after(OVERTAKE_AFTER):
-                await self._wait(tenant, ticket, own)
+                await self._wait(tenant, ticket)
                 return
-            queues = own + await self._related(tenant, ticket)
+            queues = ticket.queues + await self._related(tenant, ticket)
             ahead = [each for queue in queues for each in queue[: _count_earlier(queue, ticket)]]
+            moves = [each for each in ahead if _moves_out(each, ticket.container)]
             # Removing a container cannot hurry a session that is moving out of it, and whether the
             # remove is to stop that session depends on how the move ends.
-            move = next((each for each in ahead if _is_moving_out(each, ticket.container)), None)
+            move = next((each for each in moves if each.running), None)
             if move is None:
                 break
             await move.finished.wait()
+        # From its first move on, a session is in another container, so the remove undoes nothing.
+        leaves_at = {each.session: each.number for each in reversed(moves)}
         for earlier in ahead:
-            ticket.overtake(earlier)
+            if earlier.number < leaves_at.get(earlier.session, ticket.number):
+                ticket.overtake(earlier)
 
     async def _related(self, tenant: str, ticket: RequestTicket) -> list[_Queue]:
         """Return the queues of its session's container, and of the sessions in its container."""
         queues = self._tenants[tenant]
 
-        def is_ahead(queue: _Queue) -> bool:
-            return queue[0].number < ticket.number
+        def any_ahead(table: dict[str, _Queue]) -> bool:
+            return any(queue and queue[0].number < ticket.number for queue in table.values())
 
-        ids = set()
-        if ticket.session and any(map(is_ahead, queues.containers.values())):
-            ids.add(ticket.session)
-        if ticket.container:
-            ids.update(name for name, queue in queues.sessions.items() if is_ahead(queue))
-        if not ids:
-            return []
-        homes = await self._store.read(sessions.containers_of, tenant, ids)
-        related = [queues.containers.get(homes.get(ticket.session or "", ""))]
-        if ticket.container:
-            inside = {name for name, home in homes.items() if home == ticket.container}
+        related = []
+        if ticket.session and any_ahead(queues.containers):
+            home = await self._store.read(sessions.container_of, tenant, ticket.session)
+            related.append(queues.containers.get(home or ""))
+        if ticket.container and any_ahead(queues.sessions):
+            among = list(queues.sessions) if len(queues.sessions) <= _MAX_IDS_IN_QUERY else None
+            inside = await self._store.read(sessions.placed_in, tenant, ticket.container, among)
             queue = queues.containers[ticket.container]
             moving_in = {each.session for each in queue[: _count_earlier(queue, ticket)]}
             related += [queues.sessions.get(name) for name in inside | moving_in if name]
         return [queue for queue in related if queue]
 
 
-def _is_moving_out(ticket: RequestTicket, container: str | None) -> bool:
-    return ticket.running and container is not None and ticket.container not in (None, container)
+def _moves_out(ticket: RequestTicket, container: str | None) -> bool:
+    return container is not None and ticket.container not in (None, container)
 
 
 def _count_earlier(queue: _Queue, ticket: RequestTicket) -> int:

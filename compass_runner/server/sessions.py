@@ -158,6 +158,7 @@ class Sessions:
                     raise
                 refusal = error
                 continue
+            ticket.finish()  # So that pipelined prompts share the commit of the next write.
             with suppress(CompassError):  # It is accepted, whatever the store says.
                 await self._store.write(turns.note_accepted, who.tenant, session.id, turn_id)
             return commands.Prompted(turn_id)
@@ -165,6 +166,8 @@ class Sessions:
         raise refusal
 
     async def _wake(self, who: Identity, session_id: str, ticket: RequestTicket) -> None:
+        if (failure := ticket.wake_failure) is not None:
+            raise CompassError(failure.code, failure.message)
         try:
             await self._resume(who, api.Resume(session_id), ticket, new_id())
         except CompassError as error:
@@ -172,6 +175,7 @@ class Sessions:
             session = await self._store.read(sessions.get, who.tenant, session_id)
             # Another server may have woken it, or another session may have its container.
             if error.code != Code.ALREADY_RUNNING or not await self._is_live(session):
+                ticket.share_wake_failure(error)
                 raise
 
     async def cancel(self, who: Identity, cancel: commands.Cancel, ticket: RequestTicket) -> Done:

@@ -76,11 +76,19 @@ def held_by(db: Connection, runner_id: str) -> list[Row]:
     return list(db.execute(query.order_by(sessions.c.id).with_for_update()))
 
 
-def containers_of(db: Connection, tenant: str, session_ids: Collection[str]) -> dict[str, str]:
-    """Return the container in which each of these sessions is placed. Unknown ones are left out."""
-    query = select(sessions.c.id, sessions.c.container_name)
-    query = query.where(sessions.c.tenant == tenant, sessions.c.id.in_(session_ids))
-    return dict(db.execute(query).all())
+def container_of(db: Connection, tenant: str, session_id: str) -> str | None:
+    """Return the container in which a session is placed, or `None` if the session is unknown."""
+    this = sessions.c.tenant == tenant, sessions.c.id == session_id
+    name: str | None = db.scalar(select(sessions.c.container_name).where(*this))
+    return name
+
+
+def placed_in(db: Connection, tenant: str, name: str, among: Collection[str] | None) -> set[str]:
+    """Return a container's sessions. Without `among`, this has to search all of the tenant's."""
+    query = select(sessions.c.id).where(
+        sessions.c.tenant == tenant, sessions.c.container_name == name
+    )
+    return set(db.scalars(query if among is None else query.where(sessions.c.id.in_(among))))
 
 
 def hold_new(db: Connection, runner_id: str, session_id: str) -> bool:

@@ -332,3 +332,15 @@ async def test_services_last_a_workers_last_write_is_stored_under_an_outer_cance
     assert everything.cancelled_caught
     async with open_world(database) as world:
         assert (await world.state(plan), await world.steps(plan)) == ("done", {"a": "done"})
+
+
+async def test_a_cancelled_supervisor_claims_nothing_while_its_block_cleans_up(
+    world, autojump_clock
+):
+    with trio.CancelScope() as everything:
+        async with world.supervisor():
+            everything.cancel()
+            with trio.CancelScope(shield=True):
+                plan = await world.submit(bullets("a"))
+                await trio.sleep(5)
+                assert await world.steps(plan) == {"a": "ready"}

@@ -9,7 +9,8 @@ from trio.testing import wait_all_tasks_blocked
 from compass_runner.protocol import api
 from compass_runner.protocol.commands import Cancel, Prompt, Reload, Remove, Stop
 from compass_runner.protocol.errors import CompassError
-from compass_runner.store import placement
+from compass_runner.server import ordering
+from compass_runner.store import placement, turns
 from compass_runner.testing import run_seeded
 
 from ..model.cluster import open_cluster, pipeline, uneven
@@ -196,3 +197,69 @@ async def test_no_request_waits_for_another_sessions(world, autojump_clock):
     prompted = await world.begin(world.client.prompt, other, "hi")
     assert await accept_prompt(runner) == await prompted()
     assert trio.current_time() == 0
+
+
+async def test_a_remove_aborts_nothing_of_a_session_that_is_about_to_move_out(
+    world, autojump_clock
+):
+    runner = await world.runner(containers=["c", "d"])
+    session = await world.session(runner)
+    stopped = await world.begin(world.client.stop, session)
+    resumed = await world.begin(world.client.resume, session, container="d")
+    prompted = await world.begin(world.client.prompt, session, "in d")
+    removed = await world.begin(world.client.remove, "c")
+    slow_stop, remove = await runner.expect("stop"), await runner.expect("remove")
+    await runner.answer(slow_stop)
+    await runner.answer(remove)
+    start = await runner.expect("start")
+    assert start["start"]["container_name"] == "d"
+    await runner.answer(start, session_id=session)
+    assert await accept_prompt(runner) == await prompted()
+    for each in stopped, resumed, removed:
+        await each()
+
+
+async def test_prompts_that_wait_behind_a_failed_wake_fail_with_it(world, autojump_clock):
+    runner = await world.runner()
+    session = await world.session(runner, stopped=True)
+    prompted = [await world.begin(world.client.prompt, session, text) for text in "abc"]
+    await runner.refuse(await runner.expect("start"), "INTERNAL")
+    assert await runner.hears_nothing()
+    for each in prompted:
+        with refused("INTERNAL"):
+            await each()
+    later = await world.begin(world.client.prompt, session, "later")
+    await accept_resume(runner, session)
+    assert await accept_prompt(runner) == await later()
+
+
+async def test_a_prompt_does_not_wait_for_the_last_one_to_be_stored(
+    world, autojump_clock, monkeypatch
+):
+    runner = await world.runner()
+    session, write, stored = await world.session(runner), world.store.write, trio.Event()
+
+    async def slow_write(query, *args):
+        if query is turns.note_accepted:
+            await stored.wait()
+        return await write(query, *args)
+
+    monkeypatch.setattr(world.store, "write", slow_write)
+    prompted = [await world.begin(world.client.prompt, session, text) for text in "ab"]
+    turn_ids = [await accept_prompt(runner) for _ in prompted]
+    stored.set()
+    assert [await each() for each in prompted] == turn_ids
+
+
+async def test_many_waiting_sessions_are_still_ordered_with_their_container(
+    world, autojump_clock, monkeypatch
+):
+    monkeypatch.setattr(ordering, "_MAX_IDS_IN_QUERY", 0)
+    runner = await world.runner()
+    session = await world.session(runner)
+    await world.begin(world.client.stop, session)
+    stop = await runner.expect("stop")
+    await world.begin(world.client.start, "c")
+    assert await runner.hears_nothing()
+    await runner.answer(stop)
+    await runner.expect("start")
