@@ -90,6 +90,8 @@ async def open_runner(
     once any `stop` in progress has ended. However it ends, containers and unsent entries stay in
     the folder for the next runner with this id.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError("open_runner needs Trio; under asyncio, use testing.connect_runner")
     settings = check_options(options)
     make_engine, offered = check_engine(engine), check_agents(agents)
     check_value("enroll_timeout", enroll_timeout)

@@ -1,7 +1,7 @@
 """A runner with its own agent. Start `compass-runner serve` and then this file, and try:
 
-compass-runner provision box
-compass-runner prompt "$(compass-runner start box --agent shout)" "hello there"
+compass-runner provision box && session=$(compass-runner start box --agent shout)
+compass-runner prompt "$session" "hello there"
 """
 
 import trio
@@ -10,15 +10,16 @@ from compass_runner import ScriptedAgent, open_runner
 
 
 async def shout(turn):
-    for word in turn.text.split():
-        await turn.say(f"{word.upper()}!\n")
+    await turn.say(f"{turn.text.upper()}!\n")
 
 
 async def main():
-    # With no URL and token, it finds the server on this machine, as `connect` does.
     async with open_runner(agents={"shout": ScriptedAgent(shout)}) as runner:
-        print(f"enrolled as {runner.runner_id}", flush=True)
-        await trio.sleep_forever()
+        print(f"enrolled as {runner.runner_id} with the server on this machine", flush=True)
+        try:
+            await trio.sleep_forever()
+        except KeyboardInterrupt:  # Leaving the block normally stops the sessions in order.
+            print("stopping")
 
 
 trio.run(main)

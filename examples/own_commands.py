@@ -22,9 +22,7 @@ class JsonConnection:
         try:
             return [await self.websocket.get_message()]
         except ConnectionClosed as closed:
-            if closed.reason.code == 1000:
-                raise trio.EndOfChannel from None
-            raise
+            raise (trio.EndOfChannel if closed.reason.code == 1000 else closed) from None
 
     async def send(self, results):
         with trio.fail_after(10):
@@ -33,20 +31,19 @@ class JsonConnection:
 
 
 async def handle(message):
-    command = json.loads(message)
-
     async def bake():
         async with locks.hold(command["oven"]), limit.slot():
             await trio.sleep(command["seconds"])
             return {"id": command["id"], "baked_at": trio.current_time()}
 
+    command = json.loads(message)
     return await ledger.once(command["id"], command, bake)
 
 
 async def serve(request):
     dispatcher = Dispatcher(JsonConnection(await request.accept()))
     try:
-        await dispatcher.run(handle, on_error=lambda sent, why: {"sent": sent, "error": repr(why)})
+        await dispatcher.run(handle, on_error=lambda sent, why: {"error": f"{sent!r}: {why!r}"})
     except Exception as cause:  # One connection's failure must not end the others.
         print(f"a connection failed: {cause!r}")
 
@@ -57,4 +54,7 @@ async def main():
         print(f"ws://127.0.0.1:{server.port}", flush=True)
 
 
-trio.run(main)
+try:
+    trio.run(main)
+except* KeyboardInterrupt:
+    print("stopped")

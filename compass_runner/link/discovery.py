@@ -135,7 +135,7 @@ def complete(
     if not token and local is None:
         raise CompassError(
             Code.INVALID_ARGUMENT,
-            f"no token for {url}: set COMPASS_TOKEN or pass --token-file"
+            f"no token for {url}: set COMPASS_TOKEN or pass --token-file, or in Python `token`"
             " (`compass-runner token create` makes one on the server's machine)",
         )
     return url, token or read_token(state_dir / token_file), local

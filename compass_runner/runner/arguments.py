@@ -31,8 +31,11 @@ def _are_labels(value: Any) -> bool:
 
 _Rule = tuple[str, Callable[[Any], bool]]
 _COUNT: _Rule = "a whole number above 0", lambda value: type(value) is int and value > 0
-_SECONDS: _Rule = "0 or more seconds", lambda value: _is_number(value) and 0 <= value < math.inf
-_TIMEOUT: _Rule = "more than 0 seconds", lambda value: _is_number(value) and value > 0
+_SECONDS: _Rule = (
+    "a number of seconds, 0 or more",
+    lambda value: _is_number(value) and 0 <= value < math.inf,
+)
+_TIMEOUT: _Rule = "a number of seconds above 0", lambda value: _is_number(value) and value > 0
 _RULES: dict[str, _Rule] = {
     "runner_id": (NAME.expected, lambda value: isinstance(value, str) and NAME.allows(value)),
     "labels": (f"a list of labels, each {LABEL.expected}", _are_labels),
@@ -56,7 +59,8 @@ def check_options(options: Mapping[str, Any]) -> RunnerOptions:
     known, checked = attrs.fields_dict(RunnerOptions), dict(options)
     for name, value in options.items():
         if name not in known:
-            raise TypeError(f"there is no option {name!r}; choose from {', '.join(sorted(known))}")
+            names = ", ".join(sorted([*known, "agents", "engine"]))
+            raise TypeError(f"there is no option {name!r}; choose from {names}")
         if name in _RULES and (value is not None or known[name].default is not None):
             check_value(name, value)
     if "labels" in checked:

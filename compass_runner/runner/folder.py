@@ -22,7 +22,8 @@ def _lock(state_dir: Path, folder: Path) -> int:
         os.close(fd)
         raise CompassError(
             Code.ALREADY_RUNNING,
-            f"{folder} is locked by another runner; stop that one, or use another --runner-id",
+            f"{folder} is locked by another runner; stop that one, or use another --runner-id"
+            " (`runner_id` in Python)",
         ) from None
     return fd
 

@@ -119,7 +119,7 @@ class Provisioner:
         raise CompassError(
             Code.FAILED_PRECONDITION,
             f"after {limit:g} s, the provision of {command.container_name} was still waiting for"
-            f" {waiting_for}; see why that hangs, or raise --provision-timeout",
+            f" {waiting_for}; fix what hangs, or raise --provision-timeout",
         )
 
     async def _set_up(self, container: Container) -> None:
@@ -130,7 +130,8 @@ class Provisioner:
             if code != 0:
                 raise CompassError(
                     Code.FAILED_PRECONDITION,
-                    f"the --setup command exited with status {code}: {output.strip()}",
+                    f"the --setup command exited with status {code}:"
+                    f" {output.strip() or 'it printed nothing'}",
                 )
             await self._workspaces.note_set_up(container)
 

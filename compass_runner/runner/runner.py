@@ -150,7 +150,7 @@ class Runner:
             raise PeerSilent(f"no answer to enroll in {CALL_TIMEOUT} s") from None
         except CompassError as error:
             kind = _ENROLL_REFUSALS.get(error.code, DialFailed)
-            raise kind(f"the server refused to enroll us: {error.message}") from None
+            raise kind(f"the server refused to enroll this runner: {error.message}") from None
         features = frozenset(reply.features).intersection(FEATURES)
         if "batch" in features:
             link.allow_batches()

@@ -43,6 +43,13 @@ class Event:
     phase: str
 
 
+def check_error(error: object) -> Exception:
+    """Return the argument of `Gate.fail`, or raise `TypeError` if it is not an exception."""
+    if not isinstance(error, Exception):
+        raise TypeError(f"fail() takes an exception, such as OSError('boom'), not {error!r}")
+    return error
+
+
 class Gate:
     """Parks the operations that it matches until it is opened. `Rig.gate` makes one."""
 
@@ -83,7 +90,7 @@ class Gate:
 
     def fail(self, error: Exception) -> None:
         """Make operations raise `error`, now and later, until the gate is opened."""
-        self._error = error
+        self._error = check_error(error)
         self._opened.set()
 
     async def _pass(self, operation: str, name: str) -> None:

@@ -25,7 +25,7 @@ from ..runner.arguments import (
     check_options,
     check_value,
 )
-from .gates import RUNNER_OPERATIONS, Gate
+from .gates import RUNNER_OPERATIONS, Gate, check_error
 from .worker import Worker
 
 
@@ -60,7 +60,7 @@ class _GateControls:
 
     def fail(self, error: Exception) -> None:
         """Make operations raise `error`, now and later, until the gate is opened."""
-        self._worker.post(partial(self._gate.fail, error))
+        self._worker.post(partial(self._gate.fail, check_error(error)))
 
 
 class ThreadGate(_GateControls):

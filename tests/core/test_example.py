@@ -2,8 +2,10 @@
 
 import ast
 import json
+import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -59,3 +61,12 @@ def test_a_bad_command_gets_an_error_and_the_connection_lives(url):
     with connect(url, proxy=None) as socket:
         assert "JSONDecodeError" in ask(socket, "{")["error"]
         assert ask(socket, bake("after", "left"))["id"] == "after"
+
+
+def test_ctrl_c_ends_it_without_a_traceback():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell may be ignoring it.
+    with subprocess.Popen([sys.executable, EXAMPLE], preexec_fn=restore, **pipes) as example:
+        example.stdout.readline()
+        example.send_signal(signal.SIGINT)
+        assert example.communicate(timeout=30) == ("stopped\n", "")

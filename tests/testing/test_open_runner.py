@@ -211,7 +211,7 @@ MISTAKES = [
     ({"max_session": 1}, TypeError, "no option 'max_session'; choose from .*max_sessions"),
     ({"max_provisions": 0}, ValueError, "max_provisions must be a whole number above 0, not 0"),
     ({"max_provisions": None}, ValueError, "max_provisions must be"),
-    ({"stop_grace": float("nan")}, ValueError, "stop_grace must be 0 or more seconds"),
+    ({"stop_grace": float("nan")}, ValueError, "stop_grace must be a number of seconds, 0 or more"),
     ({"labels": "gpu"}, ValueError, "labels must be a list"),
     ({"runner_id": "../up"}, ValueError, "runner_id must be"),
     ({"agents": [Counter()]}, TypeError, "agents must be a dict"),
@@ -277,15 +277,15 @@ def test_the_example_answers_a_prompt_from_the_command_line(processes):
     env = processes._environment({})
     with Child([sys.executable, EXAMPLE], processes.folder / "example.log", env=env) as example:
         try:
-            assert example.line() == "enrolled as local"
+            assert example.line() == "enrolled as local with the server on this machine"
             processes.run("provision", "box")
             session = processes.run("start", "box", "--agent", "shout").stdout.strip()
-            assert processes.run("prompt", session, "hello there").stdout == "HELLO!\nTHERE!\n"
+            assert processes.run("prompt", session, "hello there").stdout == "HELLO THERE!\n"
 
             async def read(client):
                 return [entry.data async for entry in client.transcript(session)]
 
             types = [each["type"] for each in processes.ask(read)]
-            assert types == ["lifetime_start", "prompt", "output", "output", "turn_end"]
+            assert types == ["lifetime_start", "prompt", "output", "turn_end"]
         finally:
             example.terminate()

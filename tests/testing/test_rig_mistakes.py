@@ -17,3 +17,8 @@ async def test_a_gate_that_nothing_reaches_fails(compass_rig):
 async def test_an_unknown_gate_lists_the_known_ones(compass_rig):
     with pytest.raises(ValueError, match="no operation 'provision'; choose from create"):
         compass_rig.gate("provision")
+
+
+async def test_a_gate_fails_only_with_an_exception(compass_rig):
+    with pytest.raises(TypeError, match="takes an exception"):
+        compass_rig.gate("create").fail("boom")
