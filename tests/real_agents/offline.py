@@ -57,8 +57,8 @@ def settings(agent, url):
 class Offline(Processes):
     """`key` is the API key in the runner's own environment, or None for no key."""
 
-    def __init__(self, folder, agent, url):
-        super().__init__(folder)
+    def __init__(self, folder, agent, url, program):
+        super().__init__(folder, program)
         (folder / "home").mkdir()
         self.agent = agent
         self.key = model.KEY
@@ -96,15 +96,15 @@ def open_offline(folder, agent):
     require(agent)
     argv = [*UNSHARE, sys.executable, model.__file__, folder / "requests.jsonl"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with (
-        subprocess.Popen(argv, env={"PATH": PATH}, **pipes) as mock,
-        pytest.MonkeyPatch.context() as patch,
-    ):
+    with subprocess.Popen(argv, env={"PATH": PATH}, **pipes) as mock:
         url = mock.stdout.readline().strip()
         assert url, f"the mock model exited with {mock.wait(PATIENCE)}"
         enter = ("nsenter", f"--target={mock.pid}", "--user", "--net", "--preserve-credentials")
-        patch.setattr("tests.processes.PROGRAM", (*enter, *PROGRAM))
-        offline = Offline(folder, agent, url)
+        # Before any agent runs, check that what `Offline` starts is in the mock's namespace.
+        probe = Offline(folder / "probe", agent, url, (*enter, "readlink", "/proc/self/ns/net"))
+        inside = probe.run().stdout.strip()
+        assert inside == os.readlink(f"/proc/{mock.pid}/ns/net") != os.readlink("/proc/self/ns/net")
+        offline = Offline(folder, agent, url, (*enter, *PROGRAM))
         try:
             yield offline
         finally:
