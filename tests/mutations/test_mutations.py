@@ -6,6 +6,7 @@ from attrs import evolve
 from .catalog import ROOT, CheckFailed, Mutation, load
 from .trial import check
 
+LEDGER_TEST = "tests/core/test_ledger.py::test_an_id_with_another_command_is_refused"
 SAMPLE = Mutation(
     group="sample",
     invariant="execute-once",
@@ -30,7 +31,12 @@ def test_a_mutation_still_applies(mutation):
         ({"old": "fingerprint"}, "not once"),
         ({"new": "("}, "does not compile"),
         pytest.param({"new": SAMPLE.old}, "passes without", marks=pytest.mark.slow),
-        pytest.param({"new": "misspelt"}, "not a failure", marks=pytest.mark.slow),
+        pytest.param(
+            # The runner would turn the NameError into a result, so this test calls the ledger.
+            {"new": "misspelt", "test": LEDGER_TEST},
+            "not a failure",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             {"old": "import trio", "new": "import missing"},
             "could not run",
