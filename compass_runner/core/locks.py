@@ -25,6 +25,7 @@ from .. import tracing
 
 # Gives a context manager that is held for as long as a task has to wait, to measure that time.
 WaitTimer = Callable[[], AbstractContextManager[object]]
+_NO_WAIT = ExitStack()
 
 
 @define
@@ -55,10 +56,7 @@ class ContainerLocks:
         shared = self._locks.setdefault(container, _SharedLock())
         shared.users += 1
         try:
-            with ExitStack() as waiting:
-                waiting.enter_context(tracing.waiting("lock"))
-                if shared.users > 1:
-                    waiting.enter_context(self._time_wait())
+            with _measure("lock", self._time_wait) if shared.users > 1 else _NO_WAIT as waiting:
                 async with shared.lock:  # `one-transition`
                     waiting.close()
                     yield
@@ -90,10 +88,15 @@ class ProvisionLimit:
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
         """Hold a slot for the block. A caller that is cancelled while it waits takes none."""
-        with ExitStack() as waiting:
-            if self.full:
-                waiting.enter_context(tracing.waiting("slot"))
-                waiting.enter_context(self._time_wait())
+        with _measure("slot", self._time_wait) if self.full else _NO_WAIT as waiting:
             async with self._limiter:  # `provision-cap`
                 waiting.close()
                 yield
+
+
+def _measure(reason: str, time_wait: WaitTimer) -> ExitStack:
+    """Begin to measure a wait, which ends when the result is closed or its block is left."""
+    waiting = ExitStack()
+    waiting.enter_context(tracing.waiting(reason))
+    waiting.enter_context(time_wait())
+    return waiting
