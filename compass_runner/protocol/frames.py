@@ -5,6 +5,7 @@ with its reply. The two ends use different keys for their ids, so the key tells 
 reply. A `Role` says which is which for one end.
 """
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
@@ -133,6 +134,12 @@ def read_reply(frame: dict[str, Any], request: type[Request[R]]) -> R | CompassE
 def write_request(id_key: str, request_id: str, body: Request[Any]) -> str:
     """Encode a request. Raises `INVALID_ARGUMENT` if the peer could not receive it."""
     return _write(id_key, request_id, body.kind, body)
+
+
+def digest(body: Request[Any]) -> bytes:
+    """Return 16 bytes that are equal for equal requests, and keep none of their text."""
+    text = body.kind + codec.canonical(body)
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
 
 def write_signal(body: Signal) -> str:

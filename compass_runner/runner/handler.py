@@ -1,16 +1,15 @@
 """The runner's handler for the dispatcher: it passes each command, once, to the host."""
 
-import hashlib
 import logging
 from functools import partial
 from typing import Protocol
 
 from .. import tracing
 from ..core import IdReused, Ledger
-from ..protocol import codec, commands
+from ..protocol import commands
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.fields import Done, Signal
-from ..protocol.frames import Asked
+from ..protocol.frames import Asked, digest
 from ..protocol.workspaces import WorkspaceCommand
 
 logger = logging.getLogger(__name__)
@@ -129,8 +128,7 @@ def _fingerprint(asked: Asked) -> object:
     bare_provision = isinstance(body, commands.Provision) and body.workspace is None
     if bare_provision or isinstance(body, _ONLY_A_NAME):
         return body
-    text = body.kind + codec.canonical(body)
-    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+    return digest(body)
 
 
 def _final(outcome: object) -> bool:

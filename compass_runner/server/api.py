@@ -1,13 +1,13 @@
 """Everything that a client can ask of a server, whatever transport it comes by."""
 
-import hashlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from ..protocol import api, codec, commands, fleet, plans
+from ..protocol import api, commands, fleet, plans
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done, R, Request
+from ..protocol.frames import digest
 from ..store import tokens
 from ..store.store import Store
 from ..store.tokens import Identity
@@ -228,8 +228,7 @@ def _fingerprint(request: Request[Any]) -> object:
     """Return a small value that is equal for a request and its repeat, and keeps no secret."""
     if isinstance(request, commands.Prompt):  # One id makes one turn, whatever the text.
         return request.kind, request.session_id
-    text = request.kind + codec.canonical(request)
-    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+    return digest(request)
 
 
 def _is_final(request: Request[Any], outcome: object) -> bool:
