@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import trio
 from sqlalchemy import Connection
 
 from ..protocol import plans as asks
@@ -10,6 +9,7 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
 from ..protocol.limits import MAX_PROMPT_BYTES, KiB
 from ..protocol.steps import Plan
+from ..server.polling import long_poll
 from ..store import events, plans, scheduling, steps
 from ..store.sessions import derived_id
 from ..store.store import Store
@@ -18,7 +18,6 @@ from . import parser
 from .states import PlanState
 from .transactions import stopping, submitting
 
-_LONG_POLL = 20
 # Besides a step's text and context, its prompt needs room for a failure's output and a few lines.
 _PROMPT_MARGIN = 32 * KiB
 
@@ -66,13 +65,12 @@ class PlanApi:
         return await self._store.write(submitting.create, who, plan_id, self._scope, asked, plan)
 
     async def _events(self, tenant: str, request: asks.ReadEvents) -> asks.EventPage:
-        give_up = trio.current_time() + (_LONG_POLL if request.wait else 0)
-        with self._store.changes.watch(f"plan:{request.plan_id}") as watch:
-            while True:
-                page = await self._store.read(_event_page, tenant, request)
-                if page.events or not page.running or trio.current_time() >= give_up:
-                    return page
-                await watch.wait()
+        return await long_poll(
+            self._store,
+            f"plan:{request.plan_id}",
+            lambda db: _event_page(db, tenant, request),
+            until=lambda page: not request.wait or bool(page.events) or not page.running,
+        )
 
 
 def _read(asked: asks.SubmitPlan, offered: set[str] | None) -> Plan:

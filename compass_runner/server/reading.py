@@ -9,10 +9,10 @@ from ..store import archive, sessions, turns
 from ..store.prepared import Row
 from ..store.store import Store
 from ..store.tokens import Identity
+from .polling import long_poll
 from .router import Router
 
 _STATUS_TIMEOUT = 2
-_LONG_POLL = 20
 
 
 class Reading:
@@ -45,24 +45,22 @@ class Reading:
 
     async def transcript(self, who: Identity, request: api.ReadTranscript) -> api.TranscriptPage:
         """Return a page of entries. With `wait`, wait some seconds for one if there is none."""
-        give_up = trio.current_time() + (_LONG_POLL if request.wait else 0)
-        with self._store.changes.watch(f"session:{request.session_id}") as watch:
-            while True:
-                page = await self._store.read(_page, who, request)
-                if page.entries or not page.live or trio.current_time() >= give_up:
-                    return page
-                await watch.wait()
+        return await long_poll(
+            self._store,
+            f"session:{request.session_id}",
+            lambda db: _page(db, who, request),
+            until=lambda page: not request.wait or bool(page.entries) or not page.live,
+        )
 
     async def turn(self, who: Identity, request: api.WaitTurn) -> api.TurnState:
         """Wait some seconds for a turn's end. Raises `NOT_FOUND` if there is no such turn."""
-        give_up = trio.current_time() + _LONG_POLL
-        with self._store.changes.watch(f"end:{request.session_id}") as watch:
-            while True:
-                _, turn = await self._store.read(_turn, who, request.session_id, request.turn_id)
-                end = turns.outcome(turn)
-                if end is not None or trio.current_time() >= give_up:
-                    return api.TurnState(end)
-                await watch.wait()
+        _, turn = await long_poll(
+            self._store,
+            f"end:{request.session_id}",
+            lambda db: _turn(db, who, request.session_id, request.turn_id),
+            until=lambda rows: turns.outcome(rows[1]) is not None,
+        )
+        return api.TurnState(turns.outcome(turn))
 
 
 def _info(row: Row, live: dict[str, str] | None) -> api.SessionInfo:
