@@ -11,7 +11,6 @@ ahead of it that could be stuck, as `aborts` describes.
 `handler.CommandTarget` says what each method leaves behind if it is cancelled.
 """
 
-import logging
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -35,8 +34,6 @@ from .reporting import Waits
 from .sessions import Session, SessionTable, Transition
 from .spool.segments import Header
 from .spool.spool import Spool
-
-logger = logging.getLogger(__name__)
 
 _SYNC_TIMEOUT = 30
 _ROTATION_PAUSES = (1, 4, 15, 60)
@@ -285,31 +282,6 @@ class Host:
     def config_changed(self) -> None:
         self._inputs.config_stale = True
         self._wake_config_worker()
-
-    async def kill_when_cancelled(self) -> None:
-        """Wait to be cancelled, and then kill every process in every container.
-
-        Lifetimes and teardowns are shielded, so without this a cancelled runner would take as long
-        as the stop grace to end.
-        """
-        try:
-            await trio.sleep_forever()
-        finally:
-            async with trio.open_nursery() as nursery:
-                for lifetime in self._launcher.running:
-                    nursery.start_soon(lifetime.kill)
-                # A container that never had a session may still have its init running.
-                busy = {lifetime.container.name for lifetime in self._launcher.running}
-                for name in self.containers.keys() - busy:
-                    nursery.start_soon(self._kill_processes, name)
-
-    async def _kill_processes(self, name: str) -> None:
-        with trio.move_on_after(10, shield=True):
-            try:
-                if container := self.containers.get(name):
-                    await container.end_processes(0)
-            except (OSError, CompassError) as error:
-                logger.error("could not end the processes of %s: %s", name, error)
 
     def _refresh_if_behind(self, session: Session) -> None:
         # A pass that ran while the session was launching has skipped it.

@@ -28,6 +28,7 @@ from ..protocol.limits import MAX_UNANSWERED
 from .handler import CommandHandler
 from .host import Host
 from .inputs import SessionInputs
+from .killer import kill_when_cancelled
 from .launcher import Launcher
 from .options import RunnerOptions
 from .provisioner import Provisioner
@@ -231,7 +232,7 @@ async def assemble_runner(
                 provisioner, launcher, inputs, workspaces, spool, lifetimes, containers, died
             )
             async with open_service_nursery(shield=False) as unshielded:
-                unshielded.start_soon(host.kill_when_cancelled)
+                unshielded.start_soon(kill_when_cancelled, launcher.running, host.containers)
                 yield Runner(options, agents, spool, uplink, inputs, provisioner, launcher, host)
     finally:
         if spool is not None:
