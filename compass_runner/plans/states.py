@@ -97,6 +97,9 @@ class Halt(enum.StrEnum):
     KILLED = "killed"
     CANCELLED = "cancelled"
     EDITED = "edited"
+    # It was being killed or cancelled when its plan was interrupted. Its turn may have ended for
+    # that reason, which must not count as a failure once the plan is continued.
+    STOPPED = "stopped"
 
 
 class HaltChange(enum.Enum):
@@ -107,11 +110,13 @@ class HaltChange(enum.Enum):
 
 
 _OVERRULE = {HaltChange.KILL: Halt.KILLED, HaltChange.EDIT: Halt.EDITED}
+_BEGIN_AGAIN = {HaltChange.CONTINUE: Halt.STOPPED}
 HALT = TransitionTable[Halt | None, HaltChange](
     {
         None: {**_OVERRULE, HaltChange.CANCEL: Halt.CANCELLED, HaltChange.CONTINUE: None},
-        Halt.CANCELLED: {**_OVERRULE, HaltChange.CANCEL: Halt.CANCELLED, HaltChange.CONTINUE: None},
-        Halt.KILLED: {**_OVERRULE, HaltChange.CANCEL: Halt.KILLED, HaltChange.CONTINUE: None},
+        Halt.CANCELLED: {**_OVERRULE, HaltChange.CANCEL: Halt.CANCELLED, **_BEGIN_AGAIN},
+        Halt.KILLED: {**_OVERRULE, HaltChange.CANCEL: Halt.KILLED, **_BEGIN_AGAIN},
+        Halt.STOPPED: {**_OVERRULE, HaltChange.CANCEL: Halt.CANCELLED, **_BEGIN_AGAIN},
         # The attempt still has the old text, however often the plan is continued.
         Halt.EDITED: {
             **_OVERRULE,

@@ -41,6 +41,7 @@ _HALTS = {
     Halt.KILLED: (Ending.KILLED, "it was killed"),
     Halt.CANCELLED: (Ending.CANCELLED, "it was stopped with its plan"),
     Halt.EDITED: (Ending.INTERRUPTED, "it was edited while it was interrupted"),
+    Halt.STOPPED: (Ending.INTERRUPTED, "it was being stopped when its plan was interrupted"),
 }
 
 

@@ -88,6 +88,21 @@ async def test_an_interrupted_step_is_skipped_if_a_new_one_before_it_fails(world
         assert await world.steps(plan) == {"new": "failed", "a": "skipped"}
 
 
+@pytest.mark.parametrize("kill", [False, True], ids=["cancel", "kill"])
+async def test_a_turn_that_a_halt_has_ended_does_not_fail_its_step(world, autojump_clock, kill):
+    async with world.supervisor():
+        plan = await world.submit("- a\n")
+    # The process ends before its worker has stored any verdict.
+    await world.ask(asks.KillStep(plan, "a") if kill else asks.CancelPlan(plan))
+    await world.end("a", Ending.FAILED)
+    for _ in range(2):
+        await world.store.write(stopping.interrupt_all, "")
+        await world.submit("- a\n", continued=True)
+    async with world.supervisor():
+        await settled()
+        assert (world.begun, await world.steps(plan)) == (["a", "a"], {"a": "running"})
+
+
 async def test_a_step_that_was_being_cancelled_runs_again(world, autojump_clock):
     async with world.supervisor():
         plan = await world.submit("- a\n")

@@ -154,7 +154,7 @@ def test_what_a_step_keeps_from_the_run_before():
 def test_an_attempt_resumes_only_in_its_scope_and_stops_if_its_step_has_changed():
     running = StepRecord(state=StepState.RUNNING)
     assert [continuation.resumes(running, "here", scope) for scope in ("here", "")] == [True, False]
-    assert continuation.resumed_halt(step(), step(), Halt.CANCELLED) is None
+    assert continuation.resumed_halt(step(), step(), Halt.CANCELLED) == Halt.STOPPED
     for changed in (step("b"), step(ticked=True)):
         assert continuation.resumed_halt(changed, step(), None) == Halt.EDITED
 

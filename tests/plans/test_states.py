@@ -37,8 +37,9 @@ cancelled   .       .       .       .       .      .       .         .    waitin
 HALTS = """
             KILL   CANCEL    EDIT   CONTINUE
 none        killed cancelled edited none
-cancelled   killed cancelled edited none
-killed      killed killed    edited none
+cancelled   killed cancelled edited stopped
+killed      killed killed    edited stopped
+stopped     killed cancelled edited stopped
 edited      killed edited    edited edited
 """
 # "+paused" is a running plan with that halt, and "=" is no change.

@@ -95,7 +95,10 @@ def resumes(record: StepRecord, old_scope: str, new_scope: str) -> bool:
 
 
 def resumed_halt(new: PlanStep, old: PlanStep, halt: Halt | None) -> Halt | None:
-    """Return the halt of an attempt that is resumed. It must stop if its step has changed."""
+    """Return the halt of an attempt that is resumed.
+
+    It must stop if its step has changed, or if it was being stopped already.
+    """
     changed = new.text != old.text or new.ticked
     return HALT.after(halt, HaltChange.EDIT if changed else HaltChange.CONTINUE)
 

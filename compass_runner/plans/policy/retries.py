@@ -87,6 +87,8 @@ def _overrule(ending: Ending, halt: Halt | None) -> Ending:
         return ending
     if halt == Halt.KILLED:
         return Ending.KILLED
-    if halt == Halt.EDITED or (halt is None and ending in (Ending.KILLED, Ending.CANCELLED)):
+    if halt in (Halt.EDITED, Halt.STOPPED):
+        return Ending.INTERRUPTED
+    if halt is None and ending in (Ending.KILLED, Ending.CANCELLED):
         return Ending.INTERRUPTED
     return ending

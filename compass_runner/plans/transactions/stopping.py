@@ -67,7 +67,7 @@ def count_down(db: Connection, scope: str, counted: Mapping[RunId, float]) -> di
 def interrupt_all(db: Connection, scope: str) -> None:
     """Mark the scope's running plans as interrupted.
 
-    This is for a `run` process that has the scope to itself, so whoever ran these plans is dead.
+    This is for a `run` process that has the scope to itself, and whose supervisor is not running.
     """
     plans.lock(db)
     for plan in plans.running_in(db, scope):
