@@ -4,7 +4,7 @@ import fcntl
 import logging
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ from .store.tokens import Identity
 log = logging.getLogger(__name__)
 
 _DRAIN = 5
+_LAST_WRITE = 2
 _FIRST_TOKENS = {
     discovery.CLIENT_TOKEN: Identity(),
     discovery.RUNNER_TOKEN: Identity(runner_id="local"),
@@ -110,10 +111,22 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
                 _advertising(options, url, certificate.fingerprint if certificate else None)
             )
         if scope.runner_id:
-            await store.write(interrupt_all, scope.name)
+            await enter(_interrupting(store, scope))
         if scope != NO_WORK:
             await enter(_supervising(store, server, options))
         yield Hosted(url, server, endpoints, store)
+
+
+@asynccontextmanager
+async def _interrupting(store: Store, scope: Scope) -> AsyncIterator[None]:
+    """Let no plan of a `run`'s scope be `running` before or after the block that runs them."""
+    await store.write(interrupt_all, scope.name)
+    try:
+        yield
+    finally:
+        # If this fails, or the process is killed, the scope's next server does it.
+        with trio.move_on_after(_LAST_WRITE, shield=True), suppress(CompassError):
+            await store.write(interrupt_all, scope.name)
 
 
 @asynccontextmanager

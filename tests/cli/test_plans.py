@@ -86,6 +86,25 @@ def test_after_sigkill_continue_finishes_and_repeats_no_finished_step(processes,
 
 
 @pytest.mark.slow
+def test_after_a_second_ctrl_c_continue_runs_the_step_again(processes, tmp_path):
+    repo = make_repository(processes.cwd)
+    begun, termed = tmp_path / "begun", tmp_path / "termed"
+    stubborn = f"trap 'touch {termed}' TERM; touch {begun}; while :; do sleep 0.05 || :; done"
+    write_plan(repo, step("a", f"touch work; [ -e {begun} ] || {{ {stubborn}; }}"))
+    run = processes.spawn("run", "plan.md", "--stop-grace", "1h")
+    until(begun.exists)
+    run.send_signal(signal.SIGINT)
+    until(termed.exists)
+    assert run.end(signal.SIGINT) == 1
+    shown = json.loads(processes.run("plan", "show", "--json").stdout)
+    assert shown["plan"]["state"] == "interrupted"
+
+    again = processes.run("run", "--continue", "plan.md", "--json")
+    assert states(again.stdout) == {"a": "done"}
+    assert "work" in git(repo, "ls-tree", "--name-only", "compass/plan").split()
+
+
+@pytest.mark.slow
 def test_a_failed_plan_is_summed_up_looked_up_and_continued_after_an_edit(processes):
     parts = [step("a", "echo a >> ran", "1."), step("b", "seq 100; exit 3", "2.")]
     name = write_plan(processes.cwd, *parts, step("c", "echo c >> ran", "3."), name="my plan.md")

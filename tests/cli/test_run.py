@@ -61,7 +61,9 @@ def test_a_signal_leaves_no_process_and_no_container(processes, how):
     pids = run.line().split()
     assert [is_running(pid) for pid in pids] == [True] * 3
     assert run.end(how) == 1
-    assert run.errors == "Error: interrupted\n"
+    assert run.errors == (
+        "warning: stopping the prompts; a second Ctrl-C stops at once\nError: interrupted\n"
+    )
     assert not any(map(is_running, pids))
     assert not list(processes.state_dir.glob("runners/*/containers/*"))
 

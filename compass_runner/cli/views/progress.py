@@ -77,4 +77,4 @@ class PromptOutputView(View):
             await self._console.write(self._fds[fd], rest.finish())
 
     def cancelling(self) -> None:
-        """Say nothing, since both streams carry the prompts' own output."""
+        log.warning("stopping the prompts; a second Ctrl-C stops at once")
