@@ -40,7 +40,7 @@ class Child(subprocess.Popen):
     """A process whose stdout is a text pipe and whose stderr goes to a file."""
 
     def __init__(self, argv, log, **options):
-        self._log = log
+        self.log = log
         with log.open("wb") as stderr:
             defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": stderr}
             super().__init__(argv, encoding="utf-8", start_new_session=True, **defaults | options)
@@ -48,7 +48,7 @@ class Child(subprocess.Popen):
     @property
     def errors(self):
         """Its stderr so far."""
-        return self._log.read_text(errors="replace")
+        return self.log.read_text(errors="replace")
 
     @errors.setter
     def errors(self, policy):

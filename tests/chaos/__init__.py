@@ -1,1 +1,1 @@
-"""Real processes through seeded faults: `python -m tests.chaos --faults 200 --seed 1`."""
+"""Real processes through seeded faults: `python -m tests.chaos [plans] --faults 200 --seed 1`."""

@@ -6,11 +6,14 @@ So a turn that ended well must have every line, and any other all that its spool
 
 import json
 import os
+import signal
 import zlib
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from ..processes import open_processes
 
 LINES_A_TURN = 30
 
@@ -62,6 +65,19 @@ def processes_in(folder):
             if Path(os.readlink(each / "cwd")).is_relative_to(folder):
                 pids.append(int(each.name))
     return pids
+
+
+@contextmanager
+def open_folder(folder):
+    """Give the `Processes` of a new folder, and afterwards kill whatever they have left in it."""
+    folder = folder.resolve()
+    try:
+        with open_processes(folder) as processes:
+            yield processes
+    finally:
+        for pid in processes_in(folder):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
 
 def lifetimes_of(entries):

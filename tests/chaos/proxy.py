@@ -39,10 +39,12 @@ class Connection:
 
 
 class Proxy:
-    def __init__(self, port):
+    def __init__(self, port, patient):
         self.url = f"ws://127.0.0.1:{port}"
         # None while the server is down, since its port may be someone else's by then.
         self.server_port = None
+        # Whether a dial waits for the server. Each refusal would double the runner's next pause.
+        self._patient = patient
         self._connections = []
 
     def link(self):
@@ -54,6 +56,8 @@ class Proxy:
             connection.cut()
 
     async def relay(self, near):
+        while self._patient and self.server_port is None:  # noqa: ASYNC110
+            await trio.sleep(0.01)
         if self.server_port is None:
             return
         try:
@@ -71,9 +75,9 @@ class Proxy:
 
 
 @asynccontextmanager
-async def open_proxy():
+async def open_proxy(patient=False):
     [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    proxy = Proxy(listener.socket.getsockname()[1])
+    proxy = Proxy(listener.socket.getsockname()[1], patient)
     async with listener, open_service_nursery() as nursery:
         nursery.start_soon(trio.serve_listeners, proxy.relay, [listener])
         yield proxy

@@ -1,17 +1,15 @@
 """A server, a runner and ten busy sessions, and the faults that hit them."""
 
-import os
 import random
 import signal
 from collections import Counter
-from contextlib import suppress
 
 import trio
 
 from compass_runner.client import open_client
 from compass_runner.protocol.errors import Code, CompassError
 
-from ..processes import PATIENCE, open_processes
+from ..processes import PATIENCE
 from ..waiting import eventually
 from . import evidence
 from .proxy import open_proxy
@@ -191,11 +189,5 @@ def run_storm(folder, faults, seed, progress=lambda line: None):
             await storm.run(faults, progress)
             return await storm.problems(), storm.figures
 
-    folder = folder.resolve()
-    try:
-        with open_processes(folder) as processes:
-            return trio.run(main, processes)
-    finally:
-        for pid in evidence.processes_in(folder):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+    with evidence.open_folder(folder) as processes:
+        return trio.run(main, processes)
