@@ -31,5 +31,5 @@ class _Shell:
 
     async def take_turn(self, turn: Turn) -> Outcome:
         # It goes in a file, since every user can read argv and an argument holds only 128 KiB.
-        await self.container.put(_SCRIPT, turn.text.encode())
-        return await self.turns.run(turn, ["/bin/sh", str(self.container.paths.files / _SCRIPT)])
+        argv = ["/bin/sh", str(self.container.paths.files / _SCRIPT)]
+        return await self.turns.run(turn, argv, files={_SCRIPT: turn.text.encode()})

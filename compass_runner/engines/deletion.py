@@ -20,6 +20,9 @@ def delete(path: Path) -> None:
         else:
             path.unlink(missing_ok=True)
         return
+    # A file or an empty folder needs no descriptor, so a rollback works when none is free.
+    if _remove(os.fspath(path), None):
+        return
     try:
         here = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
     except FileNotFoundError:
@@ -45,7 +48,7 @@ def delete(path: Path) -> None:
         os.close(here)
 
 
-def _remove(name: str, folder: int) -> bool:
+def _remove(name: str, folder: int | None) -> bool:
     """Remove `name` from `folder`. Return False if it is a folder that must be emptied first."""
     try:
         try:

@@ -138,7 +138,7 @@ class Folder:
                 if part != self._borrowed:
                     part.mkdir(0o700)
         except OSError:
-            delete(self.path)
+            self._delete()
             raise
 
     def _load(self) -> bool:
@@ -165,8 +165,11 @@ class Folder:
         with suppress(FileNotFoundError):
             os.rename(self.path / _COMMITTED, self.path / _PENDING)
         self.committed = False
-        for path in (self.path / "workspace", self.home, self.files, self.path):
+        for path in (self.path / "workspace", self.home, self.files):
             delete(path)
+        # Only the record is left as a rule, and this way it takes no descriptor.
+        delete(self.path / _PENDING)
+        delete(self.path)
 
 
 def _read_record(record: Path) -> tuple[int, Path | None] | None:

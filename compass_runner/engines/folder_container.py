@@ -1,11 +1,43 @@
 """The part of a container that both built-in engines share: its folder and its tags."""
 
 import abc
+import logging
 from collections.abc import Mapping
+from pathlib import Path
 
 from ..protocol.bundle import File
+from ..protocol.errors import CompassError
 from . import tags
 from .folder import Folder
+
+logger = logging.getLogger(__name__)
+
+
+class Folders:
+    """Makes an engine's folders under `root`, and deletes those that never became containers."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._undeleted: dict[str, Folder] = {}
+
+    async def create(self, name: str, borrowed: Path | None) -> Folder:
+        """Make a pending folder, in place of any that `discard` could not delete."""
+        if name in self._undeleted:
+            await self._delete(self._undeleted[name])
+        return await Folder.create(self.root, name, borrowed)
+
+    async def discard(self, folder: Folder) -> None:
+        """End the folder's processes and delete it. A failure is only logged."""
+        self._undeleted[folder.path.name] = folder
+        try:
+            await self._delete(folder)
+        except (OSError, CompassError) as error:
+            logger.error("could not clean up the container in %s: %s", folder.path, error)
+
+    async def _delete(self, folder: Folder) -> None:
+        await tags.end(tags.of_container(folder.tag), tags.ORPHAN_GRACE)
+        await folder.delete()
+        del self._undeleted[folder.path.name]
 
 
 class FolderContainer(abc.ABC):

@@ -17,7 +17,7 @@ import trio
 from ..protocol.errors import Code, CompassError
 from . import tags
 from .folder import Folder
-from .folder_container import FolderContainer
+from .folder_container import FolderContainer, Folders
 from .interface import Container, Paths, Process
 from .linux import require_linux
 from .podman_cli import TIMEOUT, PodmanOptions, confinement, mount, podman, remove, require_image
@@ -53,7 +53,7 @@ class PodmanEngine:
 
     def __init__(self, root: str | os.PathLike[str], options: PodmanOptions | str) -> None:
         require_linux("Podman")
-        self._root = Path(root).absolute()
+        self._folders = Folders(Path(root).absolute())
         self._options = PodmanOptions(options) if isinstance(options, str) else options
         self._id = hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:16]
 
@@ -70,7 +70,7 @@ class PodmanEngine:
     async def create(self, name: str, borrowed: Path | None = None) -> Container:
         """Make and start a container. If this fails or is cancelled, nothing is left."""
         await require_image(self._options.image)
-        folder = await Folder.create(self._root, name, borrowed)
+        folder = await self._folders.create(name, borrowed)
         container = _PodmanContainer(folder, self._options, self._id)
         try:
             await container.start()
@@ -79,9 +79,9 @@ class PodmanEngine:
             with trio.move_on_after(TIMEOUT, shield=True):
                 try:
                     await container.end_processes(0)
-                except CompassError as error:  # The first error is the one to report.
+                except (OSError, CompassError) as error:  # The first error is the one to report.
                     logger.warning("%s", error)
-                await folder.delete()
+                await self._folders.discard(folder)
             raise
         return container
 
@@ -98,7 +98,7 @@ class PodmanEngine:
             except (OSError, CompassError) as error:
                 logger.error("could not end the processes of %s: %s", folder.path, error)
 
-        folders = await Folder.find_all(self._root)
+        folders = await Folder.find_all(self._folders.root)
         async with trio.open_nursery() as nursery:
             for folder in folders:
                 nursery.start_soon(end_orphans, folder)
@@ -110,11 +110,8 @@ class PodmanEngine:
         except CompassError as error:
             logger.error("could not reclaim an earlier runner's containers: %s", error)
         for folder in folders:
-            try:
-                if not folder.committed:
-                    await folder.delete()
-            except OSError as error:
-                logger.error("could not clean up the container in %s: %s", folder.path, error)
+            if not folder.committed:
+                await self._folders.discard(folder)
         return [
             _PodmanContainer(each, self._options, self._id) for each in folders if each.committed
         ]

@@ -8,7 +8,7 @@ from pathlib import PurePath
 import trio
 from attrs import frozen
 
-from ..protocol.errors import Code, CompassError
+from ..protocol.errors import Code, CompassError, code_of_failure
 
 # This is long, since the first use of an image under a new user mapping may copy all of it.
 TIMEOUT = 600
@@ -85,8 +85,8 @@ def environment() -> Mapping[str, str]:
 def podman_error(doing: str, output: bytes) -> CompassError:
     """Return the error for a failure of Podman, which printed `output` on its stderr."""
     text = output.decode(errors="replace").strip()[-2000:]
-    if "no space left on device" in text.lower():
-        return CompassError(Code.RESOURCE_EXHAUSTED, f"Podman could not {doing}: {text}")
+    if (code := code_of_failure(text)).transient:
+        return CompassError(code, f"Podman could not {doing}: {text}")
     return CompassError(
         Code.FAILED_PRECONDITION,
         f"Podman could not {doing}: {text or 'it gave no reason'}. Check that `podman run` works "

@@ -15,7 +15,7 @@ from ..protocol.errors import Code, CompassError
 from . import tags
 from .child import Child
 from .folder import Folder
-from .folder_container import FolderContainer
+from .folder_container import FolderContainer, Folders
 from .interface import Container, Paths, Process
 from .linux import require_linux
 
@@ -41,7 +41,7 @@ class ProcessEngine:
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         require_linux("process")
-        self._root = Path(root).absolute()
+        self._folders = Folders(Path(root).absolute())
         self._inherited = {"PATH": os.defpath} | {
             name: value
             for name, value in os.environ.items()
@@ -50,7 +50,7 @@ class ProcessEngine:
 
     async def create(self, name: str, borrowed: Path | None = None) -> Container:
         """Make a container. If this fails or is cancelled, nothing is left."""
-        return _ProcessContainer(await Folder.create(self._root, name, borrowed), self._inherited)
+        return _ProcessContainer(await self._folders.create(name, borrowed), self._inherited)
 
     async def recover(self) -> Sequence[Container]:
         """End an earlier runner's processes, and return its committed containers.
@@ -58,18 +58,18 @@ class ProcessEngine:
         The others are deleted. What cannot be cleaned up is logged.
         """
 
-        async def clean_up(folder: Folder) -> None:
+        async def end_orphans(folder: Folder) -> None:
             try:
                 await tags.end(tags.of_container(folder.tag), tags.ORPHAN_GRACE)
-                if not folder.committed:
-                    await folder.delete()
             except (OSError, CompassError) as error:
-                logger.error("could not clean up the container in %s: %s", folder.path, error)
+                logger.error("could not end the processes of %s: %s", folder.path, error)
 
-        folders = await Folder.find_all(self._root)
+        folders = await Folder.find_all(self._folders.root)
         async with trio.open_nursery() as nursery:
             for folder in folders:
-                nursery.start_soon(clean_up, folder)
+                nursery.start_soon(
+                    end_orphans if folder.committed else self._folders.discard, folder
+                )
         return [
             _ProcessContainer(folder, self._inherited) for folder in folders if folder.committed
         ]

@@ -17,7 +17,7 @@ from contextlib import suppress
 import trio
 from attrs import field, frozen
 
-from ..protocol.errors import Code, CompassError
+from ..protocol.errors import Code, CompassError, lacks_descriptors
 from . import pidfd
 
 with suppress(ImportError):  # Without it, `require_linux` refuses to make an engine.
@@ -32,6 +32,7 @@ _SPAWN_BITS = 20
 _BASE = 1 << 62  # This is far above any real limit.
 _KILL_SECONDS = 5
 _MAX_LISTINGS = 20
+_SHORTAGE_SECONDS = 30
 
 
 def of_container(container: int) -> range:
@@ -186,7 +187,14 @@ async def end(tags: range, grace: float, children: Collection[trio.Process] = ()
         now = trio.current_time()
         kill = now >= kill_at
         running = {child.pid for child in children if child.poll() is None}
-        found = await trio.to_thread.run_sync(_sweep, tags, running, known, kill)
+        try:
+            found = await trio.to_thread.run_sync(_sweep, tags, running, known, kill)
+        except OSError as error:
+            # Reading /proc takes a descriptor or two. Giving up would leave processes running.
+            if not lacks_descriptors(error) or now >= kill_at + _SHORTAGE_SECONDS:
+                raise
+            await trio.sleep(0.05)
+            continue
         _reap(found, children)
         alive = sorted(entry.pid for entry in found if not entry.dead)
         if not alive:

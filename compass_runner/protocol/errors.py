@@ -3,6 +3,7 @@
 import enum
 import errno
 import logging
+import re
 
 log = logging.getLogger(__name__)
 
@@ -11,6 +12,7 @@ _EXHAUSTED = {
     errno.EDQUOT: "the disk quota is used up; free some space",
     errno.EFBIG: "the disk will not let a file grow; raise `ulimit -f`",
     errno.EMFILE: "too many files are open; raise `ulimit -n`",
+    errno.ENFILE: "too many files are open on this machine; raise `fs.file-max` and `ulimit -n`",
     errno.EAGAIN: "too many processes are running; raise `ulimit -u`",
     errno.ENOMEM: "memory has run out",
 }
@@ -53,6 +55,29 @@ def first_of(error: BaseException) -> BaseException:
     return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
+def _errno(error: BaseException) -> int:
+    """Return the number of an `OSError`, or else 0."""
+    if not isinstance(error, OSError):
+        return 0
+    # `shutil.copytree` gathers its errors as text, in an `OSError` with no number of its own.
+    quoted = re.search(r"\[Errno (\d+)\]", str(error))
+    return error.errno or (int(quoted[1]) if quoted else 0)
+
+
+def lacks_descriptors(error: BaseException) -> bool:
+    """Return whether this error only means that no file descriptor was free at that moment."""
+    return _errno(error) in (errno.EMFILE, errno.ENFILE)
+
+
+def code_of_failure(output: str) -> Code:
+    """Return the code for a program that failed with this output, such as git or Podman.
+
+    A program that reaches its own `ulimit -n` would do so again, so that is not transient.
+    """
+    passing = re.search("no space left on device|too many open files in system", output, re.I)
+    return Code.RESOURCE_EXHAUSTED if passing else Code.FAILED_PRECONDITION
+
+
 def as_refusal(error: BaseException, doing: str) -> CompassError:
     """Turn any exception into an error that can be sent. One that points to a bug is logged.
 
@@ -62,10 +87,10 @@ def as_refusal(error: BaseException, doing: str) -> CompassError:
     cause = first_of(error)
     if isinstance(cause, CompassError):
         return CompassError(cause.code, cause.message)
-    if isinstance(cause, OSError) and cause.errno in _EXHAUSTED:
-        return CompassError(
-            Code.RESOURCE_EXHAUSTED, f"{doing}: {_EXHAUSTED[cause.errno]} ({cause})"
-        )
+    if shortage := _EXHAUSTED.get(_errno(cause)):
+        # Which file found no descriptor is chance, and would make each retry look like news.
+        detail = "" if lacks_descriptors(cause) else f" ({cause!s:.500})"
+        return CompassError(Code.RESOURCE_EXHAUSTED, f"{doing}: {shortage}{detail}")
     if not isinstance(cause, OSError):
         log.error("%s failed", doing, exc_info=error)
     return CompassError(Code.INTERNAL, f"{doing} failed: {type(cause).__name__}: {cause}")

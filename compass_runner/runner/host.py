@@ -29,7 +29,7 @@ from .aborts import AbortTable
 from .errors import NoSuchContainer, NoSuchSession
 from .inputs import SessionInputs
 from .launcher import Launcher
-from .provisioner import DESTROY_TIMEOUT, Provisioner
+from .provisioner import Provisioner
 from .reporting import Waits
 from .sessions import Session, SessionTable, Transition
 from .spool.segments import Header
@@ -220,13 +220,13 @@ class Host:
                 if session := self.sessions.in_container(name):
                     await self._stop_locked(session)
                 if container := self.containers.get(name):
-                    with trio.move_on_after(DESTROY_TIMEOUT, shield=True) as teardown:
-                        await container.destroy()
-                        await self._workspaces.forget(name)
-                    if teardown.cancelled_caught:
-                        raise CompassError(Code.INTERNAL, f"{name} is not yet deleted; try again")
-                    del self.containers[name]
-                    self._inputs.with_secrets.discard(name)
+                    try:
+                        await self._provisioner.teardowns.destroy(container)
+                    finally:  # One that is half deleted must not pass for provisioned.
+                        del self.containers[name]
+                        self._inputs.with_secrets.discard(name)
+                else:
+                    await self._provisioner.teardowns.finish(name)
         return Done()
 
     async def use_git(self, command: WorkspaceCommand) -> object:

@@ -5,9 +5,8 @@
 `bounded-relay`: a build has a deadline, after which it is rolled back and fails like any other.
 """
 
-import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import trio
 from attrs import Factory, define
@@ -17,17 +16,14 @@ from ..core import ProvisionLimit
 from ..engines.interface import Container, Engine
 from ..git.workspaces import Workspaces
 from ..protocol.commands import Provision
-from ..protocol.errors import Code, CompassError, as_refusal
+from ..protocol.errors import Code, CompassError
 from ..protocol.limits import MAX_WAITING_PROVISIONS
 from ..protocol.workspaces import Workspace
 from .errors import Aborted
 from .options import RunnerOptions
 from .reporting import Waits
 from .source import find_source
-
-logger = logging.getLogger(__name__)
-
-DESTROY_TIMEOUT = 120
+from .teardown import Teardowns
 
 
 @define(eq=False)
@@ -44,6 +40,7 @@ class Provisioner:
         self._workspaces = workspaces
         self._engine = engine
         self._options = options
+        self.teardowns = Teardowns(workspaces)
         self.waits = Waits()
         self._limit = ProvisionLimit(options.max_provisions, time_wait=self.waits.timing)
         self._admissions: dict[str, set[Admission]] = {}
@@ -88,6 +85,7 @@ class Provisioner:
         The caller holds the container's lock already. The other way round, provisions of one
         container would fill every slot while they waited for each other.
         """
+        await self.teardowns.finish(command.container_name)
         admission.waits_for_slot = self._limit.full
         if not (admission.removed and admission.waits_for_slot):
             with admission.scope:
@@ -136,9 +134,5 @@ class Provisioner:
             await self._workspaces.note_set_up(container)
 
     async def _roll_back(self, container: Container) -> None:
-        with trio.move_on_after(DESTROY_TIMEOUT, shield=True):
-            try:
-                await container.destroy()
-                await self._workspaces.forget(container.name)
-            except Exception as error:  # The provision's own error is the one to report.
-                logger.warning("%s", as_refusal(error, f"rolling back {container.name}"))
+        with suppress(CompassError):  # The provision's own error is the one to report.
+            await self.teardowns.destroy(container)

@@ -189,7 +189,7 @@ class Runner:
     def statistics(self) -> RunnerStatistics:
         """Count what the runner holds now."""
         return RunnerStatistics(
-            containers=len(self._host.containers),
+            containers=len({*self._host.containers, *self._provisioner.teardowns.unfinished}),
             live_sessions=sum(session.live for session in self._host.sessions),
             lifetimes=len(self._launcher.running),
             commands_running=self._ledger.running,
@@ -227,6 +227,7 @@ async def assemble_runner(
             uplink = Uplink()
             inputs = SessionInputs(uplink, spool.disk)
             provisioner = Provisioner(engine, workspaces, options)
+            lifetimes.start_soon(provisioner.teardowns.retry)
             launcher = Launcher(agents, spool, uplink, inputs, options, lifetimes)
             host = Host(
                 provisioner, launcher, inputs, workspaces, spool, lifetimes, containers, died

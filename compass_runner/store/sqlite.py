@@ -68,6 +68,9 @@ class Sqlite:
         if not isinstance(error, sqlite3.Error) or isinstance(error, _OUR_MISTAKES):
             return None
         reason = str(error).strip()
-        if getattr(error, "sqlite_errorname", None) in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
+        kind = getattr(error, "sqlite_errorname", None)
+        if kind == "SQLITE_CANTOPEN":  # SQLite does not pass on the system's reason.
+            reason += "; check its permissions, or if too many files are open, raise `ulimit -n`"
+        if kind in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
             reason += "; restore it from a backup, or move it aside to start afresh"
         return CompassError(Code.UNAVAILABLE, f"the database {self.name}: {reason}")
