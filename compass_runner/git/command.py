@@ -11,7 +11,7 @@ from pathlib import Path
 import trio
 from attrs import Factory, frozen
 
-from ..protocol.errors import Code, CompassError
+from ..protocol.errors import Code, CompassError, code_of_failure
 from .paths import readable
 
 TIMEOUT = 900
@@ -61,8 +61,7 @@ class GitResult:
     def error(self, doing: str) -> CompassError:
         """Return the error that says `doing` failed, with what git printed and no credentials."""
         output = readable(hide_credentials(self.err).strip()[-2000:])
-        full = "No space left on device" in output
-        code = Code.RESOURCE_EXHAUSTED if full else Code.FAILED_PRECONDITION
+        code = code_of_failure(output)
         return CompassError(code, f"{hide_credentials(doing)} failed: {output or self.code}")
 
 

@@ -7,7 +7,6 @@ how several steps, and several runners, can land on one branch without a shared 
 
 import os
 import re
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -15,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 import trio
 from attrs import evolve, frozen
 
-from ..protocol.errors import Code, CompassError
+from ..protocol.errors import Code, CompassError, lacks_descriptors
 from .command import NO_SIDE_EFFECTS, Git, hide_credentials
 
 FETCH = ("fetch", "-q", "--update-shallow", "--no-write-fetch-head", "--no-recurse-submodules")
@@ -176,9 +175,12 @@ class Mirror:
         own = await git.run("rev-parse", "--git-path", "info/exclude", check=False)
         ignored = ""
         for name in (config.get("core.excludesfile", default), own.out.removesuffix("\n")):
-            with suppress(OSError, RuntimeError):
+            try:
                 path = git.cwd / await trio.Path(name).expanduser()
                 ignored += await trio.Path(path).read_text("utf-8", "replace") + "\n"
+            except (OSError, RuntimeError) as error:
+                if lacks_descriptors(error):  # Going on would commit what the user ignores.
+                    raise
         return GitUserConfig(
             os.environ.get("GIT_AUTHOR_NAME") or config.get("user.name") or "compass-runner",
             os.environ.get("GIT_AUTHOR_EMAIL") or config.get("user.email") or "compass@localhost",

@@ -14,6 +14,9 @@ import pytest
 import trio
 
 from compass_runner.engines import folder
+from compass_runner.engines.podman_cli import podman_error
+from compass_runner.git.command import GitResult
+from compass_runner.git.mirror import Mirror
 from compass_runner.local import open_local
 from compass_runner.protocol.errors import Code, as_refusal
 from tests.waiting import eventually
@@ -126,6 +129,22 @@ def test_a_plan_with_too_few_descriptors_waits_and_ends_well(tmp_path):
     assert re.search("waiting: .*ulimit -n", done.stdout)
     assert not [*tmp_path.glob("state/runners/*/containers/*")]
     assert not [*tmp_path.glob("state/runners/*/git/clones/*")]
+
+
+async def test_the_users_ignore_patterns_are_not_skipped(tmp_path, monkeypatch):
+    async def fail(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(trio.Path, "read_text", fail)
+    with pytest.raises(OSError, match="Too many open files"):
+        await Mirror(tmp_path / "mirror", str(tmp_path)).user_config()
+
+
+@pytest.mark.parametrize(("scope", "transient"), [(" in system", True), ("", False)])
+def test_git_and_podman_are_retried_only_if_the_whole_machine_is_short(scope, transient):
+    said = f"fatal: cannot open it: Too many open files{scope}"
+    for error in (GitResult(128, "", said).error("it"), podman_error("run", said.encode())):
+        assert error.code.transient == transient
 
 
 def test_a_shortage_is_recognised_in_any_form(tmp_path):
