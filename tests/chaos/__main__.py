@@ -19,7 +19,7 @@ from .storm import run_storm
 def main(work, faults, seed, only):
     """Inject faults while ten sessions print numbered lines, or while plans land work in git.
 
-    For plans, three fifths of the faults hit `serve` and `connect`, and the rest hit `run`.
+    For plans, half of the faults hit `serve` and `connect`, and the rest hit `run`.
     """
     if only and work != "plans":
         raise click.UsageError("--only goes with plans")
@@ -28,7 +28,7 @@ def main(work, faults, seed, only):
     progress(f"state and logs are in {folder}, which is kept if the run fails")
     began = time.monotonic()
     if work == "plans":
-        local = faults * 2 // 5
+        local = faults // 2
         shares = {only: faults} if only else {"serve": faults - local, "run": local}
         shares = {name: share for name, share in shares.items() if share}
         problems, figures = run_plan_storms(folder, shares, seed, progress)

@@ -24,8 +24,8 @@ class LocalStorm(PlanStorm):
         self._start_up_seconds = 1
 
     def faults(self):
-        weights = {self.kill_run: 4, self.ctrl_c: 3, self.ctrl_c_twice: 3, self.freeze_run: 4}
-        weights |= {self.kill_and_replace_run: 1, self.kill_run_as_it_starts: 1}
+        weights = {self.kill_run: 8, self.ctrl_c: 5, self.ctrl_c_twice: 6, self.freeze_run: 12}
+        weights |= {self.kill_and_replace_run: 1, self.kill_run_as_it_starts: 2}
         for fault in self.deal(weights):
             if fault == self.kill_run_as_it_starts:  # Give it something to recover.
                 yield self.kill_run
