@@ -73,10 +73,19 @@ class LocalStorm(PlanStorm):
             await trio.sleep(self._start_up_seconds * self.random.uniform(0.7, 1))
             return {"start-up"}
         for _ in range(_MOST_RUNS):
+            await self.keep_busy()
+            if self.random.random() < 0.5:  # Otherwise few steps would ever end.
+                await self._one_more_step()
             met = await super().before(fault, phase)
             if self._child.poll() is None:  # Otherwise its plan has ended, and we take the next.
                 return met
         raise AssertionError("each run ends before a fault can hit it")
+
+    async def _one_more_step(self):
+        child, before = self._child, self._child.errors.count("] done")
+        await eventually(
+            lambda: child.errors.count("] done") > before or child.poll() is not None, PATIENCE
+        )
 
     async def finish(self):
         for _ in range(_MOST_RUNS):
