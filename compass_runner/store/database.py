@@ -52,6 +52,9 @@ class Backend(Protocol):
     def prepare(self, db: Connection) -> None:
         """Check or set up the database before a migration, outside its transaction."""
 
+    def ready(self) -> None:
+        """Note that the database has today's schema."""
+
     def publish(self, db: Connection, topics: Collection[str]) -> None:
         """Have the commit tell other processes."""
 
@@ -101,6 +104,7 @@ class Database:
             if not self.read(migrate.is_current):
                 self.read(self.backend.prepare)
                 self.write(migrate.upgrade)
+            self.backend.ready()
         except BaseException:
             self.close()
             raise

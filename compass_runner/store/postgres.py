@@ -132,6 +132,9 @@ class Postgres:
             return
         raise CompassError(Code.FAILED_PRECONDITION, f"the database {self.name} {problem}")
 
+    def ready(self) -> None:
+        pass
+
     def publish(self, db: Connection, topics: Collection[str]) -> None:
         """Notify other servers at the commit. Too many topics are sent as null, which means all."""
         payload = json.dumps([self.origin, list(topics)])

@@ -1,6 +1,5 @@
 """The `Backend` for SQLite. Every call here blocks."""
 
-import os
 import sqlite3
 import time
 from collections.abc import Collection
@@ -10,6 +9,7 @@ import sqlalchemy
 from sqlalchemy import URL, Connection, event, exc
 
 from ..protocol.errors import Code, CompassError
+from . import sqlite_file
 
 _BUSY_TIMEOUT = 30
 _OUR_MISTAKES = (sqlite3.IntegrityError, sqlite3.ProgrammingError)
@@ -29,14 +29,11 @@ class Sqlite:
 
     def __init__(self, url: URL, connections: int) -> None:
         self.name = str(url.database)
-        path = Path(self.name)
+        self._path = path = Path(self.name)
+        sqlite_file.check_version()
+        sqlite_file.check_whole(path)
         try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # SQLite gives its other files this one's mode. An existing one is left unopened,
-            # since closing it would drop the locks of this process's other connections.
-            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-        except FileExistsError:
-            pass
+            sqlite_file.create(path)
         except OSError as error:
             raise CompassError(
                 Code.FAILED_PRECONDITION, f"cannot make the database {path}: {error}"
@@ -61,6 +58,9 @@ class Sqlite:
                 time.sleep(0.01)
         raise CompassError(Code.UNAVAILABLE, "the database stays locked by another process")
 
+    def ready(self) -> None:
+        sqlite_file.mark_made(self._path)
+
     def publish(self, db: Connection, topics: Collection[str]) -> None:
         """Do nothing. SQLite cannot notify another process, so its watchers poll."""
 
@@ -68,9 +68,8 @@ class Sqlite:
         if not isinstance(error, sqlite3.Error) or isinstance(error, _OUR_MISTAKES):
             return None
         reason = str(error).strip()
-        kind = getattr(error, "sqlite_errorname", None)
-        if kind == "SQLITE_CANTOPEN":  # SQLite does not pass on the system's reason.
+        if sqlite_file.is_damage(error):
+            return sqlite_file.damaged(self._path, reason)
+        if getattr(error, "sqlite_errorname", None) == "SQLITE_CANTOPEN":  # It gives no cause.
             reason += "; check its permissions, or if too many files are open, raise `ulimit -n`"
-        if kind in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
-            reason += "; restore it from a backup, or move it aside to start afresh"
         return CompassError(Code.UNAVAILABLE, f"the database {self.name}: {reason}")

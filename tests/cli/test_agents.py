@@ -155,7 +155,7 @@ def test_connect_offers_only_the_built_in_agents_it_finds(processes, tmp_path):
 def test_doctor_passes_without_the_agents_nobody_asked_for(here, tmp_path):
     found = checks(here("doctor", "--json"))
     assert {name for name, status in found.items() if status == "ok"} == {
-        *("git", "state folder", "engine", "agent shell", "agent script")
+        *("git", "state folder", "sqlite", "engine", "agent shell", "agent script")
     }
     assert found["agent claude"] == "absent"
     assert not (tmp_path / "state").exists()

@@ -89,7 +89,8 @@ database.Database(pathlib.Path(sys.argv[1])).write(lambda db: tokens.add_tenant(
 
 
 def test_two_processes_can_make_one_database_at_once(tmp_path):
-    command = [sys.executable, "-c", MAKE, tmp_path / "db"]
+    (tmp_path / "client.token").touch()  # Even so, neither may take it for a damaged one.
+    command = [sys.executable, "-c", MAKE, tmp_path / "compass.db"]
     with (
         Popen([*command, "a"], stdin=PIPE, stdout=PIPE) as a,
         Popen([*command, "b"], stdin=PIPE, stdout=PIPE) as b,
@@ -99,7 +100,7 @@ def test_two_processes_can_make_one_database_at_once(tmp_path):
         for each in (a, b):
             each.stdin.close()
     assert (a.returncode, b.returncode) == (0, 0)
-    with closing(Database(tmp_path / "db")) as made:
+    with closing(Database(tmp_path / "compass.db")) as made:
         assert made.read(supplies.versions).keys() == {"a", "b"}
 
 

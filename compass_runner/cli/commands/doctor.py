@@ -47,7 +47,7 @@ def doctor(
     state_dir: Path,
     as_json: bool,
 ) -> None:
-    """Check git, the state folder, the engine and the agents. Exits 1 if a check fails.
+    """Check git, the state folder, SQLite, the engine and the agents. Exits 1 if a check fails.
 
     Each agent is started in a scratch container and given no prompt, so a key that its provider
     will refuse can pass. Nothing lasting is changed.
@@ -56,7 +56,7 @@ def doctor(
     Example:
       compass-runner doctor --agent claude --engine podman --image my-agents
     """
-    files = [_check_state_folder(state_dir)]
+    files = [_check_state_folder(state_dir), _check_sqlite(state_dir)]
     try:
         agents = engine_options.agents(engine_options.definitions())
     except CompassError as error:
@@ -103,6 +103,20 @@ def _check_state_folder(path: Path) -> Finding:
     if free < _MIN_FREE_SPACE:
         return Finding("state folder", "failed", f"{room}; free some space")
     return Finding("state folder", "ok", room)
+
+
+def _check_sqlite(state_dir: Path) -> Finding:
+    try:
+        from ...store import sqlite_file
+    except ImportError:
+        problem = "this Python was built without sqlite3, which `run` and `serve` need; use another"
+        return Finding("sqlite", "failed", problem)
+    try:
+        version = sqlite_file.check_version()
+        sqlite_file.check_whole(state_dir / sqlite_file.DEFAULT_NAME)
+    except CompassError as error:
+        return Finding("sqlite", "failed", error.message)
+    return Finding("sqlite", "ok", f"version {version}")
 
 
 async def _check_engine_and_agents(
