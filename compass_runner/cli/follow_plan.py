@@ -60,7 +60,8 @@ async def follow_plan(
             await submitted.wait()
             if (await client.list_plans(plan_id))[0].state == "running":
                 await client.cancel_plan(plan_id)
-                view.cancelling()
+                if signals.first is not None:
+                    view.cancelling()
             await shown.wait()
     if write_error:
         async for _ in client.plan_events(plan_id, follow=True):
