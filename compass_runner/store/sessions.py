@@ -12,7 +12,7 @@ from .changes import announce
 from .database import insert
 from .placement import CHANGE_SESSION, find_container, find_session
 from .prepared import Prepared, Row
-from .schema import entries, entry_keys, segments, sessions, turns
+from .schema import claims, entries, entry_keys, segments, sessions, turns
 from .tokens import Identity
 
 _ADD = Prepared(lambda db: insert(db, sessions).on_conflict_do_nothing().returning(sessions))
@@ -132,10 +132,14 @@ def listed(db: Connection, tenant: str, recent: int) -> list[Row]:
 def prune_some(db: Connection, tenant: str, before: float) -> int:
     """Delete some sessions that were over by `before`, and return how many.
 
-    It deletes only a few, so that its transaction does not hold up the others for long.
+    It deletes only a few, so that its transaction does not hold up the others for long. The
+    session of an interrupted step stays, since it shows that the step has work to keep.
     """
     old = select(sessions.c.id).where(
-        sessions.c.tenant == tenant, ~sessions.c.held, sessions.c.updated_at < before
+        sessions.c.tenant == tenant,
+        ~sessions.c.held,
+        sessions.c.updated_at < before,
+        sessions.c.id.not_in(select(claims.c.session_id)),
     )
     ids = db.scalars(old.limit(16).with_for_update()).all()
     for table in (entries, entry_keys, segments, turns):
