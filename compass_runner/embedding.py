@@ -8,6 +8,7 @@ The testing kit is built from the same pieces: `runner.arguments`, `find_server`
 `stay_linked`.
 """
 
+import logging
 import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -40,6 +41,8 @@ from .runner.arguments import (
 from .runner.folder import claim_folder
 from .runner.options import RunnerOptions
 from .runner.runner import Runner, RunnerStatistics, assemble_runner
+
+log = logging.getLogger(__name__)
 
 
 class RunnerHandle:
@@ -110,12 +113,32 @@ async def open_runner(
 
 @asynccontextmanager
 async def open_in_folder(
-    folder: Path, options: RunnerOptions, make_engine: EngineFactory, agents: Mapping[str, Agent]
+    folder: Path,
+    options: RunnerOptions,
+    make_engine: EngineFactory,
+    agents: Mapping[str, Agent],
+    *,
+    how_to_store: str = "start this runner again to send them",
+    mirror_life: float = 0,
 ) -> AsyncIterator[Runner]:
-    """Recover the runner whose state is in `folder`, which the caller has locked."""
-    engine = make_engine(folder / "containers")
-    async with assemble_runner(options, engine, agents, folder / "spool") as runner:
-        yield runner
+    """Recover the runner whose state is in `folder`, which the caller has locked.
+
+    However the block ends, a warning counts the entries left in the spool, with `how_to_store`.
+    """
+    engine, spool, runner = make_engine(folder / "containers"), folder / "spool", None
+    try:
+        async with assemble_runner(
+            options, engine, agents, spool, mirror_life=mirror_life
+        ) as runner:
+            yield runner
+    finally:
+        if runner is not None and (unsent := runner.statistics().unsent_entries):
+            log.warning(
+                "transcript entries that are not stored yet: %d, in %s; %s",
+                unsent,
+                spool,
+                how_to_store,
+            )
 
 
 async def find_server(

@@ -26,6 +26,9 @@ from .store import plans
 from .store.store import open_store
 from .store.tokens import DEFAULT, Identity
 
+# How many seconds a mirror is kept for later runs, which it spares a full fetch.
+_MIRROR_LIFE = 7 * 24 * 3600
+
 
 @frozen
 class Local:
@@ -55,24 +58,46 @@ async def open_local(
     id, and with it whatever a killed process left behind. With `origin`, it first tries the id that
     last ran that plan, in order to continue the steps that were interrupted.
 
-    Leaving the block normally stops every session and stores its last entries. A cancellation kills
-    the agents at once. Everything else works until the block has ended, and then ends in this
-    order: the client, the runner, the server and the store.
+    Leaving the block normally stops every session and stores all its entries, however long that
+    takes. A cancellation kills the agents at once. Everything else works until the block has ended,
+    and then ends in this order: the client, the runner, the server and the store.
     """
     async with AsyncExitStack() as stack:
-        enter = stack.enter_async_context
         settings = ServerOptions(state_dir=state_dir, max_parallel=max_parallel)
         preferred = await _last_scope(settings.database, origin) if origin else None
-        runner_id, folder = await _claim_any(stack, state_dir, preferred)
-        hosted = await enter(host_server(evolve(settings, scope=Scope.of_run(runner_id))))
-        runner_options = evolve(options or RunnerOptions(), runner_id=runner_id)
-        offered = agents or {"shell": ShellAgent()}
-        runner = await enter(open_in_folder(folder, runner_options, engine, offered))
+        folder = await _claim_any(stack, state_dir, preferred)
+        async with open_local_in(folder, settings, options, engine, agents) as local:
+            yield local
+
+
+@asynccontextmanager
+async def open_local_in(
+    folder: Path,
+    settings: ServerOptions,
+    options: RunnerOptions | None,
+    engine: EngineFactory,
+    agents: Mapping[str, Agent] | None,
+) -> AsyncIterator[Local]:
+    """Do as `open_local` does, in a runner's folder that the caller has locked."""
+    runner_id = folder.name
+    async with (
+        host_server(evolve(settings, scope=Scope.of_run(runner_id))) as hosted,
+        open_in_folder(
+            folder,
+            evolve(options or RunnerOptions(), runner_id=runner_id),
+            engine,
+            agents or {"shell": ShellAgent()},
+            how_to_store="the next `compass-runner run` or `prune` stores them",
+            mirror_life=_MIRROR_LIFE,
+        ) as runner,
+    ):
         token = hosted.endpoints.invite(Identity(runner_id=runner_id))
-        await enter(open_link(runner, partial(dial, hosted.url, RUNNER_PATH, token), 60))
-        client = await enter(open_client(hosted.url, hosted.endpoints.invite(Identity())))
-        yield Local(client, hosted, runner, runner_id)
-        await runner.drain(0)
+        async with (
+            open_link(runner, partial(dial, hosted.url, RUNNER_PATH, token), 60),
+            open_client(hosted.url, hosted.endpoints.invite(Identity())) as client,
+        ):
+            yield Local(client, hosted, runner, runner_id)
+            await runner.finish()
 
 
 async def _last_scope(database: str | Path, origin: str) -> str | None:
@@ -81,13 +106,11 @@ async def _last_scope(database: str | Path, origin: str) -> str | None:
     return plan.scope if plan else None
 
 
-async def _claim_any(
-    stack: AsyncExitStack, state_dir: Path, preferred: str | None
-) -> tuple[str, Path]:
+async def _claim_any(stack: AsyncExitStack, state_dir: Path, preferred: str | None) -> Path:
     numbered = (f"run-{number}" for number in itertools.count(1))
     for runner_id in itertools.chain([preferred] if preferred else [], numbered):
         try:
-            return runner_id, await stack.enter_async_context(claim_folder(state_dir, runner_id))
+            return await stack.enter_async_context(claim_folder(state_dir, runner_id))
         except CompassError as error:
             if error.code != Code.ALREADY_RUNNING:
                 raise

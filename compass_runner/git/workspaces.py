@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import trio
@@ -13,7 +14,7 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.workspaces import Keep, Land, Merge, ReserveBranch, Reserved, Workspace
 from .clone import Clone
 from .copies import copy_in, plain_paths
-from .mirror import Mirror, locate
+from .mirror import Mirror, age, locate
 from .record import CloneRecord
 
 
@@ -28,16 +29,40 @@ class Workspaces:
         self._folder = folder.absolute()
         self._mirrors: dict[str, Mirror] = {}
         self._clones: set[str] = set()
+        # An earlier runner's mirrors that hold nobody's work.
+        self._spare: set[Path] = set()
 
-    def recover(self, containers: Collection[str]) -> None:
-        """Find the clones of `containers` after a restart, and delete the rest. This blocks."""
+    def recover(self, containers: Collection[str], mirror_life: float = 0) -> None:
+        """Find the clones of `containers` after a restart, and delete the rest. This blocks.
+
+        The mirrors that `expired_mirrors` names go too.
+        """
         for path in list(self._folder.glob("clones/*")):
             if path.name in containers:
                 self._clones.add(path.name)
             else:
                 delete(path)
-        if not self._clones:
-            delete(self._folder / "mirrors")
+        for path in self.expired_mirrors(containers, mirror_life):
+            delete(path)
+        with suppress(OSError):  # It is missing, or not empty.
+            (self._folder / "mirrors").rmdir()
+        self._spare = set(self._unused_mirrors(containers))
+
+    def expired_mirrors(self, containers: Collection[str], life: float) -> list[Path]:
+        """Return the mirrors that are `life` seconds old, and that none of `containers` needs.
+
+        This blocks. The age counts from a mirror's making, since it only ever grows with use.
+        """
+        return [path for path in self._unused_mirrors(containers) if age(path) >= life]
+
+    def _unused_mirrors(self, containers: Collection[str]) -> list[Path]:
+        unused = set(self._folder.glob("mirrors/*"))
+        for folder in filter(Path.exists, map(self._clone_folder, containers)):
+            try:
+                unused.discard(self._mirror_path(CloneRecord.load(folder, folder).repository))
+            except CompassError:  # Its work may be in any of them.
+                return []
+        return sorted(unused)
 
     async def fill(self, container: Container, wanted: Workspace, source: Path | None) -> None:
         """Give a new container the clone that it asked for, and its copies from `source`.
@@ -94,20 +119,27 @@ class Workspaces:
             case Keep():
                 return await clone.keep(command)
 
+    async def record(self, name: str, workspace: Path) -> CloneRecord:
+        """Read the record of a container's clone. Raises `FAILED_PRECONDITION` if it has none."""
+        return await trio.to_thread.run_sync(CloneRecord.load, self._clone_folder(name), workspace)
+
     async def _load(self, container: Container) -> Clone:
         if container.name not in self._clones:
             raise CompassError(
                 Code.FAILED_PRECONDITION, f"{container.name} was not provisioned from a repository"
             )
         folder = self._clone_folder(container.name)
-        record = await trio.to_thread.run_sync(CloneRecord.load, folder, container.workspace)
+        record = await self.record(container.name, container.workspace)
         return Clone(self._mirror(record.repository), container.workspace, folder, record)
 
     def _mirror(self, location: str) -> Mirror:
         if location not in self._mirrors:
-            name = hashlib.sha256(os.fsencode(location)).hexdigest()[:32]
-            self._mirrors[location] = Mirror(self._folder / "mirrors" / name, location)
+            path = self._mirror_path(location)
+            self._mirrors[location] = Mirror(path, location, spare=path in self._spare)
         return self._mirrors[location]
+
+    def _mirror_path(self, location: str) -> Path:
+        return self._folder / "mirrors" / hashlib.sha256(os.fsencode(location)).hexdigest()[:32]
 
     def _clone_folder(self, name: str) -> Path:
         return self._folder / "clones" / name

@@ -43,6 +43,8 @@ logger = logging.getLogger(__name__)
 
 FEATURES = ("batch", "secrets", "config", "workspaces", "metrics")
 _LAST_UPLOAD = 5
+# `finish` reports this often, and gives up once nothing has been stored for this long.
+_REPORT_EVERY, _STALLED_AFTER = 2, 30
 _ENROLL_REFUSALS: dict[Code, type[LinkError]] = {
     Code.PERMISSION_DENIED: TokenRefused,
     Code.ALREADY_RUNNING: Replaced,
@@ -172,13 +174,35 @@ class Runner:
             for lifetime in list(self._launcher.running):
                 await lifetime.idle()
         with trio.move_on_after(self._options.stop_grace + _LAST_UPLOAD):
-            async with trio.open_nursery() as nursery:
-                for status in self._host.sessions.statuses():
-                    nursery.start_soon(self._stop, status.session_id)
+            await self._stop_all()
             with trio.move_on_after(_LAST_UPLOAD):
                 for session_id in list(self._spool.logs):
                     if self._uplink.connected:
                         await self._spool.drained(session_id)
+
+    async def finish(self) -> None:
+        """Do as `drain(0)` does, but upload for as long as the server goes on storing entries.
+
+        This is for a runner whose server ends with it. A long upload logs its progress.
+        """
+        self._host.draining = True
+        with trio.move_on_after(self._options.stop_grace + _LAST_UPLOAD):
+            await self._stop_all()
+        left, stored_at = self._spool.unsent, trio.current_time()
+        while trio.current_time() - stored_at < _STALLED_AFTER:
+            with trio.move_on_after(_REPORT_EVERY):
+                for session_id in list(self._spool.logs):
+                    await self._spool.drained(session_id)
+                return
+            if self._spool.unsent < left:
+                stored_at = trio.current_time()
+            left = self._spool.unsent
+            logger.warning("still storing transcripts; entries left: %d", left)
+
+    async def _stop_all(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for status in self._host.sessions.statuses():
+                nursery.start_soon(self._stop, status.session_id)
 
     async def _stop(self, session_id: str) -> None:
         try:
@@ -208,11 +232,14 @@ async def assemble_runner(
     agents: Mapping[str, Agent],
     spool_folder: Path,
     disk: Disk | None = None,
+    *,
+    mirror_life: float = 0,
 ) -> AsyncIterator[Runner]:
     """Recover what an earlier runner left, and be ready to connect.
 
     Leaving the block kills every agent at once, as does a cancellation. Call `drain` first to let
-    their turns end. Containers and unsent entries stay for the next runner.
+    their turns end. Containers and unsent entries stay for the next runner. An earlier runner's
+    mirrors are kept if a clone needs them, or they are less than `mirror_life` seconds old.
     """
     spool = None
     try:
@@ -222,7 +249,8 @@ async def assemble_runner(
             died = await spool.recover()
             containers = await engine.recover()
             workspaces = Workspaces(spool_folder.with_name("git"))
-            await spool.disk.run(partial(workspaces.recover, {each.name for each in containers}))
+            names = {each.name for each in containers}
+            await spool.disk.run(partial(workspaces.recover, names, mirror_life))
 
             uplink = Uplink()
             inputs = SessionInputs(uplink, spool.disk)
