@@ -57,6 +57,8 @@ class ServerOptions:
     lost_after: float = 60
     max_parallel: int = 16
     scope: Scope = FLEET
+    # Whether other commands may find it through the state folder.
+    advertised: bool = True
 
     @property
     def database(self) -> str | Path:
@@ -106,7 +108,7 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
             partial(serve_http, listeners, endpoints.route, keepalive=options.keepalive)
         )
         # A server with no work is so brief that it would end while another command was using it.
-        if scope != NO_WORK:
+        if scope != NO_WORK and options.advertised:
             await enter(
                 _advertising(options, url, certificate.fingerprint if certificate else None)
             )

@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import trio
+
 from ..agents.command import NotInstalled
 from ..agents.interface import Agent
 from ..agents.probe import probe_all
@@ -14,6 +16,7 @@ from ..protocol.steps import Plan
 from ..runner.options import RunnerOptions
 from .engine_options import EngineOptions
 from .failures import Failed
+from .leftovers import USED_PODMAN
 
 
 @asynccontextmanager
@@ -43,11 +46,17 @@ async def open_local_runner(
     async with open_local(
         state_dir, options, make_engine, agents, max_parallel=max_parallel, origin=origin
     ) as local:
+        if engine_options.image is not None:
+            await trio.Path(state_dir, "runners", local.runner_id, USED_PODMAN).touch()
         used = {str(step.agent) for step in plan.steps if not step.ticked} - {"shell"}
         # Set-up may install the program or log in. If not, the first start pauses the plan.
         if used and options.setup is None:
             await _require(local.client, engines[0], {n: agents[n] for n in sorted(used)}, env)
-        yield local.client
+        try:
+            yield local.client
+        except BrokenPipeError:  # That is normal after `| head`, so the run ends as any other.
+            await local.runner.finish()
+            raise
 
 
 async def _require(

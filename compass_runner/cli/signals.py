@@ -30,6 +30,10 @@ class ShutdownSignals:
         with trio.CancelScope() as self._first_scope:
             yield
 
+    def cancel_at_first(self, scope: trio.CancelScope) -> None:
+        """From now on, let the first signal cancel `scope`, which the caller has entered."""
+        self._first_scope = scope
+
     async def _listen(self, receiver: AsyncIterator[int]) -> None:
         self.first = await anext(receiver)
         (self._first_scope or self._command_scope).cancel()

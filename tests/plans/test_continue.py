@@ -144,12 +144,14 @@ async def test_a_copy_of_a_finished_step_that_is_added_at_the_end_is_the_new_one
         assert world.live == ["b"]
 
 
-async def test_prompts_whose_process_has_ended_are_stopped_by_the_next(world, autojump_clock):
+async def test_prompts_whose_process_has_ended_are_abandoned(world, autojump_clock):
     request = asks.SubmitPlan(name="p", prompts=("a", "b"), options=asks.PlanOptions(agent="fake"))
     async with world.supervisor(cap=1):
         plan = (await world.ask(request)).plan_id
     await world.store.write(stopping.interrupt_all, "")
+    [(found, why)] = (await world.store.read(stopping.to_abandon, "", None)).items()
     async with world.supervisor():
+        await world.store.write(stopping.abandon, found, why)
         await settled()
     assert (await world.state(plan), world.live) == ("interrupted", [])
     assert await world.steps(plan) == {"1": "cancelled", "2": "cancelled"}

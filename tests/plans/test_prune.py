@@ -5,7 +5,7 @@ from compass_runner.protocol import plans as asks
 from compass_runner.server.tenancy import Tenancy
 from compass_runner.store import plans
 
-from .support import bullets
+from .support import bullets, settled
 
 
 async def test_prune_deletes_all_of_an_ended_plan_and_no_other(world, autojump_clock):
@@ -20,3 +20,28 @@ async def test_prune_deletes_all_of_an_ended_plan_and_no_other(world, autojump_c
     await Tenancy(world.store, None).prune("default", 0)
     assert [each.plan_id for each in (await world.ask(asks.ListPlans())).plans] == [unfinished]
     assert {row[0] for table in await world.rows() for row in table} == {unfinished}
+
+
+async def test_only_a_replaced_or_old_plan_is_abandoned(world, autojump_clock):
+    async def to_abandon(older_than=None, scope=""):
+        return list(await world.store.read(stopping.to_abandon, scope, older_than))
+
+    async with world.supervisor():
+        first = await world.submit(bullets("a"))
+    assert await to_abandon(0) == []
+    await world.store.write(stopping.interrupt_all, "")
+    assert [await to_abandon(age) for age in (None, 60, 0)] == [[], [], [first]]
+    await world.submit(bullets("a"))
+    assert (await to_abandon(), await to_abandon(scope="another")) == ([first], [])
+
+
+async def test_an_abandoned_plan_is_as_old_as_its_interruption(world, autojump_clock):
+    async with world.supervisor():
+        plan = await world.submit(bullets("a"))
+    await world.store.write(stopping.interrupt_all, "")
+    await world.store.write(plans.change, plan, ended_at=time.time() - 120)
+    async with world.supervisor():
+        await world.store.write(stopping.abandon, plan, "it is old")
+        await settled()
+    assert (await world.state(plan), world.live) == ("interrupted", [])
+    assert await world.store.write(plans.prune_one, "default", time.time() - 60)

@@ -215,10 +215,13 @@ def run(
 
     async def command(signals: ShutdownSignals) -> None:
         console = Console()
-        async with target.open() if remote else open_local_client() as client:
-            view = choose_view(console, prompts=len(prompts), as_json=as_json)
-            plan_id = await follow_plan(client, partial(submit, client), view, signals)
-            summary = await PlanSummary.read(client, plan_id)
+        with trio.CancelScope() as closing:
+            async with target.open() if remote else open_local_client() as client:
+                view = choose_view(console, prompts=len(prompts), as_json=as_json)
+                plan_id = await follow_plan(client, partial(submit, client), view, signals)
+                summary = await PlanSummary.read(client, plan_id)
+                # Closing stores the rest of the transcripts, which the user may not wait for.
+                signals.cancel_at_first(closing)
         if as_json:
             await console.write(STDOUT, summary.as_json())
         elif path is None:
@@ -226,6 +229,12 @@ def run(
         else:
             report = await trio.to_thread.run_sync(summary.plan_report)
             await console.write(STDOUT, report + summary.how_to_continue(path))
+        if not remote and signals.first is None:
+            from ..leftovers import free_leftovers
+
+            # This comes last, so that it delays no step and knows what this run has replaced.
+            with signals.until_first():
+                await free_leftovers(target.state_dir)
         if summary.info.state == "done":
             return
         if signals.first is not None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection
 
 from ...protocol.errors import Code, CompassError
-from ...store import claims, events, plans, steps
+from ...store import claims, events, leftovers, plans, steps
 from ...store.changes import announce
 from ...store.events import event
 from ..policy import scheduling
@@ -72,11 +72,37 @@ def interrupt_all(db: Connection, scope: str) -> None:
     plans.lock(db)
     for plan in plans.running_in(db, scope):
         claims.disown(db, plan.id)
-        if plan.origin is None:  # Nobody can continue it, so keep its work and remove containers.
-            halt(db, plan.id, PlanChange.ABANDON, "its process ended")
-        else:
-            status = read_status(plan.state, plan.halt)
-            _end(db, plan.id, status, PlanChange.INTERRUPT, reason="its process ended")
+        status = read_status(plan.state, plan.halt)
+        _end(db, plan.id, status, PlanChange.INTERRUPT, reason="its process ended")
+
+
+def to_abandon(db: Connection, scope: str, older_than: float | None) -> dict[str, str]:
+    """Return the scope's plans whose interrupted steps will never go on, each with the reason."""
+    reasons = {}
+    for plan in leftovers.interrupted(db, scope):
+        if plan.origin is None:
+            reasons[plan.id] = "its process ended, and prompts cannot be continued"
+        elif plan.replaced:
+            reasons[plan.id] = "a newer run has replaced it"
+        elif older_than is not None and plan.ended_at <= time.time() - older_than:
+            reasons[plan.id] = "it is old enough to be pruned"
+    return reasons
+
+
+def abandon(db: Connection, plan_id: str, reason: str) -> int:
+    """Have an interrupted plan's work kept and its containers removed. Return its last event.
+
+    A supervisor works only on running plans, so the plan runs again, with a halt, until that is
+    done. It keeps the time of its end, which is what `prune` goes by.
+    """
+    plans.lock(db)
+    plan = plans.get(db, plan_id)
+    if plan.state != PlanState.RUNNING:
+        status = PLAN.after(read_status(plan.state, plan.halt), PlanChange.CONTINUE)
+        plans.change(db, plan_id, **status._asdict())
+    halt(db, plan_id, PlanChange.ABANDON, reason)
+    announce(db, plans.CONTINUED)
+    return int(plan.last_event)
 
 
 def halt(db: Connection, plan_id: str, change: PlanChange, reason: str) -> None:
@@ -125,5 +151,6 @@ def _end(
     db: Connection, plan_id: str, before: PlanStatus, change: PlanChange, **columns: object
 ) -> None:
     status = PLAN.after(before, change)
-    plans.change(db, plan_id, ended_at=time.time(), **status._asdict(), **columns)
+    ended_at = plans.get(db, plan_id).ended_at or time.time()  # See `abandon`.
+    plans.change(db, plan_id, ended_at=ended_at, **status._asdict(), **columns)
     events.add(db, plan_id, event("plan.ended", None, status.state))

@@ -109,7 +109,7 @@ def _carry_over(db: Connection, old: Row, scope: str, plan: Plan) -> list[dict[s
             resumed.add(step.id)
     lay_out(db, old.id, plan, earlier, resumed)
     for claim in held.values():
-        left = f"the interrupted session {claim.session_id} is not taken up; its container stays"
+        left = f"the interrupted work in the container {claim.container} is not continued"
         notices.append(event("plan.notice", None, left))
     return notices
 

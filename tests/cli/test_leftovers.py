@@ -1,0 +1,239 @@
+"""What a `run` that was killed or cut short leaves behind, and how that is freed."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sqlite3
+from contextlib import closing
+
+import pytest
+import trio
+
+from compass_runner.cli import leftovers
+from compass_runner.runner.folder import claim_folder
+
+from ..podman import containers_of, podman_image
+from ..processes import PATIENCE, is_running, until
+from .repos import await_text, git, make_repository, states, step, write_plan
+from .support import start_one, wait_for
+
+__all__ = ["podman_image"]
+pytestmark = pytest.mark.slow
+PROMPT = ("run", "--agent", "shell", "-p")
+
+
+class Site:
+    """A repository whose plan does some work and then hangs, but only the first time."""
+
+    def __init__(self, processes):
+        self.processes, self.run = processes, processes.run
+        self.repo = make_repository(processes.cwd)
+        self.pid = processes.folder / "pid"
+        hang = f"echo half > work; echo $$ > {self.pid}; sleep 600"
+        self.script = f"[ -e {self.pid} ] || {{ {hang}; }}"
+        write_plan(self.repo, step("a", self.script))
+
+    def kill_run(self, *args):
+        """Kill a run in the middle of its step, and return the process that it leaves running."""
+        run = self.processes.spawn(*args or ("run", "plan.md"))
+        orphan = await_text(self.pid)
+        run.end(signal.SIGKILL)
+        return orphan
+
+    def left(self, pattern="containers/*"):
+        return list(self.processes.state_dir.glob(f"runners/*/{pattern}"))
+
+    def kept_work(self, done):
+        [branch] = re.findall(rf"kept on (\S+) in {re.escape(str(self.repo))}\n", done.stderr)
+        return git(self.repo, "show", f"{branch}:work")
+
+    def while_holding(self, runner_id, call):
+        async def hold():
+            async with claim_folder(self.processes.state_dir, runner_id):
+                return await trio.to_thread.run_sync(call)
+
+        return trio.run(hold)
+
+    def sql(self, statement):
+        with closing(sqlite3.connect(self.processes.state_dir / "compass.db")) as db, db:
+            db.execute(statement)
+
+
+@pytest.fixture
+def site(processes):
+    site = Site(processes)
+    yield site
+    if site.left():
+        site.run("prune", "--older-than", "0s")  # This ends the processes of a killed run.
+
+
+@pytest.mark.parametrize("elsewhere", [False, True], ids=["same-folder", "other-folder"])
+@pytest.mark.parametrize("prompts", [False, True], ids=["plan", "prompts"])
+def test_the_next_run_frees_what_cannot_be_continued(site, prompts, elsewhere):
+    args = (*PROMPT, site.script) if prompts else ("run", "plan.md")
+    if elsewhere:
+        orphan = site.while_holding("run-1", lambda: site.kill_run(*args))
+    else:
+        orphan = site.kill_run(*args)
+    assert site.kept_work(site.run(*args)) == "half\n"
+    assert not is_running(orphan)
+    assert site.left() + site.left("git/clones/*") + site.left("spool/*") == []
+    listed = json.loads(site.run("plan", "list", "--json").stdout)
+    assert [plan["state"] for plan in listed] == ["interrupted", "done"]
+    assert site.run(*PROMPT, "true").stderr.count("kept") == 0
+
+
+def test_what_can_be_continued_stays_but_its_transcript_is_stored(site):
+    site.while_holding("run-1", site.kill_run)
+    before = site.left()
+    site.run(*PROMPT, "true")
+    assert site.left("spool/*") == []
+    assert site.run("prune", "--older-than", "1h").stderr == ""
+    assert site.left() == before
+    again = site.run("run", "--continue", "plan.md", "--json")
+    assert states(again.stdout) == {"a": "done"}
+    [branch] = re.findall(r"kept in (compass-kept/\S+)", again.stderr)
+    assert git(site.repo, "show", f"{branch}:work") == "half\n"
+
+
+def test_prune_frees_an_old_interrupted_plan_and_the_mirror(site):
+    orphan = site.kill_run()
+    site.run("prune", "--older-than", "1h")
+    assert not is_running(orphan)
+    # The step's session is the proof that there is work to keep, so it must outlast a prune.
+    site.sql("UPDATE sessions SET updated_at = 1")
+    os.utime(*site.left("git/mirrors/*/HEAD"), (1, 1))
+    site.run("prune", "--older-than", "1h")
+    assert len(site.left()) == len(site.left("git/mirrors/*")) == 1
+
+    site.sql("UPDATE plans SET ended_at = 1")
+    assert site.kept_work(site.run("prune", "--older-than", "1h")) == "half\n"
+    assert site.left() + site.left("git/mirrors/*") == []
+    assert json.loads(site.run("plan", "list", "--json").stdout) == []
+
+
+def test_a_live_run_is_left_alone(site, tmp_path):
+    gate = tmp_path / "gate"
+    live = site.processes.spawn(*PROMPT, f"touch work; echo in; {wait_for(gate)}")
+    assert live.line() == "in"
+    assert site.run("prune", "--older-than", "0s").stderr == ""
+    site.run(*PROMPT, "true")
+    gate.touch()
+    assert live.wait(PATIENCE) == 0, live.errors
+
+
+@pytest.mark.parametrize("in_place", [False, True], ids=["clone", "in-place"])
+def test_a_step_that_is_deleted_before_continuing_is_freed(site, in_place):
+    flags = ["--in-place"] * in_place
+    site.kill_run("run", "plan.md", *flags)
+    write_plan(site.repo, step("b", "true"))
+    done = site.run("run", "--continue", "plan.md", *flags)
+    assert ((site.repo / "work").read_text() if in_place else site.kept_work(done)) == "half\n"
+    assert site.left() == []
+
+
+def test_work_that_no_branch_can_take_stays_and_only_prune_says_so_again(site, tmp_path):
+    site.kill_run(*PROMPT, site.script)
+    [container] = site.left()
+    site.repo.rename(tmp_path / "moved")
+    site.repo.mkdir()
+    assert f"{container} stays" in site.run(*PROMPT, "true").stderr
+    assert site.run(*PROMPT, "true").stderr == ""
+    assert f"{container} stays" in site.run("prune", "--older-than", "0s").stderr
+    assert (container / "workspace/work").read_text() == "half\n"
+
+    site.repo.rmdir()
+    (tmp_path / "moved").rename(site.repo)
+    assert site.kept_work(site.run("prune", "--older-than", "0s")) == "half\n"
+    assert site.left() == []
+
+
+def test_a_folder_that_cannot_be_opened_is_named_and_fails_no_run(site):
+    site.while_holding("run-1", lambda: site.kill_run(*PROMPT, site.script))
+    spool = site.processes.state_dir / "runners/run-2/spool"
+    (unreadable := spool / f"{9:012}-x.spool").mkdir()
+    assert f"could not clean up {spool.parent}" in site.run(*PROMPT, "true").stderr
+    unreadable.rmdir()
+
+
+def test_a_killed_runs_podman_container_is_removed_with_no_engine_flags(site, podman_image):
+    flags = ("--engine", "podman", "--image", podman_image, "--network", "none")
+    run = site.processes.spawn(*PROMPT, "echo half > work; echo in; sleep 600", *flags)
+    assert run.line() == "in"
+    run.end(signal.SIGKILL)
+    assert site.kept_work(site.run(*PROMPT, "true")) == "half\n"
+    assert containers_of(podman_image) + site.left() == []
+
+
+def test_a_fleets_runner_says_what_is_unsent_and_its_folder_is_left_alone(processes):
+    server, runner = processes.serve(), processes.connect()
+    until(lambda: "enrolled" in runner.errors)
+    processes.ask(lambda client: start_one(client, "step-mine"))
+    server.end(signal.SIGKILL)
+    assert runner.end(signal.SIGTERM) == 0
+    folder = processes.state_dir / "runners/local"
+    assert re.search(rf"not stored yet: \d, in {folder}/spool; start this runner", runner.errors)
+    assert "start that runner again" in processes.run("prune", "--older-than", "0s").stderr
+    assert (folder / "containers/step-mine").exists()
+    assert any(folder.glob("spool/*.spool"))
+
+
+def test_ctrl_c_while_transcripts_are_stored_says_what_is_left(site):
+    # The database refuses the session's last entry, so that there is always one left to store.
+    site.run(*PROMPT, "true")
+    site.sql(
+        "CREATE TRIGGER refuse BEFORE INSERT ON entries WHEN new.entry_json LIKE '%lifetime_end%'"
+        " BEGIN SELECT RAISE(ABORT, 'refused'); END"
+    )
+    run = site.processes.spawn(*PROMPT, "true", "--in-place", "--json")
+    until(lambda: "still storing transcripts; entries left: 1" in run.errors)
+    assert run.end() == 0
+    assert states(run.line()) == {"1": "done"}
+    assert re.search(r"not stored yet: 1, .* `compass-runner run` or `prune` stores", run.errors)
+
+    site.sql("DROP TRIGGER refuse")
+    site.run("prune", "--older-than", "1h")
+    assert site.left("spool/*") == []
+    assert site.run("status").stdout.count("STOPPED") == 2
+
+
+def test_a_mirror_serves_later_runs_for_a_week(site):
+    site.run(*PROMPT, "true")
+    [mirror] = site.left("git/mirrors/*")
+    (mirror / "witness").touch()
+    site.run("prune", "--older-than", "1h")
+    site.run(*PROMPT, "true")
+    assert (mirror / "witness").exists()
+    os.utime(mirror / "HEAD", (1, 1))
+    site.run(*PROMPT, "true")
+    assert not (mirror / "witness").exists()
+
+
+def test_a_reused_mirror_shows_the_repository_as_it_is_now(site, tmp_path):
+    def seen():
+        return site.run(*PROMPT, "git tag; git rev-list --count HEAD").stdout.split()
+
+    git(site.repo, "commit", "--allow-empty", "-m", "Second")
+    site.repo.rename(tmp_path / "origin")
+    git(tmp_path, "clone", "--depth=1", f"file://{tmp_path}/origin", site.repo)
+    assert seen() == ["1"]
+    git(site.repo, "fetch", "--unshallow")
+    git(site.repo, "tag", "old")
+    assert seen() == ["old", "2"]
+    git(site.repo, "tag", "--delete", "old")
+    git(site.repo, "tag", "new", "HEAD~")
+    assert seen() == ["new", "2"]
+    shutil.rmtree(site.repo / ".git")
+    git(site.repo, "init", "--object-format=sha256")
+    git(site.repo, "commit", "--allow-empty", "-m", "Anew")
+    assert seen() == ["1"]
+
+
+def test_with_nothing_to_free_the_database_is_not_opened(site, monkeypatch):
+    site.run(*PROMPT, "true")
+    opened = []
+    monkeypatch.setattr(leftovers, "open_store", opened.append)
+    trio.run(leftovers.free_leftovers, site.processes.state_dir)
+    assert opened == []
