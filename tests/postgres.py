@@ -126,6 +126,47 @@ class Postgres:
         return self.url(name)
 
 
+_POOLER = """
+[databases]
+* = host=127.0.0.1 port={upstream}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = users
+"""
+
+
+@contextmanager
+def pgbouncer(server, url, *settings):
+    """Give the URL of the same database through a PgBouncer on loopback, with these settings."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None:
+        _missing("PgBouncer is not installed: apt-get install pgbouncer")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory(prefix="compass-pgbouncer-") as folder:
+        if _AS:
+            shutil.chown(folder, "postgres")
+        config = _POOLER.format(upstream=server.port, port=port) + "\n".join(settings)
+        Path(folder, "config").write_text(
+            f"{config}\nlog_connections = 0\nlog_disconnections = 0\n"
+        )
+        Path(folder, "users").write_text(f'"compass" "{server.password}"\n')
+        command = [program, "config"]
+        with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, **_AS) as pooler:
+            try:
+                assert any(b"process up" in line for line in pooler.stderr)
+                yield url.replace(f":{server.port}/", f":{port}/")
+            finally:
+                pooler.kill()
+
+
+def _missing(message):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
+
+
 _SHARED = pytest.StashKey[Postgres]()
 
 
@@ -134,8 +175,7 @@ def _shared(config):
     if _SHARED not in config.stash:
         found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
         if not found:
-            missing = pytest.fail if os.environ.get("CI") else pytest.skip
-            missing("PostgreSQL is not installed: apt-get install postgresql")
+            _missing("PostgreSQL is not installed: apt-get install postgresql")
         server = Postgres(found[-1].parent)
         config.add_cleanup(server.destroy)
         server.create()

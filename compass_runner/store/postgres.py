@@ -27,6 +27,7 @@ CHANNEL = "compass"
 _MAX_PAYLOAD = 7999
 _NOTIFY = text(f"SELECT pg_notify('{CHANNEL}', :payload)")
 _OLDEST = 14  # This version added idle_session_timeout.
+_POOLER_ROUNDS = 3  # A busy pool may give each connection its last session again by chance.
 _DEFAULTS = {"connect_timeout": "5", "fallback_application_name": "compass-runner"}
 _DURABLE = """
     SELECT set_config('synchronous_commit', 'on', false)
@@ -101,6 +102,29 @@ class Postgres:
             ) from None
         self._parameters = _DEFAULTS | dict(self.engine.dialect.create_connect_args(url)[1])
         self._parameters["client_encoding"] = "utf8"
+        try:
+            self._require_own_sessions()
+        except psycopg.Error as error:
+            raise self.explain(error) or error from None
+
+    def _require_own_sessions(self) -> None:
+        """Refuse a pooler that lends a session for only a transaction at a time.
+
+        Behind one, LISTEN hears nothing, and two servers can both get the leader's lock. It does
+        not say so, but two connections that take turns then share a session or change theirs.
+        """
+        with self.connect() as one, self.connect() as other:
+            sessions = {
+                (each, each.execute("SELECT pg_backend_pid()", prepare=False).fetchall()[0][0])
+                for each in (one, other, other, one) * _POOLER_ROUNDS
+            }
+        if len(sessions) != 2 or len({pid for _, pid in sessions}) != 2:
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                f"the database {self.name} is behind a pooler that shares sessions between"
+                " connections, which would let two servers lead; connect directly, or through"
+                " session pooling (in PgBouncer, `pool_mode = session`)",
+            )
 
     def connect(self) -> Driver:
         """Open a connection. Outside an explicit BEGIN, each statement is its own transaction."""
