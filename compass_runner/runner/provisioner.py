@@ -135,4 +135,4 @@ class Provisioner:
 
     async def _roll_back(self, container: Container) -> None:
         with suppress(CompassError):  # The provision's own error is the one to report.
-            await self.teardowns.destroy(container)
+            await self.teardowns.destroy(container, is_rollback=True)

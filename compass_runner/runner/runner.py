@@ -213,7 +213,7 @@ class Runner:
     def statistics(self) -> RunnerStatistics:
         """Count what the runner holds now."""
         return RunnerStatistics(
-            containers=len({*self._host.containers, *self._provisioner.teardowns.unfinished}),
+            containers=len(self._host.containers.keys() | self._provisioner.teardowns.removals),
             live_sessions=sum(session.live for session in self._host.sessions),
             lifetimes=len(self._launcher.running),
             commands_running=self._ledger.running,

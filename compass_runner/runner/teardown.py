@@ -25,6 +25,7 @@ _LAST_TRY = 5
 @define
 class _Unfinished:
     container: Container
+    is_rollback: bool
     # Of two tries at once, the slower could delete a new container of the same name.
     lock: trio.Lock = Factory(trio.Lock)
 
@@ -34,12 +35,17 @@ class Teardowns:
 
     def __init__(self, workspaces: Workspaces) -> None:
         self._workspaces = workspaces
-        self.unfinished: dict[str, _Unfinished] = {}
+        self._unfinished: dict[str, _Unfinished] = {}
         self._failed = trio.Event()
 
-    async def destroy(self, container: Container) -> None:
+    @property
+    def removals(self) -> set[str]:
+        """The names of the provisioned containers that are not deleted yet."""
+        return {name for name, each in self._unfinished.items() if not each.is_rollback}
+
+    async def destroy(self, container: Container, *, is_rollback: bool = False) -> None:
         """Delete the container, even if cancelled. If this raises, it is tried again later."""
-        self.unfinished[container.name] = _Unfinished(container)
+        self._unfinished[container.name] = _Unfinished(container, is_rollback)
         try:
             await self.finish(container.name)
         except CompassError as error:
@@ -58,15 +64,15 @@ class Teardowns:
         raise CompassError(Code.INTERNAL, f"{name} is not yet deleted after {DESTROY_TIMEOUT} s")
 
     async def _try(self, name: str) -> None:
-        if unfinished := self.unfinished.get(name):
+        if unfinished := self._unfinished.get(name):
             async with unfinished.lock:
-                if self.unfinished.get(name) is unfinished:
+                if self._unfinished.get(name) is unfinished:
                     try:
                         await unfinished.container.destroy()
                         await self._workspaces.forget(name)
                     except Exception as error:
                         raise as_refusal(error, f"deleting {name}") from None
-                    del self.unfinished[name]
+                    del self._unfinished[name]
 
     async def retry(self) -> None:
         """Retry failed deletions until cancelled, and then once more."""
@@ -74,7 +80,7 @@ class Teardowns:
             while True:
                 await self._failed.wait()
                 self._failed, pause = trio.Event(), 1
-                while self.unfinished:
+                while self._unfinished:
                     await trio.sleep(pause)
                     await self._try_all()
                     pause = min(2 * pause, _LONGEST_PAUSE)
@@ -83,7 +89,7 @@ class Teardowns:
                 await self._try_all()
 
     async def _try_all(self) -> None:
-        for name in list(self.unfinished):
+        for name in list(self._unfinished):
             # Its first failure was logged.
             with trio.move_on_after(DESTROY_TIMEOUT), suppress(CompassError):
                 await self._try(name)
