@@ -4,6 +4,7 @@ import enum
 
 from attrs import Factory, field, frozen
 
+from .errors import Code, CompassError
 from .fields import Count, Done, Name, PromptText, Request, Signal, Value, Variable
 from .workspaces import Workspace, WorkspaceCommand
 
@@ -37,6 +38,33 @@ class Started:
 @frozen
 class Prompted:
     turn_id: str
+
+
+class Part(enum.StrEnum):
+    """The commands that a `begin` stands for, in their order."""
+
+    PROVISION = "provision"
+    START = "start"
+    PROMPT = "prompt"
+
+
+@frozen
+class Failure:
+    """The first part of a `begin` that failed, with the error that its own command would give."""
+
+    part: Part
+    code: Code
+    message: str
+
+    @property
+    def error(self) -> CompassError:
+        return CompassError(self.code, self.message)
+
+
+@frozen
+class Begun:
+    # If this is absent, the turn is queued, and its id is the command's.
+    failure: Failure | None = None
 
 
 @frozen
@@ -83,6 +111,31 @@ class Prompt(Request[Prompted]):
     session_id: Name
     text: PromptText
     checkpoint: bool = field(default=False, kw_only=True)
+
+
+@frozen(kw_only=True)
+class Begin(Request[Begun]):
+    """Provision, start and prompt, and stop the session once it has no turn left.
+
+    This needs the `begin` feature. A part that an earlier try has done is skipped.
+    """
+
+    kind = "begin"
+    container_name: Name
+    session_id: Name
+    text: PromptText
+    agent: Name = "shell"
+    env: dict[Variable, Value] = Factory(dict)
+    # If this is absent, the container must exist already.
+    workspace: Workspace | None = None
+    # The seconds after which the turn is cancelled, with the cause `timeout`.
+    timeout: float | None = None
+    # If true, the tenant has never had a secret, so the runner need not fetch any.
+    no_secrets: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if self.timeout is not None and not self.timeout > 0:
+            raise ValueError("timeout must be more than 0")
 
 
 @frozen
@@ -144,5 +197,7 @@ class SecretsVersion(Signal):
     version: Count | str
 
 
-Command = Provision | Start | Prompt | Cancel | Stop | Reload | Remove | Status | WorkspaceCommand
+Command = (
+    Provision | Start | Prompt | Begin | Cancel | Stop | Reload | Remove | Status | WorkspaceCommand
+)
 SIGNALS = (ConfigVersion, SecretsVersion)

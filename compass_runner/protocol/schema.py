@@ -13,7 +13,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 import attrs
 
 from . import codec, fields, workspaces
-from .commands import Start
+from .commands import Begin, Start
 from .errors import Code
 from .fields import Id, Range, Text, result_type
 from .figures import BUCKETS, Durations
@@ -21,7 +21,7 @@ from .frames import RUNNER, SERVER, SUBPROTOCOL, Role
 
 Schema = dict[str, Any]
 
-_SCALARS = {str: "string", int: "integer", bool: "boolean", NoneType: "null"}
+_SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
 _ALIASES = {
     kind: name
     for module in (fields, workspaces)
@@ -38,6 +38,9 @@ def _given(*names: str) -> Schema:
 # The classes check these rules in `__attrs_post_init__`, so they cannot be read from the types.
 _ACROSS_FIELDS: dict[type, Schema] = {
     Durations: {"allOf": [{"properties": {"counts": {"minItems": BUCKETS, "maxItems": BUCKETS}}}]},
+    Begin: {
+        "allOf": [{"properties": {"timeout": {"exclusiveMinimum": 0, "exclusiveMaximum": 2**53}}}]
+    },
     Start: {"oneOf": [_given("session_id"), _given("resume_session_id")]},
     workspaces.Workspace: {
         "if": _given("repository"),

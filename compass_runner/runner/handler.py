@@ -32,6 +32,8 @@ class CommandTarget(Protocol):
     `start`
         No session, agent, secret or transcript entry. The server may have seen a bind, history and
         config files may be in the container, and its background processes may have been ended.
+    `begin`
+        What `provision` or `start` leaves. If the provision had finished, the container stays.
     `reload`
         Either nothing, or its first half: the old lifetime has ended, with its turns, and the
         session is `ERRORED`. The second half needs the server, so it cannot finish without a link.
@@ -46,6 +48,7 @@ class CommandTarget(Protocol):
     async def provision(self, command: commands.Provision) -> commands.Provisioned: ...
     async def start(self, command: commands.Start) -> commands.Started: ...
     async def prompt(self, command: commands.Prompt, turn_id: str) -> commands.Prompted: ...
+    async def begin(self, command: commands.Begin, turn_id: str) -> commands.Begun: ...
     async def stop(self, command: commands.Stop) -> Done: ...
     async def reload(self, command: commands.Reload) -> commands.Started: ...
     async def remove(self, command: commands.Remove) -> Done: ...
@@ -99,6 +102,8 @@ class CommandHandler:
                     return self._host.cancel(command)
                 case commands.Prompt():
                     return await self._host.prompt(command, asked.id)
+                case commands.Begin():
+                    return await self._host.begin(command, asked.id)
                 case commands.Provision():
                     return await self._host.provision(command)
                 case commands.Start():
@@ -132,4 +137,6 @@ def _fingerprint(asked: Asked) -> object:
 
 
 def _final(outcome: object) -> bool:
-    return not (isinstance(outcome, CompassError) and outcome.code.transient)
+    if isinstance(outcome, commands.Begun):
+        outcome = outcome.failure
+    return not (isinstance(outcome, CompassError | commands.Failure) and outcome.code.transient)

@@ -11,7 +11,7 @@ ahead of it that could be stuck, as `aborts` describes.
 `handler.CommandTarget` says what each method leaves behind if it is cancelled.
 """
 
-from collections import OrderedDict
+import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
 
@@ -21,21 +21,24 @@ from ..core import ContainerLocks
 from ..engines.interface import Container
 from ..git.workspaces import Workspaces
 from ..protocol import commands
-from ..protocol.errors import Code, CompassError
+from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.fields import Done
-from ..protocol.limits import MAX_QUEUED_TURNS, MAX_UNANSWERED
 from ..protocol.workspaces import ReserveBranch, WorkspaceCommand
 from .aborts import AbortTable
 from .errors import NoSuchContainer, NoSuchSession
 from .inputs import SessionInputs
 from .launcher import Launcher
-from .provisioner import Provisioner
+from .lifetime import Lifetime
+from .prompts import WaitingPrompts, wait_until_written
+from .provisioner import Admission, Provisioner
 from .reporting import Waits
 from .sessions import Session, SessionTable, Transition
+from .spool.backlog import Receipt
 from .spool.segments import Header
 from .spool.spool import Spool
 
-_SYNC_TIMEOUT = 30
+logger = logging.getLogger(__name__)
+
 _ROTATION_PAUSES = (1, 4, 15, 60)
 
 
@@ -59,10 +62,7 @@ class Host:
         self._inputs = inputs
         self._workspaces = workspaces
         self._spool = spool
-        # The prompts that wait for a lock, by session, and those that a `cancel` has covered.
-        # The marks outlive a link, since such a prompt is sent again and its `cancel` is not.
-        self._waiting_turns: dict[str, set[str]] = {}
-        self._cancelled_turns: OrderedDict[str, None] = OrderedDict()
+        self._prompts = WaitingPrompts()
         self._signal_config, self.config_signals = trio.open_memory_channel[None](1)
         self._git_commands = AbortTable()
         self.containers = {container.name: container for container in containers}
@@ -80,73 +80,128 @@ class Host:
         name = command.container_name
         with self._provisioner.admit(name) as admission:
             async with self.locks.hold(name):
-                if name not in self.containers:
-                    self._check_open()
-                    self.containers[name] = await self._provisioner.build(command, admission)
+                await self._provision_locked(command, admission)
         return commands.Provisioned(name)
+
+    async def _provision_locked(self, command: commands.Provision, admission: Admission) -> None:
+        if (name := command.container_name) not in self.containers:
+            self._check_open()
+            self.containers[name] = await self._provisioner.build(command, admission)
 
     async def start(self, command: commands.Start) -> commands.Started:
         """Begin a lifetime of a new or resumed session, and return once its agent is ready."""
         name, session_id = command.container_name, command.session
-        if self.sessions.will_be_live(session_id) and self.sessions.home(session_id) != name:
-            raise _already_running(session_id, self.sessions.home(session_id))
+        self._check_not_elsewhere(session_id, name)
         with self.sessions.expect(session_id, name, begins=True) as transition:
             async with self.locks.hold(name):
-                for earlier in transition.earlier:  # It is still leaving another container.
-                    await earlier.done.wait()
-                if (container := self.containers.get(name)) is None:
-                    raise NoSuchContainer(name)
-                for old in (self.sessions.in_container(name), self.sessions.get(session_id)):
-                    if old is not None and old.live:
-                        raise _already_running(old.id, old.container.name)
-                    if old is not None and old.lifetime is not None:
-                        await old.lifetime.stop("error")  # It may not have ended yet.
-                self._check_open()
-                self._launcher.check(command.agent)
-                session = Session(session_id, container, command.agent, command.env)
-                resume = command.resume_session_id is not None
-                try:
-                    with self._launcher.slot(session_id):
-                        await self._launcher.launch(session, transition, resume=resume)
-                except BaseException:
-                    await self._inputs.delete_secrets(container)
-                    raise
-                if (old := self.sessions.get(session_id)) and old.container is not container:
-                    self._nursery.start_soon(self._delete_old_secrets, old.container)
-                self.sessions.add(session)
+                session = await self._start_locked(command, transition)
+                await _wait_until_recoverable(session)
         self._refresh_if_behind(session)
         return commands.Started(session_id)
 
+    def _check_not_elsewhere(self, session_id: str, name: str) -> None:
+        if self.sessions.will_be_live(session_id) and self.sessions.home(session_id) != name:
+            raise _already_running(session_id, self.sessions.home(session_id))
+
+    async def _start_locked(
+        self, command: commands.Start, transition: Transition, *, no_secrets: bool = False
+    ) -> Session:
+        name, session_id = command.container_name, command.session
+        for earlier in transition.earlier:  # It is still leaving another container.
+            await earlier.done.wait()
+        if (container := self.containers.get(name)) is None:
+            raise NoSuchContainer(name)
+        for old in (self.sessions.in_container(name), self.sessions.get(session_id)):
+            if old is not None and old.live:
+                raise _already_running(old.id, old.container.name)
+            if old is not None and old.lifetime is not None:
+                await old.lifetime.stop("error")  # It may not have ended yet.
+        self._check_open()
+        self._launcher.check(command.agent)
+        session = Session(session_id, container, command.agent, command.env)
+        resume = command.resume_session_id is not None
+        try:
+            with self._launcher.slot(session_id):
+                await self._launcher.launch(
+                    session, transition, resume=resume, no_secrets=no_secrets
+                )
+        except BaseException:
+            await self._inputs.delete_secrets(container)
+            raise
+        if (old := self.sessions.get(session_id)) and old.container is not container:
+            self._nursery.start_soon(self._delete_old_secrets, old.container)
+        self.sessions.add(session)
+        return session
+
     async def prompt(self, command: commands.Prompt, turn_id: str) -> commands.Prompted:
         """Queue a turn, and return once its prompt is on disk."""
-        session_id = command.session_id
-        if len(self._waiting_turns.get(session_id, ())) >= 4 * MAX_QUEUED_TURNS:
-            raise CompassError(Code.RESOURCE_EXHAUSTED, "too many prompts are waiting; retry later")
-        self._waiting_turns.setdefault(session_id, set()).add(turn_id)
+        with self._prompts.register(command.session_id, turn_id):
+            async with self._hold_session(command.session_id) as session:
+                _, receipt = self._prompt_locked(command, turn_id, session)
+        await wait_until_written(receipt)
+        return commands.Prompted(turn_id)
+
+    def _prompt_locked(
+        self, command: commands.Prompt, turn_id: str, session: Session | None
+    ) -> tuple[Lifetime, Receipt]:
+        if self.sessions.get(command.session_id) is None:
+            raise NoSuchSession(command.session_id)
+        if session is None or (lifetime := session.lifetime) is None or not session.live:
+            raise CompassError(
+                Code.FAILED_PRECONDITION, f"session {command.session_id} is ERRORED; resume it"
+            )
+        self._check_open()
+        cancelled = self._prompts.is_cancelled(turn_id)
+        return lifetime, lifetime.submit(turn_id, command, cancelled=cancelled)
+
+    async def begin(self, command: commands.Begin, turn_id: str) -> commands.Begun:
+        """Provision, start and prompt in one hold of the lock, and return the first failure."""
+        name, session_id = command.container_name, command.session_id
+        start = commands.Start(name, session_id, agent=command.agent, env=command.env)
+        self._check_not_elsewhere(session_id, name)
+        part = commands.Part.PROVISION
         try:
-            async with self._hold_session(session_id) as session:
-                if self.sessions.get(session_id) is None:
-                    raise NoSuchSession(session_id)
-                if session is None or session.lifetime is None or not session.live:
-                    raise CompassError(
-                        Code.FAILED_PRECONDITION, f"session {session_id} is ERRORED; resume it"
-                    )
-                self._check_open()
-                cancelled = turn_id in self._cancelled_turns
-                receipt = session.lifetime.submit(turn_id, command, cancelled=cancelled)
-        finally:
-            self._waiting_turns[session_id].remove(turn_id)
-            if not self._waiting_turns[session_id]:
-                del self._waiting_turns[session_id]
-        # The turn is queued, so from here a cancellation must not keep it out of the ledger.
-        with trio.move_on_after(_SYNC_TIMEOUT, shield=True):
-            await receipt.settled.wait()
-            if receipt.refusal is not None:
-                raise CompassError(receipt.refusal.code, receipt.refusal.message)
-            return commands.Prompted(turn_id)
-        raise CompassError(
-            Code.INTERNAL, "the runner's disk is stuck; the turn runs if it recovers"
-        )
+            with (
+                ExitStack() as provisioning,
+                self._prompts.register(session_id, turn_id),
+                self.sessions.expect(session_id, name, begins=True) as transition,
+            ):
+                admission = provisioning.enter_context(self._provisioner.admit(name))
+                async with self.locks.hold(name):
+                    if command.workspace is not None:
+                        provision = commands.Provision(name, command.workspace)
+                        with transition.abort.allowed("stopped while it was made", patience=0):
+                            await self._provision_locked(provision, admission)
+                    provisioning.close()
+                    part = commands.Part.START
+                    session = self.sessions.in_container(name)
+                    if session is None or session.id != session_id:
+                        session = await self._start_locked(
+                            start, transition, no_secrets=command.no_secrets
+                        )
+                    # With no checkpoint in between, `lifetime_start` and `prompt` share a sync.
+                    part = commands.Part.PROMPT
+                    prompt = commands.Prompt(session_id, command.text)
+                    lifetime, receipt = self._prompt_locked(prompt, turn_id, session)
+                    lifetime.log.expect_one_turn()
+            await wait_until_written(receipt)
+        except Exception as error:
+            refusal = as_refusal(error, part)
+            return commands.Begun(commands.Failure(part, refusal.code, refusal.message))
+        self._nursery.start_soon(self._stop_when_idle, session, lifetime, turn_id, command.timeout)
+        return commands.Begun()
+
+    async def _stop_when_idle(
+        self, session: Session, lifetime: Lifetime, turn_id: str, seconds: float | None
+    ) -> None:
+        if seconds is not None:
+            await lifetime.enforce_timeout(turn_id, seconds)
+        await lifetime.idle()
+        try:
+            if self.sessions.get(session.id) is session:  # Otherwise it may have been resumed.
+                await self.stop(commands.Stop(session.id))
+        except CompassError as error:
+            logger.warning("session %s is not stopped: %s", session.id, error.message)
 
     def cancel(self, command: commands.Cancel) -> Done:
         """Cancel every turn that has arrived, including those that still wait for the lock."""
@@ -154,10 +209,7 @@ class Host:
         # A session that is still starting has a status, and is not in the table yet.
         if session is None and self.sessions.status(command.session_id) is None:
             raise NoSuchSession(command.session_id)
-        for turn_id in self._waiting_turns.get(command.session_id, ()):
-            self._cancelled_turns[turn_id] = None
-            if len(self._cancelled_turns) > 2 * MAX_UNANSWERED:
-                self._cancelled_turns.popitem(last=False)
+        self._prompts.cancel(command.session_id)
         if session is not None and session.lifetime is not None:
             session.lifetime.cancel_turns()
         return Done()
@@ -200,6 +252,7 @@ class Host:
                     await session.lifetime.stop("reload")
                 session.lifetime = None
                 await self._launcher.launch(session, transition, resume=True)
+                await _wait_until_recoverable(session)
             finally:
                 session.launching = False
 
@@ -330,6 +383,13 @@ class Host:
         if self.draining:
             raise CompassError(Code.UNAVAILABLE, "the runner is shutting down")
         self._spool.check_writable()
+
+
+async def _wait_until_recoverable(session: Session) -> None:
+    """A runner that is killed right after answering must still know the session when it is back."""
+    assert session.lifetime is not None
+    with trio.move_on_after(5, shield=True):
+        await session.lifetime.log.synced()
 
 
 def _already_running(session_id: str, name: str | None) -> CompassError:

@@ -13,6 +13,7 @@ import trio
 
 from ..agents.history import History
 from ..agents.interface import Agent
+from ..protocol.calls import Secrets
 from ..protocol.errors import Code, CompassError, as_refusal
 from .errors import Aborted
 from .inputs import SessionInputs
@@ -75,7 +76,9 @@ class Launcher:
         finally:
             self._launching.discard(session_id)
 
-    async def launch(self, session: Session, transition: Transition, *, resume: bool) -> None:
+    async def launch(
+        self, session: Session, transition: Transition, *, resume: bool, no_secrets: bool = False
+    ) -> None:
         """Give the session a running agent. If this raises or is cancelled, no agent is left.
 
         The caller holds the container's lock and has made every check that could refuse, which
@@ -96,7 +99,9 @@ class Launcher:
 
         history = History(session.agent)
         try:
-            env, config_version = await self._prepare(session, transition, history, resume=resume)
+            env, config_version = await self._prepare(
+                session, transition, history, resume, no_secrets
+            )
         except Exception as error:
             refusal = as_refusal(error, "preparing the container")
             if resume:
@@ -121,9 +126,6 @@ class Launcher:
         lifetime.log.begin()
         session.lifetime, session.config_version = lifetime, config_version
         session.refresh_owed = False
-        # A runner that is killed right after answering must still know the session when it is back.
-        with trio.move_on_after(5, shield=True):
-            await lifetime.log.synced()
 
     async def _drain(self, session_id: str, transition: Transition) -> None:
         """`drain-before-bind`: an old entry stored after the bind would get the new base."""
@@ -138,7 +140,12 @@ class Launcher:
         )
 
     async def _prepare(
-        self, session: Session, transition: Transition, history: History, *, resume: bool
+        self,
+        session: Session,
+        transition: Transition,
+        history: History,
+        resume: bool,
+        no_secrets: bool,
     ) -> tuple[dict[str, str], int]:
         """Put the agent's files in place. Returns its environment and the config's version."""
         session.runner_env["COMPASS_SESSION"] = session.id
@@ -148,7 +155,7 @@ class Launcher:
         with _waiting_for("the config", transition):
             config_version = await self._inputs.put_config(session)
         with _waiting_for("its secrets", transition):
-            secrets = await self._inputs.fetch_secrets(session)
+            secrets = Secrets(0, {}) if no_secrets else await self._inputs.fetch_secrets(session)
             return await self._inputs.put_secrets(session, secrets), config_version
 
     async def _run(self, lifetime: Lifetime) -> None:

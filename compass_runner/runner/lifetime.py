@@ -22,6 +22,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 import trio
 from attrs import Factory, define
 
+from .._clock import timed_wait
 from ..agents.history import History
 from ..agents.interface import Agent, Conversation, Outcome, Turn
 from ..agents.masking import Masker
@@ -79,6 +80,7 @@ class _Queued:
     turn: Turn
     receipt: Receipt
     scope: trio.CancelScope = Factory(trio.CancelScope)
+    timed_out: bool = False
 
 
 class Lifetime:
@@ -195,6 +197,15 @@ class Lifetime:
         for queued in self._turns:
             queued.scope.cancel()
 
+    async def enforce_timeout(self, turn_id: str, seconds: float) -> None:
+        """Wait for the running turn to end. Cancel it, and those behind it, after `seconds`."""
+        while self._turns and (running := self._turns[0]).turn.id == turn_id:
+            if seconds <= 0:
+                running.timed_out = not running.scope.cancel_called
+                self.cancel_turns()
+                return
+            seconds -= await timed_wait(self._changed.park, seconds)
+
     async def stop(self, reason: str) -> None:
         """End the agent and all its processes. Cancelling this does not interrupt it."""
         self._on(_Change.STOP, reason)
@@ -302,6 +313,8 @@ class Lifetime:
 
     def _close_turn(self, outcome: Outcome) -> None:
         queued = self._turns.popleft()
+        if queued.timed_out:
+            queued.turn.extra["cause"] = "timeout"
         if queued.receipt.refusal is None:
             try:
                 self._write_turn_end(queued.turn.id, outcome, queued.turn.extra)

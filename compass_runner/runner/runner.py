@@ -41,7 +41,7 @@ from .uplink import CALL_TIMEOUT, Uplink
 
 logger = logging.getLogger(__name__)
 
-FEATURES = ("batch", "secrets", "config", "workspaces", "metrics")
+FEATURES = ("batch", "secrets", "config", "workspaces", "metrics", "begin")
 _LAST_UPLOAD = 5
 # `finish` reports this often, and gives up once nothing has been stored for this long.
 _REPORT_EVERY, _STALLED_AFTER = 2, 30

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -92,6 +93,8 @@ async def converse(local, repository, heard):
     await ask(workspaces.Merge("git", "key", "Add a file"))
     await ask(workspaces.Land("git"))
     await ask(workspaces.Keep("git", "key", "Add a file", "kept"))
+    begin = partial(commands.Begin, container_name="step", session_id="s", text="true", timeout=9)
+    assert (await ask(begin(workspace=workspace, agent="none", no_secrets=True))).failure
     await eventually(lambda: any("config_version" in frame for _, frame in heard))
 
 
@@ -191,7 +194,8 @@ def test_each_kind_is_on_the_page_with_its_fields(kind, body):
     if kind == "enroll":
         text = PAGE.partition("## Enrolling")[2].partition("\n## ")[0]
     else:
-        text = re.search(rf"^\| `{kind}` \|.*", PAGE, re.MULTILINE)[0]
+        rows = PAGE.partition("## Commands")[2]  # A feature may have the name of a kind.
+        text = re.search(rf"^\| `{kind}` \|.*", rows, re.MULTILINE)[0]
     for field in attrs.fields(body):
         either = field.name.endswith("session_id") and kind == "start"
         optional = field.default is not attrs.NOTHING and not either

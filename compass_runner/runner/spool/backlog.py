@@ -47,6 +47,8 @@ class Backlog:
     open_turns: dict[str, None] = Factory(dict)
     # Whether `lifetime_end` has been added.
     ended: bool = False
+    # Whether the lifetime is to end as soon as it has no turn left.
+    one_turn: bool = False
     unwritten: list[Unwritten] = Factory(list)
     unwritten_size: int = 0
     # All that waits to be sent, if that is little, so that it need not be read back. Else nothing.
@@ -55,9 +57,20 @@ class Backlog:
     @property
     def can_linger(self) -> bool:
         """Whether there is little to send, and nothing that a reader would be waiting for."""
+        if self.one_turn and self.cached and not self.acked:  # All of it may fit in one commit.
+            return self.cached[-1].role != EntryRole.LIFETIME_END
         return bool(self.cached) and all(
             record.role == EntryRole.PROMPT or seq == 1  # The first is `lifetime_start`.
             for seq, record in enumerate(self.cached, self.acked + 1)
+        )
+
+    @property
+    def end_is_due(self) -> bool:
+        """Whether all that is unwritten is a `turn_end`, and `lifetime_end` is about to follow."""
+        return (
+            self.one_turn
+            and len(self.open_turns) == len(self.unwritten) == 1
+            and self.unwritten[0].record.role == EntryRole.TURN_END
         )
 
     def ends_after(self, count: int) -> bool:

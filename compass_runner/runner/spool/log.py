@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 _MAX_UNWRITTEN = 1 * MiB
 _RETRY_AFTER = 0.5
+# How many seconds the last `turn_end` may wait to share a sync with `lifetime_end`.
+_WAIT_FOR_END = 0.1
 
 
 class _WriterState(enum.Enum):
@@ -91,6 +93,10 @@ class LifetimeLog:
         self._spool.register(self)
         self._write_soon()
 
+    def expect_one_turn(self) -> None:
+        """Let the entries share syncs and commits, since the lifetime is to end with its turn."""
+        self._backlog.one_turn = True
+
     def add(self, entry: dict[str, object], *, checkpoint: bool = False) -> None:
         """Add an entry. Raises `TypeError` or `ValueError` if it is not JSON."""
         self._add(Unwritten(_record(entry, EntryRole.PLAIN, checkpoint)))
@@ -124,6 +130,8 @@ class LifetimeLog:
         self._add(Unwritten(_record(entry, EntryRole.LIFETIME_END)))
 
     def _add(self, item: Unwritten) -> None:
+        if self._backlog.end_is_due:
+            self._progress.unpark_all()
         self._backlog.add(item)
         self._write_soon()
 
@@ -134,6 +142,9 @@ class LifetimeLog:
 
     async def _write_all(self) -> None:
         while self._backlog.unwritten:
+            if self._backlog.end_is_due:
+                with trio.move_on_after(_WAIT_FOR_END):
+                    await self._progress.park()
             if not await self.write():
                 await trio.sleep(_RETRY_AFTER)
         if self._backlog.ended and (self.lost is not None or self.acked >= self.written):
