@@ -254,10 +254,6 @@ class Client:
                 yield event
             if not (page.more or (follow and page.running)):
                 return
-            # A page for each event would slow a long plan of quick steps. So pause for a
-            # millisecond for each event so far, which a short plan does not notice.
-            if not page.more:
-                await trio.sleep(min(after / 1000, 0.1))
 
     async def cancel_plan(self, plan: str) -> None:
         """Begin no more steps, and have the running ones stopped. It does not wait for that."""

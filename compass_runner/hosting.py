@@ -19,6 +19,7 @@ from .link.address import Address
 from .link.listen import serve_http
 from .plans.api import PlanApi
 from .plans.attempt import Attempts
+from .plans.remover import Remover
 from .plans.supervisor import open_supervisor
 from .plans.transactions.stopping import interrupt_all
 from .protocol.errors import Code, CompassError
@@ -140,7 +141,8 @@ async def _supervising(store: Store, server: Server, options: ServerOptions) -> 
             Attempts(store, server.runners),
             max_parallel=options.max_parallel,
             scope=options.scope.name,
-            place=transactions.place,
+            place=transactions.place_new,
+            remover=Remover(store, server.runners),
             leads=lambda: leadership.held,
         ) as supervisor,
     ):

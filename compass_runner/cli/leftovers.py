@@ -7,7 +7,8 @@ runner again, with no new plan:
 1. Starting ends a killed run's processes, and marks its plans as interrupted.
 2. A plan that cannot be continued is abandoned. Its supervisor then keeps the work of its steps and
    removes their containers, as it does for a cancelled plan.
-3. A step's container that no claim names has its work kept, and is removed.
+3. The removals that are owed are done. Any other container of a step that no claim names has its
+   work kept, and is removed.
 4. Closing stores what is in the spool.
 
 The folders are listed first, so with nothing in them the database is not even opened. Any of this
@@ -31,11 +32,12 @@ from ..git.workspaces import Workspaces
 from ..hosting import ServerOptions
 from ..link.errors import LinkError
 from ..local import Local, open_local_in
+from ..plans.remover import Remover
 from ..plans.transactions import stopping
 from ..protocol.errors import Code, CompassError, first_of
 from ..protocol.workspaces import Keep
 from ..runner.folder import claim_folder
-from ..store import leftovers, plans
+from ..store import leftovers, plans, removals
 from ..store.store import open_store
 
 log = logging.getLogger(__name__)
@@ -70,8 +72,8 @@ class _Contents:
 async def free_leftovers(state_dir: Path, older_than: float | None = None) -> None:
     """Free what no plan can continue, store unsent entries, and log what was done or has failed.
 
-    `prune` gives `older_than`. Plans that were interrupted that many seconds ago are then given up
-    too, containers that stay are tried again, and mirrors of that age are deleted.
+    `prune` gives `older_than`. Containers that stay are then tried again, and mirrors of that age
+    are deleted.
     """
     pruning = older_than is not None
 
@@ -85,9 +87,9 @@ async def free_leftovers(state_dir: Path, older_than: float | None = None) -> No
         with _unless_held(contents.folder):
             async with open_store(settings.database) as store:
                 of_run = await store.read(leftovers.belongs_to_run, contents.folder.name)
-                needed = of_run and await store.read(_needs_a_runner, contents, older_than)
+                needed = of_run and await store.read(_needs_a_runner, contents)
             if needed:
-                await _free_folder(settings, contents.folder, older_than)
+                await _free_folder(settings, contents.folder, retry=pruning)
             if older_than is not None:
                 await _free_mirrors(state_dir, contents.folder, older_than)
             if pruning and contents.has_spool and not of_run:
@@ -111,25 +113,30 @@ def _unless_held(folder: Path) -> Iterator[None]:
             log.warning("could not clean up %s: %s; `prune` tries again", folder, why)
 
 
-def _needs_a_runner(db: Connection, contents: _Contents, older_than: float | None) -> bool:
+def _needs_a_runner(db: Connection, contents: _Contents) -> bool:
     """Return whether there is work to do. Locking a folder for less could keep a `run` from it."""
     scope = contents.folder.name
     return bool(
         contents.has_spool
         or plans.running_in(db, scope)
-        or stopping.to_abandon(db, scope, older_than)
+        or removals.due(db, scope)
+        or stopping.to_abandon(db, scope)
         or contents.containers - leftovers.claimed_containers(db, scope)
     )
 
 
-async def _free_folder(settings: ServerOptions, folder: Path, older_than: float | None) -> None:
+async def _free_folder(settings: ServerOptions, folder: Path, *, retry: bool) -> None:
     async with claim_folder(settings.state_dir, folder.name):
         engine = _podman if await trio.Path(folder, USED_PODMAN).exists() else ProcessEngine
         async with open_local_in(folder, settings, None, engine, None) as local:
             store, scope = local.hosted.store, local.runner_id
-            for plan_id, why in (await store.read(stopping.to_abandon, scope, older_than)).items():
+            for plan_id, why in (await store.read(stopping.to_abandon, scope)).items():
                 await _abandon(local, plan_id, why)
-            read = partial(_Contents.read, folder, retry=older_than is not None)
+            # The supervisor does these too, but nothing here could wait for it.
+            remover = Remover(store, local.hosted.server.runners)
+            for removal in await store.read(removals.due, scope):
+                await remover.remove(removal)
+            read = partial(_Contents.read, folder, retry=retry)
             containers = (await trio.to_thread.run_sync(read)).containers
             for name in sorted(containers - await store.read(leftovers.claimed_containers, scope)):
                 await _free_container(local, folder, name)

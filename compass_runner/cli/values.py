@@ -62,13 +62,23 @@ def folder(value: str) -> Path:
     return found
 
 
-def memory(value: str) -> str:
-    """Turn a size such as `512m`, `1.5G` or `4GiB` into whole mebibytes, in Podman's notation."""
+def _mebibytes(value: str, least: int) -> int:
+    """Turn a size such as `512m`, `1.5G` or `4GiB` into whole mebibytes."""
     found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mg])(?:i?b?)", value.strip().lower())
     mebibytes = int(float(found[1]) * {"m": 1, "g": 1024}[found[2]]) if found else 0
-    if mebibytes < 6:  # This is Podman's own minimum.
-        raise click.BadParameter(f"{value!r} is not a size of 6m or more, such as 512m or 4g")
-    return f"{mebibytes}m"
+    if mebibytes < least:
+        raise click.BadParameter(f"{value!r} is not a size of {least}m or more, such as 512m or 4g")
+    return mebibytes
+
+
+def size(value: str) -> int:
+    """Return a size in bytes. One that no disk could hold is cut to what a frame can carry."""
+    return min(_mebibytes(value, 1), 2**32) * 2**20
+
+
+def memory(value: str) -> str:
+    """Return a size in Podman's notation."""
+    return f"{_mebibytes(value, 6)}m"  # This is Podman's own minimum.
 
 
 def variable(value: str) -> str:

@@ -20,6 +20,7 @@ from .transactions import stopping, submitting
 
 # Besides a step's text and context, its prompt needs room for a failure's output and a few lines.
 _PROMPT_MARGIN = 32 * KiB
+_LONGEST_PAUSE = 0.1
 
 
 class PlanApi:
@@ -65,11 +66,19 @@ class PlanApi:
         return await self._store.write(submitting.create, who, plan_id, self._scope, asked, plan)
 
     async def _events(self, tenant: str, request: asks.ReadEvents) -> asks.EventPage:
+        """Return the next page. A follower is paced, as a page for each event would slow a plan."""
+        store, read = self._store, partial(_event_page, tenant=tenant, request=request)
+        with store.changes.watch(f"ended:{request.plan_id}") as ended:
+            page = await store.read(read)
+            if page.more or not (request.wait and page.running):
+                return page
+            # A millisecond for each event so far is too little for a short plan to notice.
+            await ended.wait(min(request.after_seq / 1000, _LONGEST_PAUSE))
         return await long_poll(
-            self._store,
+            store,
             f"plan:{request.plan_id}",
-            lambda db: _event_page(db, tenant, request),
-            until=lambda page: not request.wait or bool(page.events) or not page.running,
+            read,
+            until=lambda page: bool(page.events) or not page.running,
         )
 
 

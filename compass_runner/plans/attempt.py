@@ -1,14 +1,13 @@
 """`verified-done`: one attempt at a step, from its container to its commit.
 
 `perform` provisions a container, runs the agent's turn, merges, checks and lands. `clean_up` then
-stops whatever still runs, keeps work that did not land, and removes the container.
+stops whatever still runs, and keeps work that did not land. The container is removed afterwards.
 
 Any of it may run again, in another process, after a crash at any point. So each part either repeats
 harmlessly, or has a request id that comes from the claim.
 """
 
 import math
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
@@ -22,20 +21,14 @@ from ..protocol.plans import StepResult
 from ..protocol.workspaces import Keep, Land, Merge, Merged, Merging, ReserveBranch, Workspace
 from ..server.runner_api import RunnerApi
 from ..store import plans
+from ..store.removals import Removal
 from ..store.store import Store
 from . import texts
 from .evidence import Evidence
 from .landing import BranchLock, land_in_turn
-from .step_container import (
-    RETRY_DELAY,
-    AgentCannotStart,
-    ContainerLost,
-    StepContainer,
-    TurnOverdue,
-    retry_transient,
-    turn_id,
-)
-from .work import Claim, Ending, Verdict
+from .retrying import pause_before_retry, retry_transient
+from .step_container import StepContainer, turn_id
+from .work import AgentCannotStart, Claim, ContainerLost, Ending, LimitExceeded, Verdict
 
 # How many seconds to wait for the last entries of a session that has been stopped.
 _LAST_ENTRIES = 5
@@ -77,6 +70,7 @@ class Attempt:
         self._in_git = claim.options.workspace.repository is not None
         self._turn = (claim.session_id, turn_id(claim.token))
         self._evidence: Evidence | None = None
+        self._kept = claim.verdict is not None
 
     async def perform(self) -> Verdict:
         """Do the step and verify it, starting over after each transient error.
@@ -93,7 +87,7 @@ class Attempt:
                 return failure.verdict
             except AgentCannotStart as why:
                 return Verdict(Ending.BLOCKED, StepResult(ok=False, message=str(why)))
-            except (ContainerLost, TurnOverdue) as why:
+            except (ContainerLost, LimitExceeded) as why:
                 ending = Ending.INTERRUPTED if isinstance(why, ContainerLost) else Ending.FAILED
                 return Verdict(ending, StepResult(ok=False, message=str(why)))
             except CompassError as error:
@@ -104,15 +98,15 @@ class Attempt:
                     with suppress(CompassError):
                         await self._container.add_event("step.waiting", waiting_for)
             begun = True
-            await trio.sleep(RETRY_DELAY)
+            await pause_before_retry()
 
     async def _take_turn(self, begun: bool) -> Evidence:
         """Run the agent's turn, or reattach to it if it may have `begun` already."""
         container, (session_id, turn) = self._container, self._turn
         if not (begun and (await container.read_progress(*self._turn)).accepted):
-            await container.provision(await self._workspace())
-            text = texts.prompt(self._claim)
-            await container.begin_turn(str(self._step.agent), text, self._claim.token, again=begun)
+            agent, text = str(self._step.agent), texts.prompt(self._claim)
+            workspace = await self._workspace()
+            await container.begin_turn(agent, text, self._claim.token, workspace, again=begun)
         stall = math.inf if self._step.agent == "shell" else self._claim.options.stall_timeout
         found = self._evidence = await container.follow("step.working", session_id, turn, stall)
         if not found.end.ok:
@@ -182,25 +176,41 @@ class Attempt:
         if not found.end.ok:
             raise _AttemptFailed(f"its check failed ({found.reason})", found.output)
 
-    async def clean_up(
-        self, verdict: Verdict, record: Callable[[Verdict], Awaitable[None]]
-    ) -> Verdict:
-        """Stop the agent, keep unlanded work, and return the completed verdict.
+    async def clean_up(self, verdict: Verdict) -> tuple[Verdict, Removal | None]:
+        """Stop the agent and keep unlanded work. Return the completed verdict, and what to remove.
 
-        The verdict is recorded before the container goes. If this is cancelled, the claim's next
-        worker repeats it.
+        If this is cancelled, the claim's next worker repeats it.
         """
-        if self._claim.verdict is None:
-            if verdict.ending != Ending.DONE:
-                await self._container.stop_sessions()
-                verdict = await self._keep_work(verdict)
-            verdict = self._with_evidence(verdict)
-            # A turn that ended well is in the transcript. All else is lost with the container.
-            if self._in_git or self._step.check or verdict.ending != Ending.DONE:
-                await record(verdict)
-        if verdict.result.kept_container is None:
-            await self._container.remove()
-        return verdict
+        claim = self._claim
+        if claim.verdict is not None:
+            await self._container.stop_sessions()
+        elif verdict.ending == Ending.DONE:
+            await self._container.stop_last_session()
+        else:
+            await self._container.stop_sessions()
+            verdict = await self._keep_work(verdict)
+        verdict = self._with_evidence(verdict)
+        if verdict.result.kept_container is not None:
+            return verdict, None
+        return verdict, Removal(
+            tenant=claim.who.tenant,
+            container=claim.container,
+            plan_id=claim.plan_id,
+            step_id=claim.step.id,
+            keep=self._keep_command() if self._owes_keep(verdict) else None,
+            runner_id=claim.runner.id if claim.runner else None,
+        )
+
+    def _owes_keep(self, verdict: Verdict) -> bool:
+        """Return whether there may be work in a clone that could not be reached."""
+        may_have_work = self._evidence is not None or verdict.ending == Ending.INTERRUPTED
+        return self._in_git and may_have_work and verdict.ending != Ending.DONE and not self._kept
+
+    def _keep_command(self) -> Keep:
+        claim = self._claim
+        return Keep(
+            claim.container, claim.key, texts.commit_message(claim), texts.kept_branch(claim)
+        )
 
     async def _keep_work(self, verdict: Verdict) -> Verdict:
         """Keep the work on a branch, or else in its container, and say where in the verdict."""
@@ -215,10 +225,9 @@ class Attempt:
         if self._claim.options.workspace.in_place:
             return verdict
         if self._in_git:
-            message = texts.commit_message(self._claim)
-            keep = Keep(container.name, self._claim.key, message, texts.kept_branch(self._claim))
             try:
-                kept = await retry_transient(partial(container.call, keep))
+                kept = await retry_transient(partial(container.call, self._keep_command()))
+                self._kept = True
             except ContainerLost:
                 return verdict
             except CompassError as error:

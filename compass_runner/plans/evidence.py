@@ -1,6 +1,7 @@
 """Reads from the transcript how a turn ended, what it cost, and the end of its output."""
 
 import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from attrs import frozen
@@ -9,6 +10,8 @@ from sqlalchemy import Connection
 from ..protocol.api import TurnEnd
 from ..protocol.text import replace_surrogates
 from ..store import archive, placement, turns
+from ..store.prepared import Row
+from ..store.transcripts import Appended
 
 _ENTRIES = 64
 _CHARACTERS = 4000
@@ -20,7 +23,8 @@ class Evidence:
 
     end: TurnEnd
     output: str
-    # This is `runner` if its runner went away, and `auth` or `quota` if its provider refused it.
+    # This is `runner` if its runner went away, `timeout` if its runner cut it short, and `auth` or
+    # `quota` if its provider refused it.
     cause: str | None
     usage: dict[str, float]
     denied: tuple[str, ...]
@@ -38,7 +42,8 @@ class Progress:
 
     # Whether a runner holds the session, so that more may be stored.
     held: bool
-    entries: int
+    # The length of the session's transcript.
+    size: int
     accepted: bool
     runner_id: str = ""
     evidence: Evidence | None = None
@@ -47,23 +52,49 @@ class Progress:
 def read_progress(db: Connection, tenant: str, session_id: str, turn_id: str) -> Progress:
     """Return what is stored of a turn. An unknown session counts as one that has ended."""
     # The session is read first. If it is over by then, the turn's row is final too.
-    if (session := placement.find_session(db, tenant, session_id)) is None:
+    return progress_in(db, placement.find_session(db, tenant, session_id), turn_id)
+
+
+def progress_in(db: Connection, session: Row | None, turn_id: str) -> Progress:
+    """Do as `read_progress`, given the session's row."""
+    if session is None:
         return Progress(False, 0, False)
-    turn = turns.find(db, session_id, turn_id)
-    if turn is None or (end := turns.outcome(turn)) is None:
-        return Progress(session.held, session.last_seq, turn is not None, session.runner_id)
-    last: dict[str, Any] = {"cause": "runner"}  # Only a lost turn has an outcome and no entry.
-    output, through = "", turn.end_seq or 0
+    turn, evidence = turns.find(db, session.id, turn_id), None
+    if turn is not None and (end := turns.outcome(turn)) is not None:
+        evidence = _gather(end, _last_entries(db, turn))
+    return Progress(session.held, session.size, turn is not None, session.runner_id, evidence)
+
+
+def progress_from_news(news: object, turn_id: str) -> Progress | None:
+    """Return the progress of a turn if one commit has brought all of it, and otherwise None."""
+    if not isinstance(news, Appended):
+        return None
+    places = {e["type"]: at for at, e in enumerate(news.entries) if e.get("turn_id") == turn_id}
+    if "prompt" not in places or "turn_end" not in places:
+        return None
+    entries = news.entries[: places["turn_end"] + 1]
+    end = turns.outcome_of_entry(entries[-1])
+    evidence = _gather(end, entries[places["prompt"] + 1 :][-_ENTRIES:])
+    return Progress(news.held, news.size, True, evidence=evidence)
+
+
+def _last_entries(db: Connection, turn: Row) -> Iterator[dict[str, Any]]:
+    through = turn.end_seq or 0
     after = max(through - _ENTRIES, turn.prompt_seq or 0)
-    while after < through and (page := archive.page(db, session_id, after, through)):
+    while after < through and (page := archive.page(db, turn.session_id, after, through)):
         for stored in page[: through - after]:
-            last = json.loads(stored.entry_json)
-            if last["type"] in ("output", "message") and isinstance(last.get("text"), str):
-                output = (output + last["text"])[-_CHARACTERS:]
+            yield json.loads(stored.entry_json)
         after = page[-1].entry_seq
-    output = replace_surrogates(output)
-    evidence = Evidence(end, output, last.get("cause"), _usage(last), _denied(last))
-    return Progress(session.held, session.last_seq, True, session.runner_id, evidence)
+
+
+def _gather(end: TurnEnd, entries: Iterable[dict[str, Any]]) -> Evidence:
+    """Sum up the last entries of a turn, which end with its `turn_end`."""
+    last: dict[str, Any] = {"cause": "runner"}  # Only a lost turn has an outcome and no entry.
+    output = ""
+    for last in entries:
+        if last["type"] in ("output", "message") and isinstance(last.get("text"), str):
+            output = (output + last["text"])[-_CHARACTERS:]
+    return Evidence(end, replace_surrogates(output), last.get("cause"), _usage(last), _denied(last))
 
 
 # Any runner may have written the entries, so their types and sizes are checked.

@@ -4,7 +4,7 @@
     The dispatch lock covers only the claim. All that can be slow is in a worker's task.
 `max-parallel`
     The claim counts what runs and takes what fits, in one transaction. A worker's last write
-    wakes the next pass; the tick is only a fallback.
+    wakes the next pass, and shares its transaction. The tick is only a fallback.
 `bounded-drain`
     Each worker has its own cancel scopes, and one nursery joins them all.
 `errors-are-events`
@@ -26,7 +26,9 @@ from ..protocol.errors import CompassError, as_refusal
 from ..protocol.plans import StepResult
 from ..server.duties import repeat
 from ..store import claims, plans
+from ..store.removals import Removal
 from ..store.store import Store
+from .remover import Remover
 from .states import Halt
 from .transactions import claiming, finishing, stopping
 from .work import Claim, Ending, Verdict, Work
@@ -67,6 +69,7 @@ class Supervisor:
         max_parallel: int,
         scope: str,
         place: claiming.Place | None,
+        remover: Remover | None,
         leads: Callable[[], bool],
     ) -> None:
         self._store = store
@@ -75,6 +78,7 @@ class Supervisor:
         self._max_parallel = max_parallel
         self._scope = scope
         self._place = place
+        self._remover = remover
         self._leads = leads
         self._id = new_id()
         self._dispatching = trio.Lock()
@@ -91,7 +95,7 @@ class Supervisor:
         may be left claimed with no worker, and the next `tick` gives them one.
         """
         async with self._dispatching:
-            cap = 0 if self._draining or not self._leads() else self._max_parallel
+            cap = self._max_parallel if self._claims_steps() else 0
             if not (cap or self._workers):
                 return 0
             claimed, halts = await self._store.write(
@@ -105,15 +109,19 @@ class Supervisor:
                 worker.step.cancel()
         return len(claimed)
 
+    def _claims_steps(self) -> bool:
+        return self._leads() and not self._draining
+
     def _launch(self, claim: Claim, halt: Halt | None = None) -> None:
         worker = self._workers[claim.token] = _Worker(claim, halt)
         self._nursery.start_soon(self._work, worker)
 
     async def _work(self, worker: _Worker) -> None:
         """Be the task of one worker. No error leaves it, since that would cancel all the others."""
+        removal = None
         try:
             with worker.whole:
-                await self._run_attempt(worker)
+                removal = await self._run_attempt(worker)
         except Exception as error:  # By here, the scope has taken `Cancelled` out of any group.
             # The agent may still run, so the claim stays, and the reaper comes back to it.
             await self._report(worker.claim, error)
@@ -122,23 +130,35 @@ class Supervisor:
                     await trio.sleep(STALE_AFTER)
         del self._workers[worker.claim.token]
         worker.done.set()
+        if removal is not None and self._remover is not None:
+            await self._remover.remove(removal, can_wait=lambda: bool(self._workers))
 
-    async def _run_attempt(self, worker: _Worker) -> None:
+    async def _run_attempt(self, worker: _Worker) -> Removal | None:
+        """Do the step and store how it ended. Return the removal that was stored with that."""
         claim = worker.claim
-
-        async def record(verdict: Verdict | None) -> None:
-            if not await self._store.write(finishing.record, claim.token, self._id, verdict):
-                worker.whole.cancel()
-                await trio.lowlevel.checkpoint()
-
         work = self._begin(claim)
         verdict = claim.verdict or await self._perform(worker, work)
-        if verdict.ending != Ending.DONE:
-            # The agent is about to be stopped, so make sure that it is not another's by now.
-            await record(claim.verdict)
-        verdict = await work.clean_up(verdict, record)
+        # Sessions are about to be stopped, so make sure that they are not another's by now. After
+        # a turn that has ended well, only a check could be.
+        stops_work = verdict.ending != Ending.DONE or claim.step.check is not None
+        if stops_work and not await self._store.write(finishing.confirm, claim.token, self._id):
+            return None
+        verdict, removal = await work.clean_up(verdict)
         with trio.move_on_after(_LAST_WRITE, shield=True):
-            await self._store.write(finishing.finish, claim.token, self._id, verdict)
+            return removal if await self._finish(claim, verdict, removal) else None
+        return None
+
+    async def _finish(self, claim: Claim, verdict: Verdict, removal: Removal | None) -> bool:
+        """Make a worker's last write, and have a pass fill its slot."""
+        if not self._claims_steps():
+            return await self._store.write(
+                finishing.finish, claim.token, self._id, verdict, removal
+            )
+        # The write is queued before the pass can run, so the pass's own write takes it along.
+        self._store.changes.wake([plans.WORK])
+        return await self._store.write_later(
+            finishing.finish, claim.token, self._id, verdict, removal, wake=False
+        )
 
     async def _perform(self, worker: _Worker, work: Work) -> Verdict:
         """Return the work's verdict, or one that describes its error or its halt."""
@@ -169,6 +189,11 @@ class Supervisor:
             await self._reap()
         else:  # What we saw as leader says nothing of the time since.
             self._beats, self._deadlines = {}, {}
+
+    async def sweep(self) -> None:
+        """As the leader, begin the removals that were left over, and can now be done."""
+        if self._remover is not None and self._claims_steps():
+            await self._remover.sweep(self._scope, self._nursery)
 
     async def _count_down(self) -> None:
         known, now = self._deadlines, trio.current_time()
@@ -234,18 +259,20 @@ async def open_supervisor(
     max_parallel: int,
     scope: str = "",
     place: claiming.Place | None = None,
+    remover: Remover | None = None,
     leads: Callable[[], bool] = lambda: True,
 ) -> AsyncIterator[Supervisor]:
     """Run the plans of a scope. Leaving the block cancels every worker, so `drain` first.
 
     `begin` makes the work for each claim. `place` finds each step a runner, in the transaction that
-    claims it. While `leads` returns false, the supervisor claims nothing, and only lets its own
-    workers finish.
+    claims it, and `remover` removes its container. While `leads` returns false, the supervisor
+    claims nothing, and only lets its own workers finish.
     """
     # A cancellation kills a local runner's agents at once. A supervisor that went on working would
     # count that against their steps. The store outlives it, so a worker's last write still lands.
     async with open_service_nursery(shield=False) as nursery:
-        supervisor = Supervisor(store, begin, nursery, max_parallel, scope, place, leads)
+        supervisor = Supervisor(store, begin, nursery, max_parallel, scope, place, remover, leads)
         nursery.start_soon(repeat, store, supervisor.dispatch, plans.WORK, "runners")
         nursery.start_soon(repeat, store, supervisor.tick, plans.CONTINUED)
+        nursery.start_soon(repeat, store, supervisor.sweep, "runners")
         yield supervisor

@@ -1,13 +1,14 @@
 """What a supervisor gives to a worker, and what it gets back."""
 
 import enum
-from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from attrs import frozen
 
 from ..protocol.plans import PlanOptions, StepResult
 from ..protocol.steps import PlanStep
+from ..store.removals import Removal
+from ..store.runners import RunnerRecord
 from ..store.tokens import Identity
 
 
@@ -52,9 +53,13 @@ class Claim:
     failure: StepResult | None
     # Whether another worker has had this claim, so that some of the work may be done.
     inherited: bool
-    # Where its container was placed, unless that was before this worker had the claim.
-    runner_id: str | None = None
-    # The verdict that an earlier worker stored, if it got that far.
+    # The runner that its container was placed on, unless another worker has had the claim.
+    runner: RunnerRecord | None = None
+    # Whether its session's row was written with the claim, for a `begin` that follows at once.
+    has_session: bool = False
+    # Whether its tenant had never had a secret by then.
+    no_secrets: bool = False
+    # The verdict that an earlier worker stored. See `schema.claims`.
     verdict: Verdict | None = None
 
     @property
@@ -63,16 +68,26 @@ class Claim:
         return f"step-{self.token[:16]}"
 
 
+class ContainerLost(Exception):
+    """The container or its session went away while the step needed it."""
+
+
+class AgentCannotStart(Exception):
+    """The agent cannot start until the operator fixes something, such as its login."""
+
+
+class LimitExceeded(Exception):
+    """A turn has passed a limit of its step, and may still be running."""
+
+
 class Work(Protocol):
     """One attempt at a step."""
 
     async def perform(self) -> Verdict:
         """Do the step and verify it. If this is cancelled, the agent may still be running."""
 
-    async def clean_up(
-        self, verdict: Verdict, record: Callable[[Verdict], Awaitable[None]]
-    ) -> Verdict:
+    async def clean_up(self, verdict: Verdict) -> tuple[Verdict, Removal | None]:
         """Return the completed verdict, but only once the agent is confirmed stopped.
 
-        `record` stores a verdict, or cancels its caller if the claim has been taken over.
+        Also return what is to be removed once that verdict has been stored.
         """

@@ -3,6 +3,7 @@
 from attrs import Factory, field, frozen
 
 from .fields import Count, Done, Key, Label, Name, PromptText, Request, Seq, Value, Variable
+from .limits import MAX_STEP_OUTPUT
 from .workspaces import Workspace
 
 
@@ -23,6 +24,8 @@ class PlanOptions:
     deadline: float | None = None
     # No step begins once agents have reported this much cost.
     spend_cap: float | None = None
+    # A step fails once the transcript of its turn, or of its check, is longer than this in bytes.
+    max_output: Seq = MAX_STEP_OUTPUT
 
     def __attrs_post_init__(self) -> None:
         for name in ("stall_timeout", "deadline", "spend_cap"):

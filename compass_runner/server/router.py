@@ -16,12 +16,15 @@ from ..link.calls import Calls
 from ..link.transport import CLOSE_REPLACED
 from ..protocol import frames
 from ..protocol.calls import Enroll
-from ..protocol.commands import Start, Started
+from ..protocol.commands import Begin, Begun, Failure, Part, Start, Started, State
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import R, Request
 from ..protocol.figures import Durations
 from ..store.placement import Lease
 from .peer import Peer
+
+# The answer to a repeated `begin` whose session is over. Its transcript tells if the turn ran.
+SESSION_ENDED = Begun(Failure(Part.PROMPT, Code.NOT_FOUND, "the session has ended"))
 
 
 @define(eq=False)
@@ -39,6 +42,8 @@ class Route:
     elsewhere: bool = False
     # The sessions that it had entries of when it enrolled here.
     spooled: frozenset[str] = frozenset()
+    # Those of them that were not live then.
+    ended: frozenset[str] = frozenset()
     # The router's count of enrolls, once this link had made its own.
     enrolled_at: int = 0
     # Since when commands have been waiting for a link.
@@ -54,19 +59,22 @@ class Route:
             self.peer, self.down_since = None, trio.current_time()
         if restarted:  # Its ledger is gone, so a command sent again might run again.
             self.calls.fail_all(self.restarted())
-        self.epoch, self.boot_id, self.spooled = epoch, boot_id, frozenset()
+        self.epoch, self.boot_id = epoch, boot_id
+        self.spooled = self.ended = frozenset()
 
     def restarted(self) -> CompassError:
         """Return the error for a command that was meant for an earlier process of this runner."""
         return CompassError(Code.UNAVAILABLE, f"runner {self.runner_id} restarted; try again")
 
-    def already_started(self, body: object) -> Started | None:
-        """Return the result of a `start` whose session the runner has already spooled, or `None`.
+    def already_started(self, body: object) -> Started | Begun | None:
+        """Return the result of a command whose new session is already spooled, or `None`.
 
-        A restarted runner would not know that such a `start` is a repeat.
+        A restarted runner would not know that such a `start` or `begin` is a repeat.
         """
         if isinstance(body, Start) and body.session_id in self.spooled:
             return Started(body.session)
+        if isinstance(body, Begin) and body.session_id in self.ended:
+            return SESSION_ENDED
         return None
 
 
@@ -122,15 +130,24 @@ class Router:
         route = self.linked(runner_id)
         return route is not None and route.enrolled_at <= enrolls
 
+    def linked_at(self, runner_id: str, epoch: int) -> bool:
+        """Return whether a runner's link is to this server, and is the one with this epoch."""
+        route = self.linked(runner_id)
+        return route is not None and route.epoch == epoch
+
     def reachable(self, runner_id: str) -> bool:
         """Return whether a runner has a link to this server or to another."""
         route = self._routes.get(runner_id)
         return route is not None and (route.peer is not None or route.elsewhere)
 
     def starting(self, runner_id: str) -> set[str]:
-        """Return the new sessions whose `start` this runner has not answered."""
+        """Return the new sessions whose `start` or `begin` this runner has not answered."""
         bodies = (pending.body for _, pending in self.route(runner_id).calls.items())
-        return {each.session_id for each in bodies if isinstance(each, Start) and each.session_id}
+        return {
+            each.session_id
+            for each in bodies
+            if isinstance(each, Start | Begin) and each.session_id
+        }
 
     def attach(self, peer: Peer, lease: Lease, hello: Enroll, features: tuple[str, ...]) -> None:
         """Give a route to a link that has enrolled, or evict the link if a newer one has.
@@ -144,6 +161,8 @@ class Router:
         route.supersede(lease.epoch, hello.boot_id)
         route.peer, route.features, route.elsewhere = peer, features, False
         route.spooled = frozenset(hello.spooled or ())
+        live = (each.session_id for each in hello.sessions if each.state != State.ERRORED)
+        route.ended = route.spooled.difference(live)
         route.enrolled_at = self.enrolls = self.enrolls + 1
         for request_id, pending in route.calls.items():
             if started := route.already_started(pending.body):

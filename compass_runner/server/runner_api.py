@@ -8,6 +8,7 @@ from ..link.calls import new_id
 from ..protocol import api, commands
 from ..protocol.errors import CompassError
 from ..protocol.fields import R, Request
+from ..store.runners import RunnerRecord
 from ..store.tokens import Identity
 from .ordering import RequestTicket
 from .router import Router
@@ -43,8 +44,15 @@ class RunnerApi:
         start = partial(self._sessions.start, who, new, RequestTicket(new, request_id))
         return (await self._shared.join(request_id, None, start)).session_id
 
+    async def begin(
+        self, who: Identity, begin: commands.Begin, turn_id: str, placed_on: RunnerRecord | None
+    ) -> commands.Begun:
+        """Do as `Sessions.begin`. Cancelling leaves it running, as for `start_session`."""
+        send = partial(self._sessions.begin, who, begin, turn_id, placed_on)
+        return await self._shared.join(turn_id, None, send)
+
     async def wait_for_start(self, request_id: str) -> None:
-        """Wait until the `start_session` with this id, if one is running, has ended."""
+        """Wait until the `start_session` or `begin` with this id, if one is running, has ended."""
         with suppress(CompassError):
             await self._shared.join(request_id, None, _do_nothing)
 

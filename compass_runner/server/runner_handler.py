@@ -17,7 +17,7 @@ from .router import Router
 from .scope import Scope
 from .signals import Signals
 
-FEATURES = ("batch", "secrets", "config", "workspaces", "metrics")
+FEATURES = ("batch", "secrets", "config", "workspaces", "metrics", "begin")
 
 
 class RunnerHandler:

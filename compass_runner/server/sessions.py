@@ -8,7 +8,8 @@ records a refusal under the command's id, so each second try has an id derived f
 The server sends `start`, and never moves a session itself. Only the runner's bind does that.
 """
 
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import trio
@@ -20,6 +21,7 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done, R, Request
 from ..store import placement, runners, sessions, turns
 from ..store.prepared import Row
+from ..store.runners import RunnerRecord
 from ..store.scheduling import Needs
 from ..store.sessions import derived_id
 from ..store.store import Store
@@ -27,7 +29,7 @@ from ..store.tokens import Identity
 from . import transactions
 from .containers import Containers
 from .ordering import RequestTicket
-from .router import Router
+from .router import SESSION_ENDED, Router
 
 _WAIT_FOR_RELEASE = 30
 
@@ -51,19 +53,55 @@ class Sessions:
         if session.last_seq:
             return commands.Started(session_id)
         start = commands.Start(new.container_name, session_id, agent=new.agent, env=new.env)
-        try:
+        async with self._dropping_if_refused(session_id):
             started = await self._send(ticket, session.runner_id, start, ticket.request_id)
+        if not (session.held and self._router.linked_since(session.runner_id, enrolls)):
+            await self._hold_new(session.runner_id, session_id)
+        return started
+
+    async def begin(
+        self, who: Identity, begin: commands.Begin, turn_id: str, placed_on: RunnerRecord | None
+    ) -> commands.Begun:
+        """Do as `start`, with the command that also provisions and prompts.
+
+        If the session's row has just been written, `placed_on` is its runner as it was then.
+        """
+        session_id, enrolls = begin.session_id, self._router.enrolls
+        if placed_on is None:
+            new = api.NewSession(begin.container_name, begin.agent, begin.env)
+            session = await self._store.write(sessions.create, who, session_id, new)
+            if session.last_seq and not session.held:  # As in `start`, it must not run again.
+                return SESSION_ENDED
+        runner_id = session.runner_id if placed_on is None else placed_on.id
+        async with self._dropping_if_refused(session_id):
+            begun = await self._router.call(runner_id, begin, turn_id)
+        if placed_on is None:
+            surely_held = session.held and self._router.linked_since(runner_id, enrolls)
+        else:
+            surely_held = self._router.linked_at(runner_id, placed_on.epoch)
+        if begun.failure is not None and begun.failure.part != commands.Part.PROMPT:
+            await self._store.write(sessions.drop_unstarted, session_id)
+        elif not surely_held and begun is not SESSION_ENDED:
+            await self._hold_new(runner_id, session_id)
+        return begun
+
+    @asynccontextmanager
+    async def _dropping_if_refused(self, session_id: str) -> AsyncIterator[None]:
+        try:
+            yield
         except CompassError as error:
             if error.code != Code.UNAVAILABLE:  # Then it may have started, and enroll will tell.
                 await self._store.write(sessions.drop_unstarted, session_id)
             raise
-        # An enroll releases the sessions that its runner has not heard of. We can rule one out
-        # only if the runner has had the same link to this server since before the row was written.
-        surely_held = session.held and self._router.linked_since(session.runner_id, enrolls)
-        if not surely_held:
-            with suppress(CompassError):  # It has started, whatever the store says.
-                await self._store.write(sessions.hold_new, session.runner_id, session_id)
-        return started
+
+    async def _hold_new(self, runner_id: str, session_id: str) -> None:
+        """Undo what an enroll does to a session that its runner has not heard of yet.
+
+        We can rule an enroll out only if the runner has had the same link to this server since
+        before the row was written.
+        """
+        with suppress(CompassError):  # It has started, whatever the store says.
+            await self._store.write(sessions.hold_new, runner_id, session_id)
 
     async def resume(
         self, who: Identity, resume: api.Resume, ticket: RequestTicket

@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 from ..protocol.calls import Enroll
 from ..store import placement, presence, runners, scheduling, sessions, transcripts, turns
 from ..store.placement import Lease
+from ..store.runners import RunnerRecord
 from ..store.scheduling import Needs
 from ..store.tokens import Identity
 from . import policy
@@ -24,15 +25,20 @@ def place(db: Connection, who: Identity, name: str, needs: Needs) -> str:
     scheduling.lock(db)
     if (row := placement.find_container(db, who.tenant, name)) is not None:
         return str(row.runner_id)
+    return place_new(db, who, name, needs).id
+
+
+def place_new(db: Connection, who: Identity, name: str, needs: Needs) -> RunnerRecord:
+    """Do as `place` for a name that is surely new. The caller holds the scheduling lock."""
     fit = policy.fitting_runners(runners.of_tenant(db, who.tenant, needs.runner_id), needs)
-    if len(fit) == 1 and fit[0].max_sessions is None:  # No count could change the choice.
-        runner_id = fit[0].id
-    else:
+    chosen = fit[0]
+    if len(fit) > 1 or chosen.max_sessions is not None:  # Otherwise no count could matter.
         loads = scheduling.loads(db, who.tenant)
-        free = policy.runners_with_room(fit, loads)
-        runner_id = policy.least_busy(free, loads, scheduling.container_counts(db, who.tenant))
-    placement.place_container(db, who, name, runner_id, needs.labels)
-    return runner_id
+        free = {each.id: each for each in policy.runners_with_room(fit, loads)}
+        counts = scheduling.container_counts(db, who.tenant)
+        chosen = free[policy.least_busy(list(free.values()), loads, counts)]
+    placement.place_container(db, who, name, chosen.id, needs.labels)
+    return chosen
 
 
 def leave_if_draining(db: Connection, who: Identity, name: str, needs: Needs) -> None:

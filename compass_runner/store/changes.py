@@ -10,9 +10,16 @@ from sqlalchemy import Connection
 BACKSTOP = 0.5
 
 
-def announce(db: Connection, topic: str) -> None:
-    """Wake the topic's watchers once this transaction has committed."""
-    db.info["topics"].add(topic)
+# Each topic that has changed, with what its watchers in this process are told.
+News = dict[str, object]
+
+
+def announce(db: Connection, topic: str, news: object = None) -> None:
+    """Wake the topic's watchers once this transaction has committed.
+
+    Those in this process also get `news`, which may save them a read.
+    """
+    db.info["topics"][topic] = news
 
 
 class Watch:
@@ -20,12 +27,18 @@ class Watch:
 
     def __init__(self) -> None:
         self.changed = trio.Event()
+        self.news: object = None
 
     async def wait(self, at_most: float = BACKSTOP) -> None:
         """Return after a change since the last wait, or after `at_most` seconds with none."""
         with trio.move_on_after(at_most):
             await self.changed.wait()
         self.changed = trio.Event()
+
+    def take_news(self) -> object:
+        """Return the news of the latest change, once. It is None if that change came with none."""
+        news, self.news = self.news, None
+        return news
 
 
 class Changes:
@@ -48,10 +61,14 @@ class Changes:
                 if not self._watches[topic]:
                     del self._watches[topic]
 
-    def wake(self, topics: Iterable[str]) -> None:
-        for topic in topics:
+    def deliver(self, changed: News) -> None:
+        for topic, news in changed.items():
             for watch in self._watches.get(topic, ()):
+                watch.news = news
                 watch.changed.set()
+
+    def wake(self, topics: Iterable[str]) -> None:
+        self.deliver(dict.fromkeys(topics))
 
     def wake_all(self) -> None:
         self.wake(self._watches)

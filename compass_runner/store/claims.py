@@ -20,8 +20,9 @@ _ALL = Prepared(select(*claims.c["token", "position", "halt"]).where(_OF_PLAN))
 _ANY = Prepared(select(claims.c.token).where(_OF_PLAN).limit(1))
 _ADD = Prepared(claims.insert())
 _CHANGE = Prepared(update(claims).where(_THIS))
-_CHANGE_OURS = Prepared(update(claims).where(*_OURS))
-_DROP = Prepared(delete(claims).where(*_OURS).returning(*claims.c["plan_id", "position", "halt"]))
+_DROP = Prepared(
+    delete(claims).where(*_OURS).returning(*claims.c["plan_id", "position", "halt", "scope"])
+)
 _DROP_ALL = Prepared(delete(claims).where(_OF_PLAN).returning(*claims.c))
 
 
@@ -50,12 +51,6 @@ def add(db: Connection, **columns: object) -> None:
 def set_halts(db: Connection, halts: Mapping[str, str | None]) -> None:
     """Set the halts of claims, which are given by token."""
     _CHANGE.run_each(db, [{"this": token, "halt": halt} for token, halt in halts.items()])
-
-
-def set_verdict(db: Connection, token: str, owner: str, verdict: object) -> bool:
-    """Store a verdict if the claim is still the owner's, and return whether it is."""
-    lock(db)
-    return _CHANGE_OURS.run(db, this=token, by=owner, verdict=verdict) == 1
 
 
 def renew(db: Connection, owner: str, tokens: Collection[str]) -> set[str]:

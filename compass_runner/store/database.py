@@ -13,6 +13,7 @@ from sqlalchemy.dialects import sqlite
 
 from ..protocol.errors import Code, CompassError
 from . import migrate
+from .changes import News
 from .failures import Outage
 from .sqlite import Sqlite
 
@@ -118,13 +119,13 @@ class Database:
         with self._connect() as db:
             return query(db)
 
-    def write(self, query: Callable[[Connection], T]) -> tuple[T, set[str]]:
+    def write(self, query: Callable[[Connection], T]) -> tuple[T, News]:
         """Run the query as one transaction. Return its result and the topics that it announced.
 
         Raises `Outage` if it is not known whether the commit took effect.
         """
         with self._connect() as db:
-            topics: set[str] = set()
+            topics: News = {}
             db.info["topics"] = topics
             driver = db.connection.dbapi_connection
             assert driver is not None
@@ -144,7 +145,7 @@ class Database:
 
     def write_group(
         self, queries: Sequence[Callable[[Connection], Any]]
-    ) -> tuple[list["outcome.Outcome[Any]"], set[str]]:
+    ) -> tuple[list["outcome.Outcome[Any]"], News]:
         """Like `write`, but return each query's value or error. One that raises leaves nothing.
 
         Raises, and stores nothing, if the failure is the database's and not one query's.
@@ -167,18 +168,19 @@ class Database:
         except Exception as error:
             self._as_refusal(error)
         execute("ROLLBACK TO whole")
-        topics: set[str] = db.info["topics"]
+        topics: News = db.info["topics"]
         topics.clear()
         results: list[outcome.Outcome[Any]] = []
         for query in queries:
-            announced = set(topics)
+            announced = dict(topics)
             execute("SAVEPOINT one")
             try:
                 results.append(outcome.Value(query(db)))
             except Exception as error:
                 results.append(outcome.Error(self._as_refusal(error)))
                 execute("ROLLBACK TO one")
-                topics &= announced
+                topics.clear()
+                topics.update(announced)
             execute("RELEASE one")
         return results
 

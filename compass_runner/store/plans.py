@@ -9,7 +9,7 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.plans import PlanInfo, PlanOptions
 from .database import exclusive
 from .prepared import Prepared, Row
-from .schema import claims, plan_events, plans, step_edges
+from .schema import claims, plan_events, plans, removals, step_edges
 from .schema import steps as step_rows
 
 # This topic is announced whenever a supervisor may have something to do.
@@ -160,7 +160,7 @@ def prune_one(db: Connection, tenant: str, before: float) -> bool:
     )
     if (plan_id := db.scalar(old.limit(1))) is None:
         return False
-    for table in (step_rows, step_edges, plan_events):
+    for table in (step_rows, step_edges, plan_events, removals):
         db.execute(delete(table).where(table.c.plan_id == plan_id))
     db.execute(delete(plans).where(plans.c.id == plan_id))
     return True

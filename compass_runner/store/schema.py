@@ -131,6 +131,8 @@ sessions = Table(
     _has("archived_seq", BigInteger, 0),
     _has("tail_size", BigInteger, 0),
     _has("updated_at", Double),
+    # The length of the entries' JSON. Those that were stored before schema 0002 are not counted.
+    Column("size", BigInteger, nullable=False, server_default="0"),
     Index("sessions_by_holder", "runner_id", "held"),
     Index("sessions_by_age", "tenant", "held", "updated_at"),
 )
@@ -253,7 +255,23 @@ claims = Table(
     Column("owner", Text),
     _has("beat", BigInteger, 0),
     Column("halt", Text),
+    # Only a supervisor of schema 0001 writes this: how the attempt ended, ahead of its removal.
     Column("verdict", Json),
+)
+
+# The container of each attempt that has ended, until its runner has confirmed that it is gone.
+removals = Table(
+    "removals",
+    metadata,
+    _key("tenant"),
+    _key("container"),
+    _has("plan_id"),
+    _has("step_id"),
+    _has("scope"),
+    # The `keep` command to send first, if its work could not be kept at the time.
+    Column("keep", Json),
+    # Whether the plan's end waits for it. It does so only for the first try.
+    _has("awaited", Boolean),
 )
 
 plan_events = Table(

@@ -9,13 +9,12 @@ from sqlalchemy import Connection, bindparam, delete, false, select, true, updat
 from ..protocol.api import NewSession
 from ..protocol.errors import Code, CompassError
 from .changes import announce
-from .database import insert
 from .placement import CHANGE_SESSION, find_container, find_session
 from .prepared import Prepared, Row
 from .schema import claims, entries, entry_keys, segments, sessions, turns
 from .tokens import Identity
 
-_ADD = Prepared(lambda db: insert(db, sessions).on_conflict_do_nothing().returning(sessions))
+_ADD = Prepared.insert_unless_there(sessions)
 _HELD_IN = Prepared(
     select(sessions.c.id).where(
         sessions.c.tenant == bindparam("tenant"),
@@ -56,18 +55,32 @@ def create(db: Connection, who: Identity, session_id: str, new: NewSession) -> R
         return session
     if (container := find_container(db, who.tenant, new.container_name)) is None:
         raise CompassError(Code.NOT_FOUND, f"no container {new.container_name}; provision it first")
-    row = {
-        "id": session_id,
-        "tenant": who.tenant,
-        "account": container.account,
-        "runner_id": container.runner_id,
-        "container_name": container.name,
-        "agent": new.agent,
-        "env": new.env,
-        "labels": container.labels,
-        "updated_at": time.time(),
-    }
-    return _ADD.first(db, **row) or get(db, who.tenant, session_id)
+    owner = Identity(who.tenant, container.account)
+    add(db, owner, session_id, new, container.runner_id, container.labels)
+    return get(db, who.tenant, session_id)
+
+
+def add(
+    db: Connection,
+    owner: Identity,
+    session_id: str,
+    new: NewSession,
+    runner_id: str,
+    labels: Sequence[str],
+) -> None:
+    """Do as `create`, given the owner, the runner and the labels of the session's container."""
+    _ADD.run(
+        db,
+        id=session_id,
+        tenant=owner.tenant,
+        account=owner.account,
+        runner_id=runner_id,
+        container_name=new.container_name,
+        agent=new.agent,
+        env=new.env,
+        labels=labels,
+        updated_at=time.time(),
+    )
 
 
 def held_by(db: Connection, runner_id: str) -> list[Row]:
@@ -112,6 +125,7 @@ def release_errored(db: Connection, session_id: str) -> None:
 def drop_unstarted(db: Connection, session_id: str) -> None:
     """Delete a session whose `start` was refused, unless it has entries."""
     db.execute(delete(sessions).where(sessions.c.id == session_id, sessions.c.last_seq == 0))
+    announce(db, f"session:{session_id}")
 
 
 def clear_error(db: Connection, session_id: str) -> None:

@@ -2,6 +2,7 @@
 
 Reads run side by side, in a few threads. Writes join a bounded queue, and one task takes all that
 are waiting and commits them together. So under load, many writes share one thread hop and one sync.
+A write that is in no hurry waits a moment for one that is, so that they do so under no load too.
 A write that raises is undone alone, and the rest of its group is committed.
 """
 
@@ -19,7 +20,7 @@ from sqlalchemy import Connection
 
 from .._nursery import open_service_nursery
 from ..protocol.errors import Code, CompassError
-from .changes import Changes
+from .changes import Changes, News
 from .database import READERS, Database
 from .failures import Conflict, Outage
 from .leadership import Leadership
@@ -36,11 +37,14 @@ RunBlocking = Callable[[Callable[[], Any]], Awaitable[Any]]
 _QUEUE = 1024
 _GROUP = 64
 _TRIES = 5
+# How many seconds a write that is in no hurry waits for another.
+_LINGER = 0.05
 
 
 @define
 class _Write:
     query: Callable[[Connection], Any]
+    urgent: bool
     done: trio.Event = Factory(trio.Event)
     result: "outcome.Outcome[Any] | None" = None
 
@@ -98,22 +102,21 @@ class Store:
         The changes may still be stored after the caller was cancelled, or got `UNAVAILABLE`. The
         query may be rolled back and run again, so it must touch nothing but the database.
         """
-        write = await self._enqueue(lambda db: query(db, *args, **kwargs))
+        return await self._write(lambda db: query(db, *args, **kwargs), urgent=True)
+
+    async def write_later(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Do as `write`, but wait a moment for the next `write`, and share its transaction."""
+        return await self._write(lambda db: query(db, *args, **kwargs), urgent=False)
+
+    async def _write(self, query: Callable[[Connection], T], *, urgent: bool) -> T:
+        self._check_open()
+        await self._queue.send(write := _Write(query, urgent))
         await write.done.wait()
         assert write.result is not None
         result: T = write.result.unwrap()
         return result
-
-    async def write_behind(
-        self, query: Callable[Concatenate[Connection, P], object], *args: P.args, **kwargs: P.kwargs
-    ) -> None:
-        """Queue a write and return, so that it may share a commit. Its errors are dropped."""
-        await self._enqueue(lambda db: query(db, *args, **kwargs))
-
-    async def _enqueue(self, query: Callable[[Connection], object]) -> _Write:
-        self._check_open()
-        await self._queue.send(write := _Write(query))
-        return write
 
     @asynccontextmanager
     async def leadership(self, name: str) -> AsyncIterator[Leadership]:
@@ -140,30 +143,34 @@ async def _commit_groups(
     """Commit the queued writes until cancelled. Watchers are woken before the writers are."""
     async for first in queued:
         group = [first]
+        if not first.urgent:
+            with trio.move_on_after(_LINGER):
+                while not group[-1].urgent and len(group) < _GROUP:
+                    group.append(await queued.receive())
         for _ in range(min(_GROUP, queued.statistics().current_buffer_used)):
             group.append(queued.receive_nowait())
-        changes.wake(await run_blocking(partial(_commit, database, group)))
+        changes.deliver(await run_blocking(partial(_commit, database, group)))
         for write in group:
             write.done.set()
 
 
-def _commit(database: Database, group: list[_Write], tries: int = _TRIES) -> set[str]:
+def _commit(database: Database, group: list[_Write], tries: int = _TRIES) -> News:
     """Commit the group as one transaction, and return the topics that it announced."""
     try:
         results, topics = database.write_group([each.query for each in group])
     except Outage as error:
         for write in group:
             write.result = outcome.Error(CompassError(error.code, error.message))
-        return set()
+        return {}
     except Exception as error:
         # The database gave up the whole transaction, as it does in a deadlock. A write that
         # runs alone holds fewer locks, and can fail no other write.
         if len(group) > 1:
-            return set().union(*(_commit(database, [each]) for each in group))
+            return {key: news for one in group for key, news in _commit(database, [one]).items()}
         if isinstance(error, Conflict) and tries > 1:
             return _commit(database, group, tries - 1)
         group[0].result = outcome.Error(error)
-        return set()
+        return {}
     for write, result in zip(group, results, strict=True):
         write.result = result
     return topics

@@ -16,6 +16,9 @@ _SECRETS = Prepared(
     .outerjoin(secrets, secrets.c.tenant == tenants.c.id)
     .where(tenants.c.id == bindparam("tenant"))
 )
+_SECRETS_VERSION = Prepared(
+    select(tenants.c.secrets_version).where(tenants.c.id == bindparam("tenant"))
+)
 
 
 def versions(db: Connection) -> dict[str, tuple[int, int]]:
@@ -58,6 +61,10 @@ def read_secrets(db: Connection, tenant: str) -> Secrets:
     # They are sorted here, since PostgreSQL's order depends on its locale.
     values = dict(sorted((name, value) for _, name, value in rows if name))
     return Secrets(rows[0].secrets_version if rows else 0, values)
+
+
+def never_had_secrets(db: Connection, tenant: str) -> bool:
+    return not any(row.secrets_version for row in _SECRETS_VERSION.all(db, tenant=tenant))
 
 
 def set_secret(db: Connection, tenant: str, name: str, value: str) -> int:

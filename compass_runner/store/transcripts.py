@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
+from attrs import frozen
 from sqlalchemy import Connection, Text, bindparam, select
 
 from ..protocol import codec
@@ -32,6 +33,16 @@ _KNOWN_KEYS = Prepared(
 )
 _ADD_KEY = Prepared(entry_keys.insert())
 _ADD_ENTRY = Prepared(entries.insert())
+
+
+@frozen
+class Appended:
+    """The news of a commit that ends a turn or a lifetime, under the topic `end:SESSION`."""
+
+    entries: Sequence[dict[str, Any]]
+    # These are as in the session's row, after the commit.
+    held: bool
+    size: int
 
 
 def commit(db: Connection, lease: Lease, session_id: str, offered: Sequence[NewEntry]) -> None:
@@ -84,19 +95,15 @@ def _without_repeats(db: Connection, session: Row, offered: Sequence[NewEntry]) 
 
 
 def _append(db: Connection, session: Row, new: Sequence[NewEntry]) -> None:
-    session_id, rows = session.id, []
+    session_id, rows, parsed, ends = session.id, [], [], False
     change = {"held": True, "checkpoint_seq": session.checkpoint_seq}
     for seq, entry in enumerate(new, session.last_seq + 1):
         if not change["held"]:
             raise _invalid(entry, "nothing may follow lifetime_end")
-        fields = _parse(entry)
-        kind = fields["type"]
-        if kind in ("prompt", "turn_end"):
-            turns.note_entry(db, session_id, seq, fields)
-        elif kind == "lifetime_end":
+        parsed.append(fields := _parse(entry))
+        if fields["type"] == "lifetime_end":
             change |= {"held": False, "errored": fields.get("reason") == "error"}
-        if kind in ("turn_end", "lifetime_end"):
-            announce(db, f"end:{session_id}")
+        ends = ends or fields["type"] in ("turn_end", "lifetime_end")
         if entry.checkpoint:
             change["checkpoint_seq"] = seq
         rows.append(
@@ -109,13 +116,17 @@ def _append(db: Connection, session: Row, new: Sequence[NewEntry]) -> None:
             }
         )
     _ADD_ENTRY.insert_all(db, rows)
-    tail_size = session.tail_size + sum(row["size"] for row in rows)
+    turns.note_entries(db, session_id, enumerate(parsed, session.last_seq + 1))
+    added = sum(row["size"] for row in rows)
+    change["size"], tail_size = session.size + added, session.tail_size + added
     change["archived_seq"], change["tail_size"] = archive.compact(
         db, session_id, session.archived_seq, tail_size, change["checkpoint_seq"]
     )
     change |= {"last_seq": session.last_seq + len(rows), "updated_at": time.time()}
     CHANGE_SESSION.run(db, session=session_id, **change)
     announce(db, f"session:{session_id}")
+    if ends:
+        announce(db, f"end:{session_id}", Appended(parsed, change["held"], change["size"]))
 
 
 def _parse(entry: NewEntry) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """An index of turns, so that nobody has to search a transcript for how one ended."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, select, update
@@ -29,34 +29,58 @@ def first_known(db: Connection, session_id: str, turn_ids: Sequence[str]) -> str
 
 def outcome(turn: Row) -> TurnEnd | None:
     """Return how a turn ended, or `None` if it has not."""
-    if turn.outcome is None:
-        return None
-    stop_reason, exit_code, message = turn.outcome
+    return None if turn.outcome is None else _turn_end(*turn.outcome)
+
+
+def outcome_of_entry(entry: dict[str, Any]) -> TurnEnd:
+    """Return what `outcome` does for the turn that this `turn_end` entry ends."""
+    return _turn_end(*_stored_outcome(entry))
+
+
+def _stored_outcome(entry: dict[str, Any]) -> tuple[str, int | None, str | None]:
+    code, message = entry.get("exit_code"), entry.get("message")
+    return (
+        str(entry.get("stop_reason")),
+        code if type(code) is int else None,
+        message if isinstance(message, str) else None,
+    )
+
+
+def _turn_end(stop_reason: str, exit_code: int | None, message: str | None) -> TurnEnd:
     # An entry's JSON may escape a lone surrogate, which no frame can carry.
     message = message and replace_surrogates(message)
     return TurnEnd(replace_surrogates(stop_reason), exit_code, message)
 
 
-def note_accepted(db: Connection, tenant: str, session_id: str, turn_id: str) -> None:
-    """Record a turn, so that it gets an end even if its runner is lost before sending any of it."""
+def note_accepted(db: Connection, tenant: str, session_id: str, turn_id: str) -> Row | None:
+    """Record a turn, so that it gets an end even if its runner is lost before sending any of it.
+
+    Returns the session's row, or `None` if it has none.
+    """
     session = find_session(db, tenant, session_id, lock=True)
     if session is not None:
         lost = None if session.held else ["error", None, "its runner was lost"]
         _ADD.run(db, session_id=session_id, turn_id=turn_id, outcome=lost)
+    return session
 
 
-def note_entry(db: Connection, session_id: str, seq: int, entry: dict[str, Any]) -> None:
-    """Index a `prompt` or a `turn_end`. One with no usable turn id is ignored."""
-    turn_id = entry.get("turn_id")
-    if not isinstance(turn_id, str) or len(turn_id) > 128:
-        return
-    change: dict[str, object] = {"prompt_seq": seq}
-    if entry["type"] == "turn_end":
-        code, message = entry.get("exit_code"), entry.get("message")
-        end = [str(entry.get("stop_reason")), code if type(code) is int else None]
-        change = {"end_seq": seq, "outcome": [*end, message if isinstance(message, str) else None]}
-    if not _CHANGE.run(db, session=session_id, turn=turn_id, **change):
-        _ADD.run(db, session_id=session_id, turn_id=turn_id, **change)
+def note_entries(
+    db: Connection, session_id: str, numbered: Iterable[tuple[int, dict[str, Any]]]
+) -> None:
+    """Index each `prompt` and `turn_end`. One with no usable turn id is ignored."""
+    changes: dict[str, dict[str, object]] = {}
+    for seq, entry in numbered:
+        if entry["type"] not in ("prompt", "turn_end"):
+            continue
+        if isinstance(turn_id := entry.get("turn_id"), str) and len(turn_id) <= 128:
+            change = changes.setdefault(turn_id, {})
+            if entry["type"] == "prompt":
+                change["prompt_seq"] = seq
+            else:
+                change |= {"end_seq": seq, "outcome": _stored_outcome(entry)}
+    for turn_id, change in changes.items():
+        if not _CHANGE.run(db, session=session_id, turn=turn_id, **change):
+            _ADD.run(db, session_id=session_id, turn_id=turn_id, **change)
 
 
 def unended(db: Connection, session_id: str) -> Sequence[str]:

@@ -98,18 +98,19 @@ def test_what_can_be_continued_stays_but_its_transcript_is_stored(site):
     assert git(site.repo, "show", f"{branch}:work") == "half\n"
 
 
-def test_prune_frees_an_old_interrupted_plan_and_the_mirror(site):
+def test_prune_frees_a_plan_only_once_it_is_replaced_and_then_the_mirror(site):
     orphan = site.kill_run()
     site.run("prune", "--older-than", "1h")
     assert not is_running(orphan)
     # The step's session is the proof that there is work to keep, so it must outlast a prune.
     site.sql("UPDATE sessions SET updated_at = 1")
+    site.sql("UPDATE plans SET ended_at = 1")
     os.utime(*site.left("git/mirrors/*/HEAD"), (1, 1))
     site.run("prune", "--older-than", "1h")
     assert len(site.left()) == len(site.left("git/mirrors/*")) == 1
 
-    site.sql("UPDATE plans SET ended_at = 1")
-    assert site.kept_work(site.run("prune", "--older-than", "1h")) == "half\n"
+    assert site.kept_work(site.run("run", "plan.md")) == "half\n"
+    site.run("prune", "--older-than", "0s")
     assert site.left() + site.left("git/mirrors/*") == []
     assert json.loads(site.run("plan", "list", "--json").stdout) == []
 
@@ -187,7 +188,8 @@ def test_ctrl_c_while_transcripts_are_stored_says_what_is_left(site):
         "CREATE TRIGGER refuse BEFORE INSERT ON entries WHEN new.entry_json LIKE '%lifetime_end%'"
         " BEGIN SELECT RAISE(ABORT, 'refused'); END"
     )
-    run = site.processes.spawn(*PROMPT, "true", "--in-place", "--json")
+    slow_to_stop = "trap '' TERM; sleep 2 &"  # So the turn's end is stored ahead of that entry.
+    run = site.processes.spawn(*PROMPT, slow_to_stop, "--in-place", "--json")
     until(lambda: "still storing transcripts; entries left: 1" in run.errors)
     assert run.end() == 0
     assert states(run.line()) == {"1": "done"}

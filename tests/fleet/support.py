@@ -15,6 +15,7 @@ from compass_runner.link.errors import LinkError
 from compass_runner.link.memory import memory_pair
 from compass_runner.plans.api import PlanApi
 from compass_runner.plans.attempt import Attempts
+from compass_runner.plans.remover import Remover
 from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.plans import PlanOptions
@@ -59,22 +60,22 @@ class StoreView:
         self.failing = ()
         self.hung_until = 0
 
-    async def _query(self, kind, *args):
+    async def _query(self, kind, *args, **kwargs):
         if self.hung_until:
             await trio.sleep_until(self.hung_until)
-        if kind in self.failing:
+        if kind.removesuffix("_later") in self.failing:
             await trio.lowlevel.checkpoint()
             raise CompassError(Code.UNAVAILABLE, "the database is away")
-        return await getattr(self._store, kind)(*args)
+        return await getattr(self._store, kind)(*args, **kwargs)
 
     async def read(self, *args):
         return await self._query("read", *args)
 
-    async def write(self, *args):
-        return await self._query("write", *args)
+    async def write(self, *args, **kwargs):
+        return await self._query("write", *args, **kwargs)
 
-    async def write_behind(self, *args):
-        await self._query("write_behind", *args)
+    async def write_later(self, *args, **kwargs):
+        return await self._query("write_later", *args, **kwargs)
 
 
 class Node:
@@ -105,7 +106,8 @@ class Node:
                         Attempts(self.store, server.runners),
                         max_parallel=self._max_parallel,
                         scope=self._scope,
-                        place=transactions.place,
+                        place=transactions.place_new,
+                        remover=Remover(self.store, server.runners),
                         leads=lambda: self.leads,
                     )
                 )

@@ -9,6 +9,7 @@ from compass_runner.agents.shell import ShellAgent
 from compass_runner.local import open_local
 from compass_runner.protocol.plans import PlanOptions
 from compass_runner.protocol.workspaces import Workspace
+from compass_runner.runner import runner as runner_module
 from compass_runner.runner.options import RunnerOptions
 from compass_runner.store import placement
 from compass_runner.store.store import Store, open_store
@@ -99,11 +100,13 @@ class Stack:
     def hold_reply(self, kind):
         """The first command of this kind takes effect, and its caller hears only after `go`."""
         runners, reached, go = self.server.runners, trio.Event(), trio.Event()
-        method = "start_session" if kind == "start" else "call"
+        if kind == "prompt" and "begin" in runner_module.FEATURES:
+            kind = "begin"
+        method = {"start": "start_session", "begin": "begin"}.get(kind, "call")
         send = getattr(runners, method)
 
-        async def held(target, body, request_id=None):
-            result = await send(target, body, request_id)
+        async def held(target, body, *args):
+            result = await send(target, body, *args)
             if (kind == "start" or body.kind == kind) and not reached.is_set():
                 reached.set()
                 await go.wait()

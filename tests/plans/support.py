@@ -57,12 +57,11 @@ class FakeWork:
             raise self.agent.outcome
         return self.agent.outcome
 
-    async def clean_up(self, verdict, record):
-        await record(verdict)
+    async def clean_up(self, verdict):
         if self.agent.stoppable is not None:
             await self.agent.stoppable.wait()
         self.agent.live = False
-        return verdict
+        return verdict, None
 
 
 class World:
@@ -144,6 +143,7 @@ class Stalling:
 
     def __init__(self, store):
         self.write, self.changes, self._store = store.write, store.changes, store
+        self.write_later = store.write_later
         self.stuck = None
 
     async def read(self, *args):

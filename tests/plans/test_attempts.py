@@ -12,6 +12,8 @@ from compass_runner.protocol.workspaces import Workspace
 from ..waiting import eventually
 from .stack import Actor, hold_transcripts, open_stack
 
+pytestmark = pytest.mark.usefixtures("either_runner")
+
 
 async def says_done(say, workspace):
     say("Done!")
@@ -131,14 +133,13 @@ async def test_work_is_kept_though_the_server_had_yet_to_hear_of_its_turn(tmp_pa
     assert step.result.kept_container is not None
 
 
-async def test_a_kill_stops_a_check_whose_session_was_still_on_its_way(tmp_path, monkeypatch):
+async def test_a_kill_stops_a_check_whose_session_was_still_on_its_way(
+    tmp_path, monkeypatch, either_runner
+):
     async with open_stack(tmp_path) as stack:
-        start, asked, go, started = (
-            stack.server.runners._sessions.start,
-            [],
-            trio.Event(),
-            trio.Event(),
-        )
+        method = "begin" if either_runner == "begin" else "start"
+        start, asked = getattr(stack.server.runners._sessions, method), []
+        go, started = trio.Event(), trio.Event()
 
         async def slow(*args):
             asked.append(args)
@@ -150,8 +151,8 @@ async def test_a_kill_stops_a_check_whose_session_was_still_on_its_way(tmp_path,
             finally:
                 started.set()
 
-        monkeypatch.setattr(stack.server.runners._sessions, "start", slow)
-        await stack.submit("- Go\n  id: a\n  run: `true`\n  check: `true`", Workspace())
+        monkeypatch.setattr(stack.server.runners._sessions, method, slow)
+        await stack.submit("- Go\n  id: a\n  run: `true`\n  check: `sleep 99`", Workspace())
         await eventually(lambda: len(asked) == 2)
         await stack.client.kill_step(stack.id, "a")
         await trio.testing.wait_all_tasks_blocked(0.1)

@@ -107,8 +107,7 @@ class Attempt:
             raise OSError("boom")
         return verdict(ending)
 
-    async def clean_up(self, verdict, record):
-        await record(verdict)
+    async def clean_up(self, verdict):
         await trio.sleep(0.2)
         if self.agent.live:
             self.agent.live = False
@@ -116,7 +115,7 @@ class Attempt:
             self.model.failures[key] += verdict.ending == Ending.FAILED
             if verdict.ending == Ending.DONE:
                 self.model.done.add(key)
-        return verdict
+        return verdict, None
 
 
 async def play(database, model, disruptions):

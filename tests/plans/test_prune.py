@@ -22,15 +22,14 @@ async def test_prune_deletes_all_of_an_ended_plan_and_no_other(world, autojump_c
     assert {row[0] for table in await world.rows() for row in table} == {unfinished}
 
 
-async def test_only_a_replaced_or_old_plan_is_abandoned(world, autojump_clock):
-    async def to_abandon(older_than=None, scope=""):
-        return list(await world.store.read(stopping.to_abandon, scope, older_than))
+async def test_only_a_plan_that_cannot_be_continued_is_abandoned(world, autojump_clock):
+    async def to_abandon(scope=""):
+        return list(await world.store.read(stopping.to_abandon, scope))
 
     async with world.supervisor():
         first = await world.submit(bullets("a"))
-    assert await to_abandon(0) == []
     await world.store.write(stopping.interrupt_all, "")
-    assert [await to_abandon(age) for age in (None, 60, 0)] == [[], [], [first]]
+    assert await to_abandon() == []
     await world.submit(bullets("a"))
     assert (await to_abandon(), await to_abandon(scope="another")) == ([first], [])
 

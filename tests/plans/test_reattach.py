@@ -1,5 +1,6 @@
 """`claim-once`: a supervisor or a runner goes away under a step, and another takes its place."""
 
+import time
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
@@ -13,8 +14,9 @@ from compass_runner.client import open_client
 from compass_runner.engines.process import ProcessEngine
 from compass_runner.hosting import ServerOptions, host_server
 from compass_runner.link.dial import dial
-from compass_runner.plans import attempt, step_container
+from compass_runner.plans import evidence, retrying
 from compass_runner.plans.attempt import Attempts
+from compass_runner.plans.remover import Remover
 from compass_runner.plans.supervisor import open_supervisor
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.frames import RUNNER_PATH
@@ -34,7 +36,7 @@ repo = repos.repo
 
 
 def place_here(db, who, name, needs):
-    return transactions.place(db, who, name, evolve(needs, runner_id="local", is_local=True))
+    return transactions.place_new(db, who, name, evolve(needs, runner_id="local", is_local=True))
 
 
 class Parts(Stack):
@@ -49,7 +51,10 @@ class Parts(Stack):
     @asynccontextmanager
     async def supervising(self):
         store, begin = self.store, Attempts(self.store, self.server.runners)
-        async with open_supervisor(store, begin, max_parallel=4, place=place_here) as one:
+        remover = Remover(store, self.server.runners)
+        async with open_supervisor(
+            store, begin, max_parallel=4, place=place_here, remover=remover
+        ) as one:
             yield
             await one.drain(0)
 
@@ -70,9 +75,8 @@ class Parts(Stack):
 
 
 @pytest.fixture
-async def parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(attempt, "RETRY_DELAY", 0.01)
-    monkeypatch.setattr(step_container, "RETRY_DELAY", 0.01)
+async def parts(tmp_path, monkeypatch, either_runner):
+    monkeypatch.setattr(retrying, "RETRY_DELAY", 0.01)
     options = ServerOptions(state_dir=tmp_path / "state", scope=NO_WORK)
     async with open_store(options.database) as store:
         # On SQLite, the supervisors hear of changes at once only if they share the server's store.
@@ -104,7 +108,11 @@ def assert_once(folder, repo, step):
     "command", ["reserve_branch", "provision", "start", "prompt", "merge", "land", "remove"]
 )
 @pytest.mark.slow
-async def test_claim_once_a_supervisor_stops_just_after_a_command(parts, tmp_path, repo, command):
+async def test_claim_once_a_supervisor_stops_just_after_a_command(
+    parts, tmp_path, repo, command, either_runner
+):
+    if either_runner == "begin" and command in ("provision", "start"):
+        pytest.skip("`begin` has one answer, which the case `prompt` holds back")
     async with parts.booted(), parts.linked():
         reached, go = parts.hold_reply(command)
         async with parts.supervising():
@@ -190,23 +198,23 @@ async def test_a_restart_while_a_step_is_cleaned_up_leaves_no_container(parts, r
 
 @pytest.mark.slow
 async def test_an_agent_is_not_silent_while_its_runner_is_away(parts, monkeypatch):
-    go, looks, read_progress = trio.Event(), [], step_container.StepContainer.read_progress
+    go, looks, read_progress = trio.Event(), [], evidence.read_progress
 
-    async def timed(*args):
-        looks.append(trio.current_time())
-        return await read_progress(*args)
+    def timed(*args):
+        looks.append(time.monotonic())
+        return read_progress(*args)
 
     async def act(say, workspace):
         while not go.is_set():
             say("Still here")
             await trio.sleep(0.05)
 
-    monkeypatch.setattr(step_container.StepContainer, "read_progress", timed)
+    monkeypatch.setattr(evidence, "read_progress", timed)
     async with parts.booted(Actor(act)), parts.supervising():
         async with parts.linked():
             await parts.submit("- Think", agent="actor", stall_timeout=0.8)
             await parts.event("step.working")
-        away = trio.current_time()
+        away = time.monotonic()
         await eventually(lambda: looks and looks[-1] > away + 1.3, 5)
         go.set()
         async with parts.linked():
@@ -219,7 +227,7 @@ async def test_claim_once_a_turn_known_only_to_a_dead_runners_spool(parts, tmp_p
     parts.hold_reply("prompt")
     async with parts.booted(), parts.linked(), parts.supervising():
         await parts.submit("- Go\n  run: `echo >> turns`")
-        await eventually(lambda: parts.runner.statistics().unsent_entries == 3)
+        await eventually(lambda: parts.runner.statistics().unsent_entries >= 3)
     async with parts.booted(), parts.linked(), parts.supervising():
         await trio.testing.wait_all_tasks_blocked(0.1)
         assert parts.runner.statistics().live_sessions == 0

@@ -206,7 +206,7 @@ async def test_claim_once_a_worker_that_lost_its_claim_changes_nothing(
 
     link = Stalling(world.store)
     async with world.supervisor(store=link):
-        await world.submit(bullets("a"))
+        await world.submit(bullets("a", check="true"))
         link.stuck = trio.Event()
         async with world.supervisor(begin=Patient):
             await trio.sleep(2 * STALE_AFTER)
@@ -318,11 +318,11 @@ async def test_services_last_a_workers_last_write_is_stored_under_an_outer_cance
         async def perform(self):
             return verdict()
 
-        async def clean_up(self, verdict, record):
+        async def clean_up(self, verdict):
             with trio.CancelScope(shield=True):
                 everything.cancel()
                 await trio.sleep(1)  # By now, every task that the cancellation can reach has ended.
-            return verdict
+            return verdict, None
 
     with trio.CancelScope() as everything:
         async with open_world(database) as world:

@@ -88,8 +88,8 @@ async def write_as_one_group(database, statements, queries):
     go.set()
     async with open_store(database, run_blocking) as store:
         go = trio.Event()
-        await store.write_behind(lambda db: statements())  # The rest queue up behind this one.
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(store.write, lambda db: statements())  # The rest queue behind this.
             for name in queries:
                 await trio.testing.wait_all_tasks_blocked()
                 nursery.start_soon(write, name)

@@ -72,6 +72,5 @@ async def test_a_write_that_fails_is_rolled_back_and_the_next_goes_on(store):
         with pytest.raises(Exception, match=r"(?i)unique|^$"):
             await store.write(query)
         assert await store.read(Prepared(select(containers)).all) == []
-    await store.write_behind(add_twice)
-    await store.write_behind(add.run, **row)
+    await store.write(add.run, **row)
     assert len(await store.write(Prepared(select(containers)).all)) == 1

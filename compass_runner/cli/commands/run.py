@@ -17,6 +17,7 @@ import trio
 from click.core import ParameterSource
 
 from ...client import Client
+from ...protocol.limits import MAX_STEP_OUTPUT, MiB
 from ...protocol.plans import PlanInfo, PlanOptions
 from ...runner.options import RunnerOptions
 from .. import options, trace_writer, values
@@ -96,6 +97,14 @@ _LOCAL_ONLY = ("in_place", "copy", "setup", "provision_timeout", "stop_grace", "
     metavar="TIME",
     help="How long an agent may be silent.",
 )
+@click.option(
+    "--max-output",
+    type=values.size,
+    default=f"{MAX_STEP_OUTPUT // MiB}m",
+    show_default=True,
+    metavar="SIZE",
+    help="How long the transcript of a step's turn, or of its check, may grow.",
+)
 @options.env
 @flags
 @options.runner
@@ -129,6 +138,7 @@ def run(
     deadline: float | None,
     spend_cap: float | None,
     stall_timeout: float,
+    max_output: int,
     env: dict[str, str],
     engine_options: EngineOptions,
     runner_options: RunnerOptions,
@@ -182,6 +192,7 @@ def run(
                 workspace=place.workspace,
                 max_parallel=max_parallel,
                 stall_timeout=stall_timeout,
+                max_output=max_output,
                 deadline=deadline,
                 spend_cap=spend_cap,
                 labels=tuple(dict.fromkeys(labels)),

@@ -9,13 +9,14 @@ from attrs import evolve
 from sqlalchemy import Connection
 
 from ...protocol import codec
+from ...protocol.api import NewSession
 from ...protocol.workspaces import Workspace
-from ...store import claims, events, plans, steps
+from ...store import claims, events, plans, sessions, steps, supplies
 from ...store.changes import announce
 from ...store.events import event
 from ...store.prepared import Row
+from ...store.runners import RunnerRecord
 from ...store.scheduling import Needs, NoRunner
-from ...store.sessions import id_for
 from ...store.tokens import Identity
 from ..policy import scheduling
 from ..states import STEP, Halt, PlanChange, StepChange, StepState, read_halt
@@ -24,8 +25,8 @@ from .stopping import halt
 
 _CLAIMS_PER_PASS = 64
 
-# Places a step's container and returns the runner's id, or raises `NoRunner`.
-Place = Callable[[Connection, Identity, str, Needs], str]
+# Places a step's container and returns its runner, or raises `NoRunner`.
+Place = Callable[[Connection, Identity, str, Needs], RunnerRecord]
 
 
 def claim(
@@ -79,7 +80,7 @@ def _begin(
     """Claim one step. If no runner fits, return None, and leave the slot for another step."""
     plan = plans.get(db, step.plan_id)
     token = secrets.token_hex(12)
-    session_id = id_for(plan.tenant, token)
+    session_id = sessions.id_for(plan.tenant, token)
     claim = _from_rows(token, session_id, plan, step, inherited=False)
     needs = Needs(
         runner_id=plan.scope or None,
@@ -90,7 +91,7 @@ def _begin(
     )
     try:
         if place is not None:
-            claim = evolve(claim, runner_id=place(db, claim.who, claim.container, needs))
+            claim = _with_session(db, claim, place(db, claim.who, claim.container, needs))
     except NoRunner as why:
         if report_wait and plan.waiting != why.message:
             plans.change(db, plan.id, waiting=why.message)
@@ -118,6 +119,20 @@ def _begin(
     )
     events.add(db, plan.id, event("step.started", step.id, session_id=session_id))
     return claim
+
+
+def _with_session(db: Connection, claim: Claim, runner: RunnerRecord) -> Claim:
+    """Write the session's row too, if the worker's first act will be to send `begin`.
+
+    Otherwise a client could prompt the session, and so resume it, before its container is made.
+    """
+    needs_branch = claim.branch is None and claim.options.workspace.repository is not None
+    if "begin" not in runner.features or needs_branch:
+        return evolve(claim, runner=runner)
+    new = NewSession(claim.container, str(claim.step.agent), claim.options.env)
+    sessions.add(db, claim.who, claim.session_id, new, runner.id, claim.options.labels)
+    no_secrets = supplies.never_had_secrets(db, claim.who.tenant)
+    return evolve(claim, runner=runner, has_session=True, no_secrets=no_secrets)
 
 
 def take_over(

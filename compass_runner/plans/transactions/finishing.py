@@ -5,13 +5,15 @@ import time
 from sqlalchemy import Connection
 
 from ...protocol import codec
-from ...store import claims, events, plans, steps
+from ...store import claims, events, placement, plans, removals, steps
+from ...store.changes import announce
 from ...store.events import event
+from ...store.removals import Removal
 from ..policy.retries import Tally, consequences
 from ..states import PlanChange, StepState, read_halt
 from ..work import Claim, Verdict
 from .graph import release_dependents, skip_dependents
-from .stopping import end_if_over, halt
+from .stopping import conclude, halt
 
 
 def report_error(db: Connection, claim: Claim, owner: str, message: str) -> None:
@@ -21,19 +23,31 @@ def report_error(db: Connection, claim: Claim, owner: str, message: str) -> None
         events.add(db, claim.plan_id, event("worker.dispatch_error", claim.step.id, message))
 
 
-def record(db: Connection, token: str, owner: str, verdict: Verdict | None) -> bool:
-    """Store a verdict ahead of `finish`, before the container with its evidence is removed.
+def confirm(db: Connection, token: str, owner: str) -> bool:
+    """Return whether the claim is still the owner's."""
+    plans.lock(db)
+    return claims.is_owner(db, token, owner)
 
-    Returns whether the claim is still the owner's.
+
+def finish(
+    db: Connection,
+    token: str,
+    owner: str,
+    verdict: Verdict,
+    removal: Removal | None = None,
+    *,
+    wake: bool = True,
+) -> bool:
+    """Free the step's slot, store how its attempt ended, and move the plan on.
+
+    Returns whether the claim was still the owner's. Without `wake`, the caller sees to the
+    next pass of the supervisor.
     """
-    return claims.set_verdict(db, token, owner, verdict and codec.unstructure(verdict))
-
-
-def finish(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
-    """Free the step's slot, store how its attempt ended, and move the plan on."""
     plans.lock(db)
     if (claim := claims.drop(db, token, owner)) is None:
-        return
+        return False
+    if removal is not None:
+        removals.add(db, removal, claim.scope)
     plan_id, position, result = claim.plan_id, claim.position, verdict.result
     row = steps.get(db, plan_id, position)
     before = Tally(
@@ -71,4 +85,28 @@ def finish(db: Connection, token: str, owner: str, verdict: Verdict) -> None:
     events.add(db, plan_id, *happened)
     if then.pauses_plan:
         halt(db, plan_id, PlanChange.PAUSE, str(result.message))
-    end_if_over(db, plan_id)
+    if wake:
+        announce(db, plans.WORK)
+    if removal is None:
+        conclude(db, plan_id)
+    return True
+
+
+def end_removal(
+    db: Connection, removal: Removal, runner_id: str | None, notice: str | None
+) -> None:
+    """Store that this runner has removed the container, or with None that it stays for good."""
+    plans.lock(db)
+    if removals.drop(db, removal):
+        if runner_id is not None:
+            placement.drop_container(db, removal.tenant, removal.container, runner_id)
+        if notice is not None:
+            events.add(db, removal.plan_id, event("plan.notice", removal.step_id, notice))
+        conclude(db, removal.plan_id)
+
+
+def postpone_removal(db: Connection, removal: Removal) -> None:
+    """Leave a removal for when its runner is back."""
+    plans.lock(db)
+    if removals.postpone(db, removal):
+        conclude(db, removal.plan_id)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection
 
 from ...protocol.errors import Code, CompassError
-from ...store import claims, events, leftovers, plans, steps
+from ...store import claims, events, leftovers, plans, removals, steps
 from ...store.changes import announce
 from ...store.events import event
 from ..policy import scheduling
@@ -76,7 +76,7 @@ def interrupt_all(db: Connection, scope: str) -> None:
         _end(db, plan.id, status, PlanChange.INTERRUPT, reason="its process ended")
 
 
-def to_abandon(db: Connection, scope: str, older_than: float | None) -> dict[str, str]:
+def to_abandon(db: Connection, scope: str) -> dict[str, str]:
     """Return the scope's plans whose interrupted steps will never go on, each with the reason."""
     reasons = {}
     for plan in leftovers.interrupted(db, scope):
@@ -84,8 +84,6 @@ def to_abandon(db: Connection, scope: str, older_than: float | None) -> dict[str
             reasons[plan.id] = "its process ended, and prompts cannot be continued"
         elif plan.replaced:
             reasons[plan.id] = "a newer run has replaced it"
-        elif older_than is not None and plan.ended_at <= time.time() - older_than:
-            reasons[plan.id] = "it is old enough to be pruned"
     return reasons
 
 
@@ -129,9 +127,14 @@ def _halt_claims(
 
 
 def end_if_over(db: Connection, plan_id: str) -> None:
-    """Wake the supervisor, and end the plan if none of its steps runs or can begin."""
+    """Wake the supervisor, and end the plan if it is over."""
     announce(db, plans.WORK)
-    if claims.any_of_plan(db, plan_id):
+    conclude(db, plan_id)
+
+
+def conclude(db: Connection, plan_id: str) -> None:
+    """End the plan if none of its steps runs or can begin, and their containers are removed."""
+    if claims.any_of_plan(db, plan_id) or removals.any_awaited(db, plan_id):
         return
     status = read_status(*plans.state_and_halt(db, plan_id))
     if status.state != PlanState.RUNNING:
@@ -154,3 +157,4 @@ def _end(
     ended_at = plans.get(db, plan_id).ended_at or time.time()  # See `abandon`.
     plans.change(db, plan_id, ended_at=ended_at, **status._asdict(), **columns)
     events.add(db, plan_id, event("plan.ended", None, status.state))
+    announce(db, f"ended:{plan_id}")

@@ -1,0 +1,93 @@
+"""`no-leaks`: removes the containers of attempts that have ended.
+
+A removal is stored with its attempt's verdict, so the next step need not wait for it, and no crash
+loses it. The attempt's worker makes the first try, and the end of the plan waits for that. If the
+runner is away or lost, the row stays, and the leader tries again once that runner is back.
+
+Every command here may be repeated, so it does no harm if two servers try at once.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import trio
+
+from ..protocol.commands import Remove
+from ..protocol.errors import Code, CompassError, as_refusal
+from ..protocol.workspaces import Keep
+from ..server.runner_api import RunnerApi
+from ..store import placement, removals
+from ..store.removals import Removal
+from ..store.store import Store
+from .retrying import retry_transient
+from .transactions import finishing
+
+log = logging.getLogger(__name__)
+
+# A sweep starts at most this many removals.
+_PER_SWEEP = 64
+
+
+class Remover:
+    """Carries out stored removals, and tries each container in only one task at a time."""
+
+    def __init__(self, store: Store, runners: RunnerApi) -> None:
+        self._store = store
+        self._runners = runners
+        self._under_way: set[str] = set()
+
+    async def sweep(self, scope: str, nursery: trio.Nursery) -> None:
+        """Start a task for each of the scope's removals that is due and not under way."""
+        before = set(self._under_way)  # These may end while we read.
+        due = await self._store.read(removals.due, scope)
+        for removal in [each for each in due if each.container not in before][:_PER_SWEEP]:
+            nursery.start_soon(self.remove, removal)
+
+    async def remove(self, removal: Removal, can_wait: Callable[[], bool] = lambda: False) -> None:
+        """Try a removal. It raises no error, as its row stays until the outcome is stored.
+
+        `can_wait` says whether that write may wait to share a transaction.
+        """
+        if removal.container in self._under_way:
+            return
+        self._under_way.add(removal.container)
+        try:
+            await self._remove(removal, can_wait)
+        except Exception as error:
+            log.info("%s", as_refusal(error, f"removing {removal.container}").message)
+        finally:
+            self._under_way.remove(removal.container)
+
+    async def _remove(self, removal: Removal, can_wait: Callable[[], bool]) -> None:
+        try:
+            outcome = await retry_transient(partial(self._ask_runner, removal))
+        except CompassError as error:
+            stays = f"its container {removal.container} stays: {error.message}"
+            outcome = None if error.code.transient else (None, stays)
+        if outcome is None:
+            await self._store.write(finishing.postpone_removal, removal)
+        else:
+            write = self._store.write_later if can_wait() else self._store.write
+            await write(finishing.end_removal, removal, *outcome)
+
+    async def _ask_runner(self, removal: Removal) -> tuple[str | None, str | None] | None:
+        """Return the runner that has removed it and a notice, or None if its runner is lost."""
+        runner_id = removal.runner_id
+        if runner_id is None or not self._runners.is_linked(runner_id):
+            find = placement.find_container
+            if (row := await self._store.read(find, removal.tenant, removal.container)) is None:
+                return None
+            runner_id = str(row.runner_id)
+        notice = None if removal.keep is None else await self._keep(runner_id, removal.keep)
+        await self._runners.call(runner_id, Remove(removal.container, force=True))
+        return runner_id, notice
+
+    async def _keep(self, runner_id: str, keep: Keep) -> str | None:
+        try:
+            branch = (await self._runners.call(runner_id, keep)).branch
+        except CompassError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+            return None
+        return branch and f"the work of an interrupted attempt is kept in {branch}"

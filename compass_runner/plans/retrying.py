@@ -1,0 +1,33 @@
+"""Repeats a call to a runner after a transient error."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import trio
+
+from ..protocol.errors import CompassError
+
+T = TypeVar("T")
+
+# How many seconds to wait after a transient error.
+RETRY_DELAY = 1
+_TRIES = 3
+
+
+async def pause_before_retry() -> None:
+    await trio.sleep(RETRY_DELAY)
+
+
+async def retry_transient(ask: Callable[[], Awaitable[T]]) -> T:
+    """Try `ask` often enough to get past a runner's restart, and then raise its last error.
+
+    The number of tries is limited because the runner may never come back.
+    """
+    for _ in range(_TRIES - 1):
+        try:
+            return await ask()
+        except CompassError as error:
+            if not error.code.transient:
+                raise
+        await pause_before_retry()
+    return await ask()

@@ -1,0 +1,87 @@
+"""Queries on removals: the containers of ended attempts that their runners may still have."""
+
+from attrs import frozen
+from sqlalchemy import Connection, bindparam, delete, select, update
+
+from ..protocol import codec
+from ..protocol.workspaces import Keep
+from .prepared import Prepared
+from .schema import containers, plans, removals, runners
+
+
+@frozen(kw_only=True)
+class Removal:
+    """A container that is to be removed. `schema.removals` explains the fields."""
+
+    tenant: str
+    container: str
+    plan_id: str
+    step_id: str
+    keep: Keep | None = None
+    # Where the container is. This is None if that must be looked up.
+    runner_id: str | None = None
+
+
+_THIS = removals.c.tenant == bindparam("of"), removals.c.container == bindparam("name")
+_ADD = Prepared(removals.insert())
+_DROP = Prepared(delete(removals).where(*_THIS))
+_CHANGE = Prepared(update(removals).where(*_THIS))
+# A plan that is continued in another scope cannot wait for the runner of its old one.
+_ANY_AWAITED = Prepared(
+    select(removals.c.container)
+    .join(plans, (plans.c.id == removals.c.plan_id) & (plans.c.scope == removals.c.scope))
+    .where(removals.c.plan_id == bindparam("plan"), removals.c.awaited)
+    .limit(1)
+)
+_DUE = Prepared(
+    select(removals)
+    .outerjoin(
+        containers,
+        (containers.c.tenant == removals.c.tenant) & (containers.c.name == removals.c.container),
+    )
+    .outerjoin(runners, runners.c.id == containers.c.runner_id)
+    .where(removals.c.scope == bindparam("of"))
+    .where(removals.c.awaited | runners.c.server_id.is_not(None))
+)
+
+
+def add(db: Connection, removal: Removal, scope: str) -> None:
+    """Store a removal, and have its plan wait for it."""
+    _ADD.run(
+        db,
+        tenant=removal.tenant,
+        container=removal.container,
+        plan_id=removal.plan_id,
+        step_id=removal.step_id,
+        scope=scope,
+        keep=removal.keep and codec.unstructure(removal.keep),
+        awaited=True,
+    )
+
+
+def drop(db: Connection, removal: Removal) -> bool:
+    """Delete a removal, and return whether it was still there."""
+    return _DROP.run(db, of=removal.tenant, name=removal.container) == 1
+
+
+def postpone(db: Connection, removal: Removal) -> bool:
+    """Let the plan end without it, and return whether the removal is still there."""
+    return _CHANGE.run(db, of=removal.tenant, name=removal.container, awaited=False) == 1
+
+
+def any_awaited(db: Connection, plan_id: str) -> bool:
+    return _ANY_AWAITED.first(db, plan=plan_id) is not None
+
+
+def due(db: Connection, scope: str) -> list[Removal]:
+    """Return the scope's removals that a plan waits for, or whose container can be reached."""
+    return [
+        Removal(
+            tenant=row.tenant,
+            container=row.container,
+            plan_id=row.plan_id,
+            step_id=row.step_id,
+            keep=row.keep and codec.structure(row.keep, Keep, "keep"),
+        )
+        for row in _DUE.all(db, of=scope)
+    ]
