@@ -2,11 +2,13 @@
 
 import signal
 import subprocess
+from contextlib import suppress
 
 import trio
 
 from ..processes import PATIENCE
 from ..waiting import eventually
+from .plan_evidence import processes_left
 from .plan_storm import STEPS_AT_ONCE, STOP_GRACE, PlanStorm
 
 # The most runs in a row that may end with no fault.
@@ -21,6 +23,8 @@ class LocalStorm(PlanStorm):
         self._child = None
         # The plan that is not done yet, and whether its next run continues it.
         self._plan, self._continued = None, False
+        # Whether the last run has finished its plan with no signal, and so has cleaned up.
+        self._is_tidy = False
         self._start_up_seconds = 1
 
     def faults(self):
@@ -55,7 +59,14 @@ class LocalStorm(PlanStorm):
         self.remember_spool()
         if code == 0:
             self._plan = None
-            self.problems += self.leftovers()  # Now, since a later run might remove them.
+        # We look now, since a later run would remove what this one has left.
+        self._is_tidy = code == 0 and not signals
+        if self._is_tidy:
+            self.problems += self.leftovers()
+        elif code != -signal.SIGKILL:  # After Ctrl-C, only files may wait for the next run.
+            with suppress(trio.TooSlowError):
+                await eventually(lambda: not list(processes_left(self.processes.folder)), 2)
+            self.problems += processes_left(self.processes.folder)
 
     async def keep_busy(self):
         if self._child and self._child.poll() is not None:
@@ -89,8 +100,9 @@ class LocalStorm(PlanStorm):
 
     async def finish(self):
         for _ in range(_MOST_RUNS):
-            if self._plan is not None:
-                await self.keep_busy()
+            if self._child or not self._is_tidy:
+                if self._child is None:
+                    self._start()
                 await self._collect()
         self.problems += self.leftovers()
 

@@ -126,12 +126,17 @@ def problems_in_transcript(session, entries, whole, landed=False, spooled=()):
             yield f"{session}: it lacks entries that were in a killed runner's spool"
 
 
-def leftovers(folder, state_dir, running=()):
-    """What is left once every plan has ended. `running` has the pids of the server and runner."""
+def processes_left(folder, running=()):
+    """`running` has the pids of the server and the runner."""
     for pid in set(processes_in(folder)) - set(running):
         with suppress(OSError):
             argv = Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ").strip()
             yield f"process {pid} is left: {argv}, in {Path(f'/proc/{pid}/cwd').readlink()}"
+
+
+def leftovers(folder, state_dir, running=()):
+    """What is left once every plan has ended."""
+    yield from processes_left(folder, running)
     for pattern in ("containers/*", "git/clones/*", "spool/*"):
         for path in state_dir.glob(f"runners/*/{pattern}"):
             if path.name != "set-aside":
