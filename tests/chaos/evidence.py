@@ -10,7 +10,6 @@ import signal
 import zlib
 from collections import Counter, defaultdict
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from ..processes import open_processes
@@ -60,10 +59,10 @@ def read_spool(state_dir):
 def processes_in(folder):
     """The ids of the processes whose working directory is in this folder."""
     pids = []
-    for each in Path("/proc").glob("[0-9]*"):
+    for pid in filter(str.isdigit, os.listdir("/proc")):  # This is polled, and pathlib is slow.
         with suppress(OSError):
-            if Path(os.readlink(each / "cwd")).is_relative_to(folder):
-                pids.append(int(each.name))
+            if f"{os.readlink(f'/proc/{pid}/cwd')}/".startswith(f"{folder}/"):
+                pids.append(int(pid))
     return pids
 
 
