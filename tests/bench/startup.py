@@ -4,11 +4,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
 from ..processes import PATIENCE, PROGRAM
-from .harness import Figure, environment
+from .harness import Figure, dbos_command, environment
 
 
 def seconds(*argv):
@@ -25,7 +26,14 @@ def seconds(*argv):
 def measure(scale):
     pairs = [(seconds(*PROGRAM, "--help"), seconds(sys.executable, "-c", "pass")) for _ in range(9)]
     usage, bare = map(median, zip(*pairs, strict=True))
-    run = median(seconds(*PROGRAM, "run", "--agent", "shell", "-p", "true") for _ in range(5))
+    ours, theirs = [], []
+    for _ in range(7):
+        ours.append(seconds(*PROGRAM, "run", "--agent", "shell", "-p", "true"))
+        if find_spec("dbos"):
+            theirs.append(seconds(*dbos_command(".", [(1, True)], 1, bare=True)))
+    run, peer, ratio = median(ours), "DBOS: not installed", ""
+    if theirs:
+        peer, ratio = f"DBOS, one step: {median(theirs):.2f} s", f"{run / median(theirs):.2f}"
     return [
         Figure(
             "`--help`",
@@ -36,6 +44,11 @@ def measure(scale):
             usage <= 4 * bare or usage < 0.15,
         ),
         Figure(
-            "`run -p true`, with a new state folder", f"{run:.2f} s", "", "", "under 1 s", run < 1
+            "`run -p true`, with a new state folder",
+            f"{run:.2f} s",
+            peer,
+            ratio,
+            "under 1 s",
+            run < 1,
         ),
     ]

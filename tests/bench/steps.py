@@ -1,12 +1,14 @@
 """Durable `true` steps outside git, from submitting the plan to its last event.
 
-They run twice: in one process, as in `compass-runner run`; and with `serve` and `connect` as
-processes of their own, as Temporal's server and worker are.
+They run twice: in one process, as in `compass-runner run` and in DBOS; and with `serve` and
+`connect` as processes of their own, as Temporal's server and worker are.
 """
 
+import json
 import shutil
+import subprocess
 import tempfile
-import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -18,76 +20,105 @@ from compass_runner.local import open_local
 from compass_runner.runner.options import RunnerOptions
 
 from ..processes import open_processes
-from .harness import Figure
+from .harness import Figure, Speed, dbos_command, environment, timing
 
 PARALLEL = 8
 WARM_UP = (PARALLEL, False)
 
 
-async def rate(client, workspace, steps, chain):
-    markdown = f"{'1.' if chain else '-'} run: true\n" * steps
-    options = PlanOptions(workspace=workspace)
-    began = time.perf_counter()
-    plan = await client.submit_plan("plan.md", markdown=markdown, options=options)
-    async for _ in client.plan_events(plan.plan_id, follow=True):
-        pass
-    seconds = time.perf_counter() - began
-    [plan] = await client.list_plans(plan.plan_id)
-    if plan.steps != {"done": steps}:
-        raise RuntimeError(f"the plan is {plan.state}: {plan.steps}")
-    return steps / seconds
+async def run_plans(client, workspace, plans, pids=()):
+    speeds, options = [], PlanOptions(workspace=workspace)
+    for steps, chain in plans:
+        markdown = f"{'1.' if chain else '-'} run: true\n" * steps
+        with timing(speeds, steps, pids):
+            plan = await client.submit_plan("plan.md", markdown=markdown, options=options)
+            async for _ in client.plan_events(plan.plan_id, follow=True):
+                pass
+        [plan] = await client.list_plans(plan.plan_id)
+        if plan.steps != {"done": steps}:
+            raise RuntimeError(f"the plan is {plan.state}: {plan.steps}")
+    return speeds
 
 
 def together(folder, plans):
-    async def rates():
+    async def speeds():
         options = RunnerOptions(source=source)
         async with open_local(folder / "state", options, max_parallel=PARALLEL) as local:
-            return [await rate(local.client, Workspace(in_place=True), *plan) for plan in plans]
+            return await run_plans(local.client, Workspace(in_place=True), plans)
 
     (source := folder / "source").mkdir()
-    return trio.run(rates)
+    return trio.run(speeds)
 
 
 def apart(folder, plans):
-    async def rates():
+    async def speeds():
         async with open_client(state_dir=processes.state_dir) as client:
-            return [await rate(client, Workspace(), *plan) for plan in plans]
+            return await run_plans(client, Workspace(), plans, [server.pid, runner.pid])
 
     with open_processes(folder) as processes:
-        processes.serve("--max-parallel", str(PARALLEL))
-        processes.connect()
-        return trio.run(rates)
+        server, runner = processes.serve("--max-parallel", str(PARALLEL)), processes.connect()
+        return trio.run(speeds)
+
+
+def dbos(folder, plans, *, bare):
+    command = dbos_command(folder, plans, PARALLEL, bare=bare)
+    printed = subprocess.check_output(command, cwd=folder, env=environment(folder), timeout=600)
+    return [Speed(*each) for each in json.loads(printed)]
 
 
 def temporal(folder, plans):
-    if not (program := shutil.which("temporal")) or not find_spec("temporalio"):
-        return [0] * len(plans)
     from . import temporal_peer
 
-    return temporal_peer.rates(program, folder, plans, PARALLEL)
+    return temporal_peer.speeds(shutil.which("temporal"), folder, plans, PARALLEL)
 
 
-def figure(work, ours, peer, target):
-    mine, goal = f"{ours:,.0f} steps/s", f"over {target} times Temporal"
-    if not peer:
-        return Figure(work, mine, "needs `temporal` on PATH, and its SDK", "", goal, None)
-    ratio = ours / peer
-    return Figure(work, mine, f"Temporal: {peer:,.0f}/s", f"{ratio:.2f}", goal, ratio > target)
+def contenders():
+    """Return those that are installed, by name."""
+    found = {"together": together, "apart": apart}
+    if find_spec("dbos"):
+        found["DBOS, a workflow each"] = partial(dbos, bare=False)
+        found["DBOS, bare steps"] = partial(dbos, bare=True)
+    if shutil.which("temporal") and find_spec("temporalio"):
+        found["Temporal"] = temporal
+    return found
+
+
+def show(speed):
+    return f"{speed.rate:,.0f} steps/s ({speed.cpu * 1000:.1f} ms of CPU each)"
+
+
+def figure(work, speeds, ours, peer, target=None):
+    goal = "" if target is None else f"at least {target}"
+    if peer not in speeds:
+        return Figure(work, show(speeds[ours]), f"{peer}: not installed", "", goal, None)
+    ratio = speeds[ours].rate / speeds[peer].rate
+    met = None if target is None else ratio >= target
+    return Figure(
+        work, show(speeds[ours]), f"{peer}: {show(speeds[peer])}", f"{ratio:.2f}", goal, met
+    )
 
 
 def measure(scale: int) -> list[Figure]:
     wide, long = 200 * scale, 50 * scale
     plans = [WARM_UP, (wide, False), (long, True)]
-    rounds = {together: [], apart: [], temporal: []}
-    for _ in range(3 if scale == 1 else 1):  # In turns, so that a slow spell falls on all alike.
-        for contender, rates in rounds.items():
+    rounds = {name: [] for name in contenders()}
+    for _ in range(5 if scale == 1 else 3):  # In turns, so that a slow spell falls on all alike.
+        for name, contender in contenders().items():
             with tempfile.TemporaryDirectory() as folder:
-                rates.append(contender(Path(folder), plans)[1:])
-    one, two, peer = (list(map(median, zip(*each, strict=True))) for each in rounds.values())
-    elsewhere = "the same, with `serve` and `connect`"
-    return [
-        figure(f"{wide:,} parallel `true` steps, {PARALLEL} at a time", one[0], peer[0], 1),
-        figure(elsewhere, two[0], peer[0], 1),
-        figure(f"{long:,} `true` steps in a chain", one[1], peer[1], 3),
-        figure(elsewhere, two[1], peer[1], 3),
-    ]
+                rounds[name].append(contender(Path(folder), plans))
+    figures = []
+    for at, work, times_temporal in (
+        (1, f"{wide:,} parallel `true` steps, {PARALLEL} at a time", 1),
+        (2, f"{long:,} `true` steps in a chain", 3),
+    ):
+        speeds = {
+            name: Speed(*map(median, zip(*(each[at] for each in measured), strict=True)))
+            for name, measured in rounds.items()
+        }
+        elsewhere = "the same, with `serve` and `connect`"
+        figures += [
+            figure(work, speeds, "together", "DBOS, a workflow each", 1),
+            figure("the same", speeds, "together", "DBOS, bare steps"),
+            figure(elsewhere, speeds, "apart", "Temporal", times_temporal),
+        ]
+    return figures

@@ -4,13 +4,14 @@ import asyncio
 import os
 import socket
 import subprocess
-import time
 from contextlib import contextmanager
 from datetime import timedelta
 
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from .harness import timing
 
 QUEUE = "steps"
 PATIENCE = 600
@@ -51,13 +52,13 @@ def dev_server(program, folder):
         try:
             if not server.stdout.readline():  # It prints nothing until it is ready.
                 raise RuntimeError("Temporal's dev server did not start")
-            yield f"127.0.0.1:{port}"
+            yield f"127.0.0.1:{port}", server.pid
         finally:
             server.kill()
 
 
-async def _rates(address, plans, parallel):
-    client, rates = await Client.connect(address), []
+async def _speeds(address, pid, plans, parallel):
+    client, speeds = await Client.connect(address), []
     async with Worker(
         client,
         task_queue=QUEUE,
@@ -67,15 +68,14 @@ async def _rates(address, plans, parallel):
         workflow_runner=UnsandboxedWorkflowRunner(),
     ):
         for number, (steps, chain) in enumerate(plans):
-            began = time.perf_counter()
-            await client.execute_workflow(
-                Plan.run, args=[steps, chain], id=f"plan-{number}", task_queue=QUEUE
-            )
-            rates.append(steps / (time.perf_counter() - began))
-    return rates
+            with timing(speeds, steps, [pid]):
+                await client.execute_workflow(
+                    Plan.run, args=[steps, chain], id=f"plan-{number}", task_queue=QUEUE
+                )
+    return speeds
 
 
-def rates(program, folder, plans, parallel):
-    """Steps a second for each of `plans`, which are pairs: how many steps, and if in a chain."""
-    with dev_server(program, folder) as address:
-        return asyncio.run(asyncio.wait_for(_rates(address, plans, parallel), PATIENCE))
+def speeds(program, folder, plans, parallel):
+    """The `Speed` of each of `plans`, which are pairs: how many steps, and if in a chain."""
+    with dev_server(program, folder) as (address, pid):
+        return asyncio.run(asyncio.wait_for(_speeds(address, pid, plans, parallel), PATIENCE))
