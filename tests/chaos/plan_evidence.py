@@ -31,6 +31,7 @@ _LEFT_IN_STORE = {
     "session {} is still held": "SELECT id FROM sessions WHERE held",
     "the claim on {} is left": "SELECT container FROM claims",
     "the row of container {} is left": "SELECT name FROM containers",
+    "the removal of {} is still due": "SELECT container FROM removals",
     "plan {} is still running": "SELECT id FROM plans WHERE state = 'running'",
 }
 

@@ -132,6 +132,7 @@ def execute(state_dir, script):
 def state_dir(tmp_path):
     """The tables have only the columns that are read. The short storms read the real ones."""
     tables = ("sessions(id, held)", "claims(container)", "containers(name)", "plans(id, state)")
+    tables += ("removals(container)",)
     execute(tmp_path, "".join(f"CREATE TABLE {table};" for table in tables))
     assert not list(plan_evidence.leftovers(tmp_path, tmp_path))
     return tmp_path
@@ -150,6 +151,7 @@ def test_a_file_that_is_left_is_found(state_dir, path):
         ("sessions VALUES ('s', 1)", "session s is still held"),
         ("claims VALUES ('box')", "the claim on box"),
         ("containers VALUES ('box')", "the row of container box"),
+        ("removals VALUES ('box')", "the removal of box"),
         ("plans VALUES ('p', 'running')", "plan p is still running"),
     ],
 )
