@@ -190,7 +190,7 @@ class Attempt:
             await self._container.stop_sessions()
             verdict = await self._keep_work(verdict)
         verdict = self._with_evidence(verdict)
-        if verdict.result.kept_container is not None:
+        if verdict.result.kept_container is not None or claim.runner is None:
             return verdict, None
         return verdict, Removal(
             tenant=claim.who.tenant,
@@ -198,7 +198,7 @@ class Attempt:
             plan_id=claim.plan_id,
             step_id=claim.step.id,
             keep=self._keep_command() if self._owes_keep(verdict) else None,
-            runner_id=claim.runner.id if claim.runner else None,
+            runner_id=claim.runner.id,
         )
 
     def _owes_keep(self, verdict: Verdict) -> bool:
@@ -232,6 +232,8 @@ class Attempt:
                 return verdict
             except CompassError as error:
                 await container.add_event("plan.notice", f"no branch has its work: {error.message}")
+                if error.code == Code.UNAVAILABLE:  # Its removal will keep the work first.
+                    return verdict
             else:
                 if kept.landed is None:
                     return evolve(verdict, result=evolve(result, kept_branch=kept.branch))

@@ -17,7 +17,7 @@ from ..protocol.commands import Remove
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.workspaces import Keep
 from ..server.runner_api import RunnerApi
-from ..store import placement, removals
+from ..store import removals
 from ..store.removals import Removal
 from ..store.store import Store
 from .retrying import retry_transient
@@ -61,27 +61,23 @@ class Remover:
 
     async def _remove(self, removal: Removal, can_wait: Callable[[], bool]) -> None:
         try:
-            outcome = await retry_transient(partial(self._ask_runner, removal))
+            is_gone, notice = True, await retry_transient(partial(self._ask_runner, removal))
         except CompassError as error:
-            stays = f"its container {removal.container} stays: {error.message}"
-            outcome = None if error.code.transient else (None, stays)
-        if outcome is None:
-            await self._store.write(finishing.postpone_removal, removal)
-        else:
-            write = self._store.write_later if can_wait() else self._store.write
-            await write(finishing.end_removal, removal, *outcome)
+            if error.code.transient:
+                await self._store.write(finishing.postpone_removal, removal)
+                return
+            is_gone, notice = False, f"its container {removal.container} stays: {error.message}"
+        write = self._store.write_later if can_wait() else self._store.write
+        await write(finishing.end_removal, removal, notice, is_gone=is_gone)
 
-    async def _ask_runner(self, removal: Removal) -> tuple[str | None, str | None] | None:
-        """Return the runner that has removed it and a notice, or None if its runner is lost."""
+    async def _ask_runner(self, removal: Removal) -> str | None:
+        """Have the container removed, and return a notice of where its work is kept, if any is."""
         runner_id = removal.runner_id
-        if runner_id is None or not self._runners.is_linked(runner_id):
-            find = placement.find_container
-            if (row := await self._store.read(find, removal.tenant, removal.container)) is None:
-                return None
-            runner_id = str(row.runner_id)
+        if not self._runners.is_reachable(runner_id):  # The call would wait until it is lost.
+            raise CompassError(Code.UNAVAILABLE, f"runner {runner_id} is not connected")
         notice = None if removal.keep is None else await self._keep(runner_id, removal.keep)
         await self._runners.call(runner_id, Remove(removal.container, force=True))
-        return runner_id, notice
+        return notice
 
     async def _keep(self, runner_id: str, keep: Keep) -> str | None:
         try:

@@ -16,7 +16,7 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import R, Request
 from ..protocol.workspaces import Workspace
 from ..server.runner_api import RunnerApi
-from ..store import events, placement, runners, sessions
+from ..store import events, placement, sessions
 from ..store.store import Store
 from . import evidence, following
 from .evidence import Evidence, Progress
@@ -36,7 +36,7 @@ class StepContainer:
         self._claim = claim
         self._who = claim.who
         self.name = claim.container
-        self._has_begin = None if claim.runner is None else "begin" in claim.runner.features
+        self._has_begin = claim.runner is not None and "begin" in claim.runner.features
         self._unanswered_start: str | None = None
         # The session and the turn that were followed last, unless the session had ended with it.
         self._lingering: tuple[str, str] | None = None
@@ -91,7 +91,7 @@ class StepContainer:
             timeout=claim.step.timeout,
             no_secrets=is_first and claim.no_secrets,
         )
-        if await self._runner_has_begin():
+        if self._has_begin:
             failure = await self._send_begin(begin, turn, has_row=is_first and claim.has_session)
         else:
             failure = await self._send_parts(begin, request_id, again=again)
@@ -109,13 +109,6 @@ class StepContainer:
             case _:
                 raise failure.error
         return begin.session_id
-
-    async def _runner_has_begin(self) -> bool:
-        if self._has_begin is None:
-            tenant, runner_id = self._who.tenant, await self.runner_id()
-            found = await self._store.read(runners.of_tenant, tenant, runner_id)
-            self._has_begin = any("begin" in each.features for each in found)
-        return self._has_begin
 
     async def _send_begin(self, begin: Begin, turn: str, *, has_row: bool) -> Failure | None:
         self._unanswered_start = turn

@@ -53,7 +53,7 @@ class Claim:
     failure: StepResult | None
     # Whether another worker has had this claim, so that some of the work may be done.
     inherited: bool
-    # The runner that its container was placed on, unless another worker has had the claim.
+    # The runner that its container was placed on, as it was when this worker got the claim.
     runner: RunnerRecord | None = None
     # Whether its session's row was written with the claim, for a `begin` that follows at once.
     has_session: bool = False

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, bindparam, delete, select, update
 from ..protocol import codec
 from ..protocol.workspaces import Keep
 from .prepared import Prepared
-from .schema import containers, plans, removals, runners
+from .schema import plans, removals, runners
 
 
 @frozen(kw_only=True)
@@ -15,11 +15,10 @@ class Removal:
 
     tenant: str
     container: str
+    runner_id: str
     plan_id: str
     step_id: str
     keep: Keep | None = None
-    # Where the container is. This is None if that must be looked up.
-    runner_id: str | None = None
 
 
 _THIS = removals.c.tenant == bindparam("of"), removals.c.container == bindparam("name")
@@ -35,11 +34,7 @@ _ANY_AWAITED = Prepared(
 )
 _DUE = Prepared(
     select(removals)
-    .outerjoin(
-        containers,
-        (containers.c.tenant == removals.c.tenant) & (containers.c.name == removals.c.container),
-    )
-    .outerjoin(runners, runners.c.id == containers.c.runner_id)
+    .join(runners, runners.c.id == removals.c.runner_id)
     .where(removals.c.scope == bindparam("of"))
     .where(removals.c.awaited | runners.c.server_id.is_not(None))
 )
@@ -51,6 +46,7 @@ def add(db: Connection, removal: Removal, scope: str) -> None:
         db,
         tenant=removal.tenant,
         container=removal.container,
+        runner_id=removal.runner_id,
         plan_id=removal.plan_id,
         step_id=removal.step_id,
         scope=scope,
@@ -74,11 +70,12 @@ def any_awaited(db: Connection, plan_id: str) -> bool:
 
 
 def due(db: Connection, scope: str) -> list[Removal]:
-    """Return the scope's removals that a plan waits for, or whose container can be reached."""
+    """Return the scope's removals that a plan waits for, or whose runner is connected."""
     return [
         Removal(
             tenant=row.tenant,
             container=row.container,
+            runner_id=row.runner_id,
             plan_id=row.plan_id,
             step_id=row.step_id,
             keep=row.keep and codec.structure(row.keep, Keep, "keep"),

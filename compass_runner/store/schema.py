@@ -257,6 +257,8 @@ claims = Table(
     Column("halt", Text),
     # Only a supervisor of schema 0001 writes this: how the attempt ended, ahead of its removal.
     Column("verdict", Json),
+    # Where its container was placed. It is null in a claim from schema 0001.
+    Column("runner_id", Text),
 )
 
 # The container of each attempt that has ended, until its runner has confirmed that it is gone.
@@ -265,6 +267,7 @@ removals = Table(
     metadata,
     _key("tenant"),
     _key("container"),
+    _has("runner_id"),
     _has("plan_id"),
     _has("step_id"),
     _has("scope"),
@@ -272,6 +275,7 @@ removals = Table(
     Column("keep", Json),
     # Whether the plan's end waits for it. It does so only for the first try.
     _has("awaited", Boolean),
+    sqlite_with_rowid=False,
 )
 
 plan_events = Table(

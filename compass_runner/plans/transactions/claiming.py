@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from ...protocol import codec
 from ...protocol.api import NewSession
 from ...protocol.workspaces import Workspace
-from ...store import claims, events, plans, sessions, steps, supplies
+from ...store import claims, events, placement, plans, runners, sessions, steps, supplies
 from ...store.changes import announce
 from ...store.events import event
 from ...store.prepared import Row
@@ -106,6 +106,7 @@ def _begin(
         position=step.position,
         scope=plan.scope,
         container=claim.container,
+        runner_id=claim.runner and claim.runner.id,
     )
     steps.change(
         db,
@@ -147,7 +148,10 @@ def take_over(
     plan, step = plans.get(db, row.plan_id), steps.get(db, row.plan_id, row.position)
     claim = _from_rows(token, row.session_id, plan, step, inherited=True)
     verdict = row.verdict and codec.structure(row.verdict, Verdict, "verdict")
-    return evolve(claim, verdict=verdict), read_halt(row.halt)
+    # A claim from schema 0001 does not name its runner.
+    placed = row if row.runner_id else placement.find_container(db, plan.tenant, row.container)
+    found = [] if placed is None else runners.of_tenant(db, plan.tenant, placed.runner_id)
+    return evolve(claim, verdict=verdict, runner=next(iter(found), None)), read_halt(row.halt)
 
 
 def _from_rows(token: str, session_id: str, plan: Row, step: Row, inherited: bool) -> Claim:

@@ -92,14 +92,12 @@ def finish(
     return True
 
 
-def end_removal(
-    db: Connection, removal: Removal, runner_id: str | None, notice: str | None
-) -> None:
-    """Store that this runner has removed the container, or with None that it stays for good."""
+def end_removal(db: Connection, removal: Removal, notice: str | None, *, is_gone: bool) -> None:
+    """Store that the container is gone, or else that it stays for good."""
     plans.lock(db)
     if removals.drop(db, removal):
-        if runner_id is not None:
-            placement.drop_container(db, removal.tenant, removal.container, runner_id)
+        if is_gone:
+            placement.drop_container(db, removal.tenant, removal.container, removal.runner_id)
         if notice is not None:
             events.add(db, removal.plan_id, event("plan.notice", removal.step_id, notice))
         conclude(db, removal.plan_id)
