@@ -127,7 +127,7 @@ async def test_gapless_a_file_harmed_at_every_byte(tmp_path, monkeypatch, caplog
         ends = ENDS if kept else ["lifetime_end"] if at >= header else []
         assert await recovered(tmp_path) == numbered(*kept, *ends), at
         assert aside(tmp_path) == harmed[whole:], at
-        assert ("set-aside" in caplog.text) == (at == 0 or whole < len(harmed)), at
+        assert ("set-aside" in caplog.text) == (whole < len(harmed)), at
         shutil.rmtree(tmp_path / "set-aside", ignore_errors=True)
 
 
@@ -136,6 +136,7 @@ async def test_other_sessions_recover_beside_an_empty_file(tmp_path):
     await killed(tmp_path, "x")
     files(tmp_path)[0].write_bytes(b"")
     assert await recovered(tmp_path) == numbered("prompt", "x", *ENDS)
+    assert not (tmp_path / "set-aside").exists()
 
 
 @pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"")])

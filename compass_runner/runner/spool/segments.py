@@ -266,6 +266,8 @@ def _recover_one(
         unused.popleft()
         if not whole:
             break
+    if len(unused) == 1 and unused[0].stat().st_size == 0:
+        unused.pop().unlink()  # Its runner was killed between making and writing it.
     _set_aside(unused, "it is empty or damaged, or follows a file that is")
     if found and found.segments.acked > found.segments.written:
         found.segments.set_aside("it is shorter than what the server has stored")
