@@ -11,8 +11,7 @@ runner again, with no new plan:
    work kept, and is removed.
 4. Closing stores what is in the spool.
 
-The folders are listed first, so with nothing in them the database is not even opened. Any of this
-may be cut short, and the next call does the rest.
+Any of this may be cut short, and the next call does the rest.
 """
 
 import logging
@@ -79,15 +78,17 @@ async def free_leftovers(state_dir: Path, older_than: float | None = None) -> No
 
     def list_folders() -> list[_Contents]:
         locks = sorted(state_dir.glob("runners/*/lock" if pruning else "runners/run-*/lock"))
-        found = (_Contents.read(lock.parent, retry=pruning) for lock in locks)
-        return [each for each in found if pruning or each.containers or each.has_spool]
+        return [_Contents.read(lock.parent, retry=pruning) for lock in locks]
 
     settings = ServerOptions(state_dir=state_dir, advertised=False)
-    for contents in await trio.to_thread.run_sync(list_folders):
+    if not (folders := await trio.to_thread.run_sync(list_folders)):
+        return
+    surveyed = []
+    with _unless_held(state_dir):
+        async with open_store(settings.database) as store:
+            surveyed = [(each, *await store.read(_survey, each)) for each in folders]
+    for contents, of_run, needed in surveyed:
         with _unless_held(contents.folder):
-            async with open_store(settings.database) as store:
-                of_run = await store.read(leftovers.belongs_to_run, contents.folder.name)
-                needed = of_run and await store.read(_needs_a_runner, contents)
             if needed:
                 await _free_folder(settings, contents.folder, retry=pruning)
             if older_than is not None:
@@ -113,10 +114,15 @@ def _unless_held(folder: Path) -> Iterator[None]:
             log.warning("could not clean up %s: %s; `prune` tries again", folder, why)
 
 
-def _needs_a_runner(db: Connection, contents: _Contents) -> bool:
-    """Return whether there is work to do. Locking a folder for less could keep a `run` from it."""
+def _survey(db: Connection, contents: _Contents) -> tuple[bool, bool]:
+    """Return whether the folder is a `run`'s, and whether there is work to do in it.
+
+    Locking a folder for less could keep a `run` from it. An empty one may have work too, since a
+    run can be killed between claiming a step and making its container.
+    """
     scope = contents.folder.name
-    return bool(
+    of_run = leftovers.belongs_to_run(db, scope)
+    return of_run, of_run and bool(
         contents.has_spool
         or plans.running_in(db, scope)
         or removals.due(db, scope)

@@ -233,9 +233,22 @@ def test_a_reused_mirror_shows_the_repository_as_it_is_now(site, tmp_path):
     assert seen() == ["1"]
 
 
-def test_with_nothing_to_free_the_database_is_not_opened(site, monkeypatch):
+def test_a_run_that_was_killed_before_it_made_a_container_is_freed(site):
+    site.kill_run(*PROMPT, site.script, "--in-place")
+    site.run("prune", "--older-than", "1h")
+    site.sql(
+        "INSERT INTO claims (token, plan_id, position, scope, container, session_id, beat)"
+        " SELECT 't', id, 0, scope, 'step-t', 's-t', 0 FROM plans WHERE scope = 'run-1'"
+    )
+    site.sql("UPDATE steps SET state = 'running' WHERE state = 'cancelled'")
+    assert site.left() + site.left("spool/*") == []
+    assert "freeing the containers" in site.run(*PROMPT, "true").stderr
+    assert "freeing" not in site.run(*PROMPT, "true").stderr
+
+
+def test_with_nothing_to_free_no_runner_is_started(site, monkeypatch):
     site.run(*PROMPT, "true")
     opened = []
-    monkeypatch.setattr(leftovers, "open_store", opened.append)
+    monkeypatch.setattr(leftovers, "open_local_in", lambda *args: opened.append(args))
     trio.run(leftovers.free_leftovers, site.processes.state_dir)
     assert opened == []
