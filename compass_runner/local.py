@@ -1,4 +1,4 @@
-"""A server and a runner in this process, joined by a real websocket on loopback."""
+"""A server and a runner in this process, with a client."""
 
 import itertools
 from collections.abc import AsyncIterator, Mapping
@@ -15,6 +15,8 @@ from .embedding import open_in_folder, open_link
 from .engines.process import ProcessEngine
 from .hosting import Hosted, ServerOptions, host_server
 from .link.dial import dial
+from .link.memory import dial_in_memory
+from .link.redial import Dial
 from .protocol.errors import Code, CompassError
 from .protocol.frames import RUNNER_PATH
 from .runner.arguments import EngineFactory
@@ -49,10 +51,13 @@ async def open_local(
     *,
     max_parallel: int = 4,
     origin: str | None = None,
+    in_memory: bool = False,
 ) -> AsyncIterator[Local]:
     """Run a server, a runner and a client for the block.
 
-    `engine` makes the engine from the folder that its containers are to be in.
+    `engine` makes the engine from the folder that its containers are to be in. The runner dials
+    the server's port like any other, unless `in_memory` joins them by a channel, which carries the
+    same frames for less.
 
     Several calls may share a state folder, and so its database. Each takes the first free runner
     id, and with it whatever a killed process left behind. With `origin`, it first tries the id that
@@ -66,7 +71,9 @@ async def open_local(
         settings = ServerOptions(state_dir=state_dir, max_parallel=max_parallel)
         preferred = await _last_scope(settings.database, origin) if origin else None
         folder = await _claim_any(stack, state_dir, preferred)
-        async with open_local_in(folder, settings, options, engine, agents) as local:
+        async with open_local_in(
+            folder, settings, options, engine, agents, in_memory=in_memory
+        ) as local:
             yield local
 
 
@@ -77,6 +84,8 @@ async def open_local_in(
     options: RunnerOptions | None,
     engine: EngineFactory,
     agents: Mapping[str, Agent] | None,
+    *,
+    in_memory: bool = False,
 ) -> AsyncIterator[Local]:
     """Do as `open_local` does, in a runner's folder that the caller has locked."""
     runner_id = folder.name
@@ -91,9 +100,14 @@ async def open_local_in(
             mirror_life=_MIRROR_LIFE,
         ) as runner,
     ):
-        token = hosted.endpoints.invite(Identity(runner_id=runner_id))
+        identity = Identity(runner_id=runner_id)
+        dial_server: Dial = (
+            partial(dial_in_memory, partial(hosted.server.links.serve_runner, identity))
+            if in_memory
+            else partial(dial, hosted.url, RUNNER_PATH, hosted.endpoints.invite(identity))
+        )
         async with (
-            open_link(runner, partial(dial, hosted.url, RUNNER_PATH, token), 60),
+            open_link(runner, dial_server, 60),
             open_client(hosted.url, hosted.endpoints.invite(Identity())) as client,
         ):
             yield Local(client, hosted, runner, runner_id)

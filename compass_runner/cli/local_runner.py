@@ -44,7 +44,13 @@ async def open_local_runner(
 
     await engine_options.check_engine(state_dir)
     async with open_local(
-        state_dir, options, make_engine, agents, max_parallel=max_parallel, origin=origin
+        state_dir,
+        options,
+        make_engine,
+        agents,
+        max_parallel=max_parallel,
+        origin=origin,
+        in_memory=True,
     ) as local:
         if engine_options.image is not None:
             await trio.Path(state_dir, "runners", local.runner_id, USED_PODMAN).touch()

@@ -1,11 +1,13 @@
 """A connection made of memory channels, with switches for the ways in which a real one fails."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import NoReturn
 
 import trio
 from attrs import Factory, define
 
+from .._nursery import open_service_nursery
 from .errors import ConnectionLost, LinkError, PeerSilent, SendFailed
 from .transport import Transport, error_for_close
 
@@ -51,14 +53,14 @@ class MemoryTransport(Transport):
             await trio.lowlevel.checkpoint_if_cancelled()
             raise SendFailed("the send was broken on purpose")
         try:
-            with trio.fail_after(_TIMEOUT_SECONDS):
+            with trio.move_on_after(_TIMEOUT_SECONDS):
                 for message in messages:
                     if not self._shared.silent.is_set():
                         await self._send.send(message)
-        except trio.TooSlowError:
-            raise SendFailed("the peer has stopped reading") from None
+                return
         except (trio.ClosedResourceError, trio.BrokenResourceError):
             self._raise_end()
+        raise SendFailed("the peer has stopped reading")
 
     async def receive(self) -> str:
         try:
@@ -96,3 +98,18 @@ def memory_pair(buffer: int = 64) -> tuple[MemoryTransport, MemoryTransport]:
     left, right = MemoryTransport(to_right, from_right), MemoryTransport(to_left, from_left)
     left._peer, right._peer, right._shared = right, left, left._shared
     return left, right
+
+
+@asynccontextmanager
+async def dial_in_memory(serve: Callable[[Transport], Awaitable[None]]) -> AsyncIterator[Transport]:
+    """Give one end of a new pair, while `serve` has the other. Leaving the block ends both."""
+    ours, theirs = memory_pair()
+
+    async def serve_theirs() -> None:
+        with suppress(LinkError):
+            await serve(theirs)
+        await theirs.close()
+
+    async with open_service_nursery() as nursery:
+        nursery.start_soon(serve_theirs)
+        yield ours

@@ -43,7 +43,9 @@ async def run_plans(client, workspace, plans, pids=()):
 def together(folder, plans):
     async def speeds():
         options = RunnerOptions(source=source)
-        async with open_local(folder / "state", options, max_parallel=PARALLEL) as local:
+        async with open_local(
+            folder / "state", options, max_parallel=PARALLEL, in_memory=True
+        ) as local:
             return await run_plans(local.client, Workspace(in_place=True), plans)
 
     (source := folder / "source").mkdir()
