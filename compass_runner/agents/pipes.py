@@ -80,7 +80,10 @@ async def communicate(
     """
     try:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(_feed, process.stdin, stdin)
+            if stdin:
+                nursery.start_soon(_feed, process.stdin, stdin)
+            else:
+                await process.stdin.aclose()
             for pump in pumps:
                 nursery.start_soon(pump.run)
             # Not for the end of the pipes, which a background child may hold for ever.

@@ -76,6 +76,8 @@ def _note_turn(db: Connection, claim: Claim, kind: str, session_id: str, turn: s
     accepted = events.event(kind, claim.step.id, session_id=session_id, turn_id=turn)
     events.add(db, claim.plan_id, accepted)
     session = turns.note_accepted(db, claim.who.tenant, session_id, turn)
+    if session is not None and session.held and not session.last_seq:  # As for most turns.
+        return Progress(True, 0, True, session.runner_id)
     return evidence.progress_in(db, session, turn)
 
 

@@ -127,15 +127,12 @@ class Prepared:
 
         `sqlite3` releases the GIL for each statement, and must then wait to get it back.
         """
-        whole = len(rows) - len(rows) % _ROWS
-        if whole:
-            compiled = self._compile(db, rows[0])
+        for at in range(0, len(rows), _ROWS):
+            compiled, some = self._compile(db, rows[0]), rows[at : at + _ROWS]
             _, _, one_row = compiled.sql.partition(" VALUES ")  # Such as "(?, ?)".
-            values = list(map(compiled.parameters, rows[:whole]))
-            groups = (list(chain(*values[at : at + _ROWS])) for at in range(0, whole, _ROWS))
+            values = list(chain.from_iterable(map(compiled.parameters, some)))
             with closing(db.connection.cursor()) as cursor:
-                cursor.executemany(compiled.sql + f", {one_row}" * (_ROWS - 1), list(groups))
-        self.run_each(db, rows[whole:])
+                cursor.execute(compiled.sql + f", {one_row}" * (len(some) - 1), values)
 
     def _compile(self, db: Connection, given: Mapping[str, Any]) -> _Compiled:
         key = (db.dialect.name, *given)
