@@ -47,8 +47,6 @@ class Backend(Protocol):
     name: str
     # The statement that begins a write.
     begin: str
-    # Whether a connection that has been idle may be dead, and needs the pool's check.
-    remote: bool
 
     def prepare(self, db: Connection) -> None:
         """Check or set up the database before a migration, outside its transaction."""
@@ -99,8 +97,6 @@ class Database:
 
     def __init__(self, url: str | Path) -> None:
         self.backend = _backend(url)
-        # These stay out of the pool, since a checkout costs more than most of our queries.
-        self._idle: list[Connection] = []
         try:
             if not self.read(migrate.is_current):
                 self.read(self.backend.prepare)
@@ -111,8 +107,6 @@ class Database:
             raise
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
         self.backend.engine.dispose()
 
     def read(self, query: Callable[[Connection], T]) -> T:
@@ -194,28 +188,16 @@ class Database:
     @contextmanager
     def _connect(self) -> Iterator[Connection]:
         try:
-            db = self._take()
-            try:
-                yield db
-            except BaseException as error:
-                if isinstance(error, db.dialect.loaded_dbapi.Error):
+            with self.backend.engine.connect() as db:  # Leaving it rolls back.
+                try:
+                    yield db
+                except db.dialect.loaded_dbapi.Error:
                     db.invalidate()  # It came straight from the driver, unseen by the pool.
-                db.close()  # This rolls back.
-                raise
-            if self.backend.remote:
-                db.close()
-            else:
-                self._idle.append(db)
+                    raise
         except Exception as error:
             if (known := self._explain(error)) is None:
                 raise
             raise known from None
-
-    def _take(self) -> Connection:
-        try:
-            return self._idle.pop()
-        except IndexError:  # If we checked first, another thread could take the last one.
-            return self.backend.engine.connect()
 
     def _explain(self, error: Exception) -> CompassError | None:
         wrapped = error.orig if isinstance(error, exc.DBAPIError) else None

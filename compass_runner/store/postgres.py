@@ -77,7 +77,6 @@ def first_line(error: BaseException) -> str:
 class Postgres:
     # The queries' row locks are written for this level, whatever the database's default is.
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
-    remote = True
 
     def __init__(self, url: URL, connections: int) -> None:
         url = url.set(drivername="postgresql+psycopg")

@@ -25,7 +25,6 @@ def _set_up(connection: sqlite3.Connection, _: object) -> None:
 class Sqlite:
     # SQLite ignores FOR UPDATE. Taking the write lock first gives the same order.
     begin = "BEGIN IMMEDIATE"
-    remote = False
 
     def __init__(self, url: URL, connections: int) -> None:
         self.name = str(url.database)
