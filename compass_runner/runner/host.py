@@ -32,14 +32,13 @@ from .lifetime import Lifetime
 from .prompts import WaitingPrompts, wait_until_written
 from .provisioner import Admission, Provisioner
 from .reporting import Waits
+from .rotation import SecretRotator
 from .sessions import Session, SessionTable, Transition
 from .spool.backlog import Receipt
 from .spool.segments import Header
 from .spool.spool import Spool
 
 logger = logging.getLogger(__name__)
-
-_ROTATION_PAUSES = (1, 4, 15, 60)
 
 
 class Host:
@@ -69,6 +68,7 @@ class Host:
         self.sessions = SessionTable()
         self.lock_waits = Waits()
         self.locks = ContainerLocks(time_wait=self.lock_waits.timing)
+        self._rotator = SecretRotator(self.sessions, self.locks, inputs, self._hold_session)
         self.draining = False
         for header in died:
             if container := self.containers.get(header.container_name):
@@ -302,30 +302,7 @@ class Host:
         return commands.Statuses((status,))
 
     async def rotate_secrets(self, signal: commands.SecretsVersion) -> None:
-        """Give a session the current secrets, with no reload."""
-        # The signal is not sent again on this link, so a transient fault must not lose it.
-        for pause in _ROTATION_PAUSES:
-            with suppress(CompassError, OSError):
-                await self._rotate_once(signal)
-                return
-            await trio.sleep(pause)
-        await self._rotate_once(signal)
-
-    async def _rotate_once(self, signal: commands.SecretsVersion) -> None:
-        """Fetch without the container's lock, so that a slow server delays no `stop`."""
-        # Taking the lock once puts this behind a `start` that arrived earlier.
-        async with self._hold_session(signal.session_id) as session:
-            if session is None or (lifetime := session.lifetime) is None:
-                return
-        # There is no checkpoint before this, so the turn of a later prompt waits for it.
-        async with lifetime.rotating(signal):
-            if session.secrets_version == signal.version:
-                return
-            secrets = await self._inputs.fetch_secrets(session)
-            async with self.locks.hold(session.container.name):
-                # A stopped session must get none, and a later lifetime has fetched its own.
-                if self.sessions.get(session.id) is session and session.lifetime is lifetime:
-                    lifetime.env = await self._inputs.put_secrets(session, secrets)
+        await self._rotator.rotate(signal)
 
     def unfinished_rotations(self) -> list[commands.SecretsVersion]:
         """Return the signals whose rotations the last link cut short."""
