@@ -87,6 +87,21 @@ def test_a_released_state_folder_with_a_failed_plan_and_an_unsent_spool_continue
     assert processes.run("prompt", session, history).stdout == "2\n"
 
 
+def test_a_released_run_that_was_killed_in_a_step_continues(released, processes, tmp_path):
+    repo, begun = make_repository(processes.cwd), tmp_path / "begun"
+    hang_once = f"[ -e {begun} ] || {{ echo half > work; touch {begun}; sleep 600; }}"
+    plan = write_plan(repo, step("one", f"{hang_once}; echo 1 > one.txt"))
+    run = released.spawn("run", plan, env=BARE_GIT)
+    until(begun.exists)
+    run.end(signal.SIGKILL)
+
+    continued = processes.run("run", plan, "--continue", "--json", env=BARE_GIT)
+    assert states(continued.stdout) == {"one": "done"}
+    [kept] = git(repo, "branch", "--list", "compass-kept/*").split()
+    assert git(repo, "show", f"{kept}:work") == "half\n"
+    assert list(processes.state_dir.glob("runners/*/containers/*")) == []
+
+
 @pytest.mark.parametrize("old", ["runner", "server", "client"])
 def test_one_released_part_works_with_ours(released, processes, old):
     runner, server, client = (
