@@ -17,6 +17,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 
 import trio
 
+from .. import tracing
 from ..core import ContainerLocks
 from ..engines.interface import Container
 from ..git.workspaces import Workspaces
@@ -170,21 +171,26 @@ class Host:
                 async with self.locks.hold(name):
                     if command.workspace is not None:
                         provision = commands.Provision(name, command.workspace)
-                        with transition.abort.allowed("stopped while it was made", patience=0):
+                        with (
+                            tracing.request(provision, None),
+                            transition.abort.allowed("stopped while it was made", patience=0),
+                        ):
                             await self._provision_locked(provision, admission)
                     provisioning.close()
                     part = commands.Part.START
                     session = self.sessions.in_container(name)
                     if session is None or session.id != session_id:
-                        session = await self._start_locked(
-                            start, transition, no_secrets=command.no_secrets
-                        )
+                        with tracing.request(start, None):
+                            session = await self._start_locked(
+                                start, transition, no_secrets=command.no_secrets
+                            )
                     # With no checkpoint in between, `lifetime_start` and `prompt` share a sync.
                     part = commands.Part.PROMPT
                     prompt = commands.Prompt(session_id, command.text)
                     lifetime, receipt = self._prompt_locked(prompt, turn_id, session)
                     lifetime.log.expect_one_turn()
-            await wait_until_written(receipt)
+            with tracing.request(prompt, None):
+                await wait_until_written(receipt)
         except Exception as error:
             refusal = as_refusal(error, part)
             return commands.Begun(commands.Failure(part, refusal.code, refusal.message))

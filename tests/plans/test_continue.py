@@ -149,7 +149,7 @@ async def test_prompts_whose_process_has_ended_are_abandoned(world, autojump_clo
     async with world.supervisor(cap=1):
         plan = (await world.ask(request)).plan_id
     await world.store.write(stopping.interrupt_all, "")
-    [(found, why)] = (await world.store.read(stopping.to_abandon, "", None)).items()
+    [(found, why)] = (await world.store.read(stopping.to_abandon, "")).items()
     async with world.supervisor():
         await world.store.write(stopping.abandon, found, why)
         await settled()
