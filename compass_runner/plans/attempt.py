@@ -20,7 +20,7 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.plans import StepResult
 from ..protocol.workspaces import Keep, Land, Merge, Merged, Merging, ReserveBranch, Workspace
 from ..server.runner_api import RunnerApi
-from ..store import plans
+from ..store import plans, sessions
 from ..store.removals import Removal
 from ..store.store import Store
 from . import texts
@@ -192,19 +192,17 @@ class Attempt:
         verdict = self._with_evidence(verdict)
         if verdict.result.kept_container is not None or claim.runner is None:
             return verdict, None
+        # If the clone could not be reached, or its turn seemed not to have begun, it may still hold
+        # work. Keeping one that has none does nothing.
+        unkept = self._in_git and verdict.ending != Ending.DONE
         return verdict, Removal(
             tenant=claim.who.tenant,
             container=claim.container,
             plan_id=claim.plan_id,
             step_id=claim.step.id,
-            keep=self._keep_command() if self._owes_keep(verdict) else None,
+            keep=self._keep_command() if unkept and not self._kept else None,
             runner_id=claim.runner.id,
         )
-
-    def _owes_keep(self, verdict: Verdict) -> bool:
-        """Return whether there may be work in a clone that could not be reached."""
-        may_have_work = self._evidence is not None or verdict.ending == Ending.INTERRUPTED
-        return self._in_git and may_have_work and verdict.ending != Ending.DONE and not self._kept
 
     def _keep_command(self) -> Keep:
         claim = self._claim
@@ -217,11 +215,13 @@ class Attempt:
         container, result = self._container, verdict.result
         if self._evidence is None:
             # Only the session's last entry tells for sure that its turn never began.
-            with trio.move_on_after(_LAST_ENTRIES):
+            with trio.move_on_after(_LAST_ENTRIES) as waiting:
                 progress = await container.final_progress(*self._turn)
                 if not progress.accepted:
                     return verdict
                 self._evidence = progress.evidence
+            if waiting.cancelled_caught:  # A dead supervisor may have left it never begun.
+                await self._store.write(sessions.release_unwritten, self._claim.session_id)
         if self._claim.options.workspace.in_place:
             return verdict
         if self._in_git:

@@ -9,13 +9,12 @@ Every command here may be repeated, so it does no harm if two servers try at onc
 
 import logging
 from collections.abc import Callable
-from functools import partial
 
 import trio
 
 from ..protocol.commands import Remove
 from ..protocol.errors import Code, CompassError, as_refusal
-from ..protocol.workspaces import Keep
+from ..protocol.fields import R, Request
 from ..server.runner_api import RunnerApi
 from ..store import removals
 from ..store.removals import Removal
@@ -60,30 +59,34 @@ class Remover:
             self._under_way.remove(removal.container)
 
     async def _remove(self, removal: Removal, can_wait: Callable[[], bool]) -> None:
+        refusal = None
         try:
-            is_gone, notice = True, await retry_transient(partial(self._ask_runner, removal))
+            await self._keep_work(removal)
+            await self._ask(removal, Remove(removal.container, force=True))
         except CompassError as error:
             if error.code.transient:
                 await self._store.write(finishing.postpone_removal, removal)
                 return
-            is_gone, notice = False, f"its container {removal.container} stays: {error.message}"
+            refusal = error.message
         write = self._store.write_later if can_wait() else self._store.write
-        await write(finishing.end_removal, removal, notice, is_gone=is_gone)
+        await write(finishing.end_removal, removal, refusal)
 
-    async def _ask_runner(self, removal: Removal) -> str | None:
-        """Have the container removed, and return a notice of where its work is kept, if any is."""
-        runner_id = removal.runner_id
-        if not self._runners.is_reachable(runner_id):  # The call would wait until it is lost.
-            raise CompassError(Code.UNAVAILABLE, f"runner {runner_id} is not connected")
-        notice = None if removal.keep is None else await self._keep(runner_id, removal.keep)
-        await self._runners.call(runner_id, Remove(removal.container, force=True))
-        return notice
-
-    async def _keep(self, runner_id: str, keep: Keep) -> str | None:
+    async def _keep_work(self, removal: Removal) -> None:
+        """Keep what work is owed, and store where, while the container can still tell."""
+        if removal.keep is None:
+            return
         try:
-            branch = (await self._runners.call(runner_id, keep)).branch
+            branch = (await self._ask(removal, removal.keep)).branch
         except CompassError as error:
             if error.code != Code.NOT_FOUND:
                 raise
-            return None
-        return branch and f"the work of an interrupted attempt is kept in {branch}"
+        else:
+            await self._store.write(finishing.note_kept, removal, branch)
+
+    async def _ask(self, removal: Removal, command: Request[R]) -> R:
+        async def ask() -> R:
+            if not self._runners.is_reachable(removal.runner_id):  # It would wait until it is lost.
+                raise CompassError(Code.UNAVAILABLE, f"runner {removal.runner_id} is not connected")
+            return await self._runners.call(removal.runner_id, command)
+
+        return await retry_transient(ask)

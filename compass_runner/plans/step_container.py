@@ -37,7 +37,8 @@ class StepContainer:
         self._who = claim.who
         self.name = claim.container
         self._has_begin = claim.runner is not None and "begin" in claim.runner.features
-        self._unanswered_start: str | None = None
+        # The request id and the session of a `start` or `begin` that may still be under way.
+        self._unanswered: tuple[str, str] | None = None
         # The session and the turn that were followed last, unless the session had ended with it.
         self._lingering: tuple[str, str] | None = None
 
@@ -111,7 +112,7 @@ class StepContainer:
         return begin.session_id
 
     async def _send_begin(self, begin: Begin, turn: str, *, has_row: bool) -> Failure | None:
-        self._unanswered_start = turn
+        self._unanswered = turn, begin.session_id
         try:
             placed_on = self._claim.runner if has_row else None
             begun = await self._runners.begin(self._who, begin, turn, placed_on)
@@ -121,7 +122,7 @@ class StepContainer:
             # The runner has been replaced by an older one, or an older server has its link.
             self._has_begin = False
             return Failure(Part.PROVISION, Code.UNAVAILABLE, error.message)
-        self._unanswered_start = None
+        self._unanswered = None
         return begun.failure
 
     async def _send_parts(self, begin: Begin, request_id: str, *, again: bool) -> Failure | None:
@@ -130,10 +131,10 @@ class StepContainer:
             if (workspace := begin.workspace) is not None:
                 wanted = None if workspace == Workspace() else workspace
                 await self.call(commands.Provision(self.name, wanted))
-            part, self._unanswered_start = Part.START, request_id
+            part, self._unanswered = Part.START, (request_id, begin.session_id)
             new = api.NewSession(self.name, begin.agent, begin.env)
             await self._runners.start_session(self._who, new, request_id)
-            part, self._unanswered_start = Part.PROMPT, None
+            part, self._unanswered = Part.PROMPT, None
             # A restarted runner's ledger would not know a repeat, but its entries may be in by now.
             if not (again and (await self.read_progress(begin.session_id, turn)).accepted):
                 # A client's prompt would resume the session, perhaps with no workspace.
@@ -173,11 +174,14 @@ class StepContainer:
 
     async def stop_sessions(self) -> None:
         """Return once every session here is confirmed stopped, or its runner is declared lost."""
+        if self._unanswered is not None:
+            request_id, session_id = self._unanswered
+            # An enroll may have released its row, so the store cannot say that it needs stopping.
+            with suppress(CompassError, ContainerLost):
+                await self.call(commands.Stop(session_id))
+            await self._runners.wait_for_start(request_id)  # The `stop` may have overtaken it.
+            self._unanswered = None
         await self._stop_held()
-        if (starting := self._unanswered_start) is not None:  # The `stop` may have overtaken it.
-            await self._runners.wait_for_start(starting)
-            self._unanswered_start = None
-            await self._stop_held()
 
     async def _stop_held(self) -> None:
         while True:

@@ -130,8 +130,9 @@ class Begin(Request[Begun]):
     workspace: Workspace | None = None
     # The seconds after which the turn is cancelled, with the cause `timeout`.
     timeout: float | None = None
-    # If true, the tenant has never had a secret, so the runner need not fetch any.
-    no_secrets: bool = False
+    # If true, the tenant has never had a secret, so the runner need not fetch any. It is only a
+    # hint, so a repeat may differ in it.
+    no_secrets: bool = field(default=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
         if self.timeout is not None and not self.timeout > 0:

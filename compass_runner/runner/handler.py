@@ -4,6 +4,8 @@ import logging
 from functools import partial
 from typing import Protocol
 
+from attrs import evolve
+
 from .. import tracing
 from ..core import IdReused, Ledger
 from ..protocol import commands
@@ -133,7 +135,7 @@ def _fingerprint(asked: Asked) -> object:
     bare_provision = isinstance(body, commands.Provision) and body.workspace is None
     if bare_provision or isinstance(body, _ONLY_A_NAME):
         return body
-    return digest(body)
+    return digest(evolve(body, no_secrets=False) if isinstance(body, commands.Begin) else body)
 
 
 def _final(outcome: object) -> bool:

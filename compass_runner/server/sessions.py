@@ -66,22 +66,21 @@ class Sessions:
 
         If the session's row has just been written, `placed_on` is its runner as it was then.
         """
-        session_id, enrolls = begin.session_id, self._router.enrolls
-        if placed_on is None:
+        session_id = begin.session_id
+        if placed_on is not None:
+            runner_id, epoch = placed_on.id, placed_on.epoch
+        else:
             new = api.NewSession(begin.container_name, begin.agent, begin.env)
-            session = await self._store.write(sessions.create, who, session_id, new)
+            session = await self._store.write(_create_in_container, who, session_id, new)
             if session.last_seq and not session.held:  # As in `start`, it must not run again.
                 return SESSION_ENDED
-        runner_id = session.runner_id if placed_on is None else placed_on.id
+            runner_id, epoch = session.runner_id, None
         async with self._dropping_if_refused(session_id):
             begun = await self._router.call(runner_id, begin, turn_id)
-        if placed_on is None:
-            surely_held = session.held and self._router.linked_since(runner_id, enrolls)
-        else:
-            surely_held = self._router.linked_at(runner_id, placed_on.epoch)
         if begun.failure is not None and begun.failure.part != commands.Part.PROMPT:
             await self._store.write(sessions.drop_unstarted, session_id)
-        elif not surely_held and begun is not SESSION_ENDED:
+        elif epoch is None or not self._router.linked_at(runner_id, epoch):
+            # This holds for `SESSION_ENDED` too, whose entries are still to come.
             await self._hold_new(runner_id, session_id)
         return begun
 
@@ -254,6 +253,19 @@ class Sessions:
         # A restarted runner no longer has the session's environment, and a resume brings it.
         command_id = derived_id(ticket.request_id, "resume")
         return await self._resume(who, api.Resume(session.id), ticket, command_id)
+
+
+def _create_in_container(
+    db: Connection, who: Identity, session_id: str, new: api.NewSession
+) -> Row:
+    """Do as `sessions.create`, but refuse even a retry once the container's runner is lost.
+
+    That loss does not end a session which an earlier enroll had released before it began.
+    """
+    session = sessions.create(db, who, session_id, new)
+    if not (session.last_seq or placement.find_container(db, who.tenant, new.container_name)):
+        raise CompassError(Code.NOT_FOUND, f"no container {new.container_name}")
+    return session
 
 
 def _look_up(

@@ -25,6 +25,7 @@ _THIS = removals.c.tenant == bindparam("of"), removals.c.container == bindparam(
 _ADD = Prepared(removals.insert())
 _DROP = Prepared(delete(removals).where(*_THIS))
 _CHANGE = Prepared(update(removals).where(*_THIS))
+_MARK_KEPT = Prepared(update(removals).where(*_THIS, removals.c.keep.is_not(None)))
 # A plan that is continued in another scope cannot wait for the runner of its old one.
 _ANY_AWAITED = Prepared(
     select(removals.c.container)
@@ -63,6 +64,11 @@ def drop(db: Connection, removal: Removal) -> bool:
 def postpone(db: Connection, removal: Removal) -> bool:
     """Let the plan end without it, and return whether the removal is still there."""
     return _CHANGE.run(db, of=removal.tenant, name=removal.container, awaited=False) == 1
+
+
+def mark_kept(db: Connection, removal: Removal) -> bool:
+    """Record that its work is kept, and return whether that was still owed."""
+    return _MARK_KEPT.run(db, of=removal.tenant, name=removal.container, keep=None) == 1
 
 
 def any_awaited(db: Connection, plan_id: str) -> bool:

@@ -122,6 +122,12 @@ def release_errored(db: Connection, session_id: str) -> None:
     announce(db, f"session:{session_id}")
 
 
+def release_unwritten(db: Connection, session_id: str) -> None:
+    """End the hold on a stopped session that has no entries. Any that come are still stored."""
+    new = update(sessions).where(sessions.c.id == session_id, sessions.c.last_seq == 0)
+    db.execute(new.values(held=False, errored=True))
+
+
 def drop_unstarted(db: Connection, session_id: str) -> None:
     """Delete a session whose `start` was refused, unless it has entries."""
     db.execute(delete(sessions).where(sessions.c.id == session_id, sessions.c.last_seq == 0))

@@ -1,6 +1,7 @@
 """Plans on the real stack: sockets, SQLite, processes and git."""
 
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import trio
 
@@ -43,15 +44,14 @@ class Actor:
 
     @asynccontextmanager
     async def launch(self, context):
-        self._context = context
-        yield self
+        async def take_turn(turn):
+            def say(text):
+                context.recorder.record("message", turn_id=turn.id, text=text)
 
-    async def take_turn(self, turn):
-        def say(text):
-            self._context.recorder.record("message", turn_id=turn.id, text=text)
+            self.prompts.append(turn.text)
+            return await self._act(say, context.container.workspace) or Outcome()
 
-        self.prompts.append(turn.text)
-        return await self._act(say, self._context.container.workspace) or Outcome()
+        yield SimpleNamespace(take_turn=take_turn)
 
 
 class Stack:

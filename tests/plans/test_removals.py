@@ -3,6 +3,7 @@
 import pytest
 import trio
 
+from compass_runner.plans import attempt, retrying
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.server import transactions
 from compass_runner.store import schema
@@ -11,7 +12,7 @@ from ..engines import repos
 from ..fleet.support import open_fleet
 from ..waiting import eventually
 from . import test_reattach
-from .stack import clone_of, open_stack
+from .stack import clone_of, hold_transcripts, open_stack
 
 repo, parts = repos.repo, test_reattach.parts
 
@@ -101,5 +102,31 @@ async def test_a_lost_runners_work_is_kept_on_a_branch_when_it_returns(parts, tm
         await parts.event("plan.ended")
         async with parts.booted(), parts.linked():
             [notice] = await parts.event("plan.notice")
-            assert parts.runner.statistics().containers == 0
+            await eventually(lambda: parts.runner.statistics().containers == 0)
     assert "half" in repos.files(repo, notice.message.rpartition(" ")[2])
+
+
+@pytest.mark.slow
+async def test_work_is_kept_by_the_removal_if_its_runner_was_away_before(
+    tmp_path, repo, monkeypatch
+):
+    monkeypatch.setattr(attempt, "_LAST_ENTRIES", 0.1)
+    monkeypatch.setattr(retrying, "RETRY_DELAY", 0.01)
+    async with open_stack(tmp_path) as stack:
+        call, refused, heard = stack.server.runners.call, [], hold_transcripts(monkeypatch)
+
+        async def away_at_first(runner_id, body, *args):
+            if body.kind == "keep" and len(refused) < 3:
+                refused.append(body)
+                raise CompassError(Code.UNAVAILABLE, "the runner is not connected")
+            return await call(runner_id, body, *args)
+
+        stack.server.runners.call = away_at_first
+        await stack.submit(f"- run: `touch half {tmp_path}/begun; sleep 99`", clone_of(repo))
+        await eventually((tmp_path / "begun").exists)
+        await stack.client.cancel_plan(stack.id)
+        await stack.event("plan.ended")
+        heard.set()
+        await stack.finish()
+    notices = [each.message for each in stack.events if each.kind == "plan.notice"]
+    assert "half" in repos.files(repo, notices[-1].rpartition(" ")[2])

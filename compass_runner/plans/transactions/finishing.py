@@ -92,13 +92,22 @@ def finish(
     return True
 
 
-def end_removal(db: Connection, removal: Removal, notice: str | None, *, is_gone: bool) -> None:
-    """Store that the container is gone, or else that it stays for good."""
+def note_kept(db: Connection, removal: Removal, branch: str | None) -> None:
+    """Store that a removal's work has been kept on this branch, or that there was none."""
+    plans.lock(db)
+    if removals.mark_kept(db, removal) and branch is not None:
+        notice = f"the work of an earlier attempt is kept in {branch}"
+        events.add(db, removal.plan_id, event("plan.notice", removal.step_id, notice))
+
+
+def end_removal(db: Connection, removal: Removal, refusal: str | None) -> None:
+    """Store that the container is gone, or else why it stays for good."""
     plans.lock(db)
     if removals.drop(db, removal):
-        if is_gone:
+        if refusal is None:
             placement.drop_container(db, removal.tenant, removal.container, removal.runner_id)
-        if notice is not None:
+        else:
+            notice = f"its container {removal.container} stays: {refusal}"
             events.add(db, removal.plan_id, event("plan.notice", removal.step_id, notice))
         conclude(db, removal.plan_id)
 
