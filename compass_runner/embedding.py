@@ -119,7 +119,6 @@ async def open_in_folder(
     agents: Mapping[str, Agent],
     *,
     how_to_store: str = "start this runner again to send them",
-    mirror_life: float = 0,
 ) -> AsyncIterator[Runner]:
     """Recover the runner whose state is in `folder`, which the caller has locked.
 
@@ -127,9 +126,7 @@ async def open_in_folder(
     """
     engine, spool, runner = make_engine(folder / "containers"), folder / "spool", None
     try:
-        async with assemble_runner(
-            options, engine, agents, spool, mirror_life=mirror_life
-        ) as runner:
+        async with assemble_runner(options, engine, agents, spool) as runner:
             yield runner
     finally:
         if runner is not None and (unsent := runner.statistics().unsent_entries):

@@ -28,9 +28,6 @@ from .store import plans
 from .store.store import open_store
 from .store.tokens import DEFAULT, Identity
 
-# How many seconds a mirror is kept for later runs, which it spares a full fetch.
-_MIRROR_LIFE = 7 * 24 * 3600
-
 
 @frozen
 class Local:
@@ -97,7 +94,6 @@ async def open_local_in(
             engine,
             agents or {"shell": ShellAgent()},
             how_to_store="the next `compass-runner run` or `prune` stores them",
-            mirror_life=_MIRROR_LIFE,
         ) as runner,
     ):
         identity = Identity(runner_id=runner_id)

@@ -71,8 +71,7 @@ class _Contents:
 async def free_leftovers(state_dir: Path, older_than: float | None = None) -> None:
     """Free what no plan can continue, store unsent entries, and log what was done or has failed.
 
-    `prune` gives `older_than`. Containers that stay are then tried again, and mirrors of that age
-    are deleted.
+    `prune` gives `older_than`. Containers that stay are then tried again.
     """
     pruning = older_than is not None
 
@@ -91,8 +90,7 @@ async def free_leftovers(state_dir: Path, older_than: float | None = None) -> No
         with _unless_held(contents.folder):
             if needed:
                 await _free_folder(settings, contents.folder, retry=pruning)
-            if older_than is not None:
-                await _free_mirrors(state_dir, contents.folder, older_than)
+            await _free_mirrors(state_dir, contents.folder)
             if pruning and contents.has_spool and not of_run:
                 async with claim_folder(state_dir, contents.folder.name) as folder:
                     log.warning(
@@ -201,13 +199,12 @@ async def _free_container(local: Local, folder: Path, name: str) -> None:
     log.warning("removed the container %s, which no plan can continue%s", name, where)
 
 
-async def _free_mirrors(state_dir: Path, folder: Path, older_than: float) -> None:
-    def expired() -> list[Path]:
+async def _free_mirrors(state_dir: Path, folder: Path) -> None:
+    def unused() -> list[Path]:
         clones = [path.name for path in folder.glob("git/clones/*")]
-        return Workspaces(folder / "git").expired_mirrors(clones, older_than)
+        return Workspaces(folder / "git").unused_mirrors(clones)
 
-    if await trio.to_thread.run_sync(expired):
+    if await trio.to_thread.run_sync(unused):
         async with claim_folder(state_dir, folder.name):
-            for path in await trio.to_thread.run_sync(expired):  # It may have been used since.
+            for path in await trio.to_thread.run_sync(unused):  # One may have been used since.
                 await trio.to_thread.run_sync(delete, path)
-                log.warning("deleted %s, a cached copy of a repository", path)

@@ -5,11 +5,8 @@ repository is a push of one ref, which succeeds only if that ref is where we las
 how several steps, and several runners, can land on one branch without a shared lock.
 """
 
-import math
 import os
 import re
-import time
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -17,7 +14,6 @@ from urllib.parse import unquote, urlsplit
 import trio
 from attrs import evolve, frozen
 
-from ..engines.deletion import delete
 from ..protocol.errors import Code, CompassError, lacks_descriptors
 from .command import NO_SIDE_EFFECTS, Git, hide_credentials
 
@@ -54,24 +50,13 @@ def locate(repository: str) -> str:
     return repository if re.match(r"[^/]*:", repository) else os.path.abspath(repository)
 
 
-def age(mirror: Path) -> float:
-    """Return the seconds since a mirror was made, or infinity if it never was. This blocks."""
-    try:
-        return abs(time.time() - (mirror / "HEAD").stat().st_mtime)  # Only `git init` writes it.
-    except OSError:
-        return math.inf
-
-
 class Mirror:
     """The mirror at `path` of the repository at `location`. It is made at the first fetch.
 
     Its methods raise `CompassError` if git fails, and can be called again after a cancellation.
-
-    A `spare` mirror was left by an earlier runner and holds nobody's work. Its objects save time,
-    but the repository may have changed in any way since, so nothing else in it is trusted.
     """
 
-    def __init__(self, path: Path, location: str, *, spare: bool = False) -> None:
+    def __init__(self, path: Path, location: str) -> None:
         self.path = path
         self.git = Git(path, {"GIT_DIR": str(path)})
         self._as_user = evolve(self.git, as_user=True)
@@ -82,7 +67,6 @@ class Mirror:
         self._fetching = trio.Lock()
         self._fetches = 0
         self._ready = False
-        self._spare = spare
 
     async def check_name(self, branch: str) -> None:
         """Raise `INVALID_ARGUMENT` unless git allows a branch of this name."""
@@ -219,39 +203,22 @@ class Mirror:
 
     async def _fetch(self, commit: str) -> str:
         async with self._fetching:
-            if not (self._spare and await self._reuse(commit)):
-                await self._fetch_locked(commit)
-            self._spare = False
+            if not self._ready:
+                await trio.Path(self.path).mkdir(0o700, parents=True, exist_ok=True)
+                # A git that was killed with KILL leaves these lock files.
+                for name in ("config", "HEAD", "shallow", "refs/fetched"):
+                    await trio.Path(self.path, f"{name}.lock").unlink(missing_ok=True)
+                await self.git("init", "-q", "--bare", "--template=", object_format(commit))
+            self._ready = False
+            # The ref tells the next fetch what we have, and makes this one bring tags along.
+            await self._as_user(*FETCH, "--", self._location, f"+{commit}:refs/fetched")
+            self._ready = True
             self._fetches += 1
             if self._fetches % _PACK_EVERY == 0:
                 # Each clone would compress every loose object anew, at many times the cost. Unlike
                 # gc, this keeps the commits that no ref holds. If it fails, only time is lost.
                 await self.git.run("repack", "-d", "-n", "-q", check=False)
         return commit
-
-    async def _reuse(self, commit: str) -> bool:
-        """Fetch into a spare mirror. If that cannot be done, delete it and return False."""
-        # A fetch would not deepen a shallow mirror, nor update a tag that has moved or gone.
-        if not await trio.Path(self.path, "shallow").exists():
-            for name in ("refs/tags", "packed-refs"):
-                await trio.to_thread.run_sync(delete, self.path / name)
-            with suppress(CompassError):
-                await self._fetch_locked(commit)
-                return True
-        await trio.to_thread.run_sync(delete, self.path)
-        return False
-
-    async def _fetch_locked(self, commit: str) -> None:
-        if not self._ready:
-            await trio.Path(self.path).mkdir(0o700, parents=True, exist_ok=True)
-            # A git that was killed with KILL leaves these lock files.
-            for name in ("config", "HEAD", "shallow", "refs/fetched"):
-                await trio.Path(self.path, f"{name}.lock").unlink(missing_ok=True)
-            await self.git("init", "-q", "--bare", "--template=", object_format(commit))
-        self._ready = False
-        # The ref tells the next fetch what we have, and makes this one bring tags along.
-        await self._as_user(*FETCH, "--", self._location, f"+{commit}:refs/fetched")
-        self._ready = True
 
     def _checked_out(self, branch: str) -> CompassError:
         return CompassError(

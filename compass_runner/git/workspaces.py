@@ -14,7 +14,7 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.workspaces import Keep, Land, Merge, ReserveBranch, Reserved, Workspace
 from .clone import Clone
 from .copies import copy_in, plain_paths
-from .mirror import Mirror, age, locate
+from .mirror import Mirror, locate
 from .record import CloneRecord
 
 
@@ -29,33 +29,21 @@ class Workspaces:
         self._folder = folder.absolute()
         self._mirrors: dict[str, Mirror] = {}
         self._clones: set[str] = set()
-        # An earlier runner's mirrors that hold nobody's work.
-        self._spare: set[Path] = set()
 
-    def recover(self, containers: Collection[str], mirror_life: float = 0) -> None:
-        """Find the clones of `containers` after a restart, and delete the rest. This blocks.
-
-        The mirrors that `expired_mirrors` names go too.
-        """
+    def recover(self, containers: Collection[str]) -> None:
+        """Find the clones of `containers` after a restart, and delete the rest. This blocks."""
         for path in list(self._folder.glob("clones/*")):
             if path.name in containers:
                 self._clones.add(path.name)
             else:
                 delete(path)
-        for path in self.expired_mirrors(containers, mirror_life):
+        for path in self.unused_mirrors(containers):
             delete(path)
         with suppress(OSError):  # It is missing, or not empty.
             (self._folder / "mirrors").rmdir()
-        self._spare = set(self._unused_mirrors(containers))
 
-    def expired_mirrors(self, containers: Collection[str], life: float) -> list[Path]:
-        """Return the mirrors that are `life` seconds old, and that none of `containers` needs.
-
-        This blocks. The age counts from a mirror's making, since it only ever grows with use.
-        """
-        return [path for path in self._unused_mirrors(containers) if age(path) >= life]
-
-    def _unused_mirrors(self, containers: Collection[str]) -> list[Path]:
+    def unused_mirrors(self, containers: Collection[str]) -> list[Path]:
+        """Return the mirrors that none of `containers` needs. This blocks."""
         unused = set(self._folder.glob("mirrors/*"))
         for folder in filter(Path.exists, map(self._clone_folder, containers)):
             try:
@@ -134,8 +122,7 @@ class Workspaces:
 
     def _mirror(self, location: str) -> Mirror:
         if location not in self._mirrors:
-            path = self._mirror_path(location)
-            self._mirrors[location] = Mirror(path, location, spare=path in self._spare)
+            self._mirrors[location] = Mirror(self._mirror_path(location), location)
         return self._mirrors[location]
 
     def _mirror_path(self, location: str) -> Path:

@@ -232,14 +232,11 @@ async def assemble_runner(
     agents: Mapping[str, Agent],
     spool_folder: Path,
     disk: Disk | None = None,
-    *,
-    mirror_life: float = 0,
 ) -> AsyncIterator[Runner]:
     """Recover what an earlier runner left, and be ready to connect.
 
     Leaving the block kills every agent at once, as does a cancellation. Call `drain` first to let
-    their turns end. Containers and unsent entries stay for the next runner. An earlier runner's
-    mirrors are kept if a clone needs them, or they are less than `mirror_life` seconds old.
+    their turns end. Containers and unsent entries stay for the next runner.
     """
     spool = None
     try:
@@ -249,8 +246,7 @@ async def assemble_runner(
             died = await spool.recover()
             containers = await engine.recover()
             workspaces = Workspaces(spool_folder.with_name("git"))
-            names = {each.name for each in containers}
-            await spool.disk.run(partial(workspaces.recover, names, mirror_life))
+            await spool.disk.run(partial(workspaces.recover, {each.name for each in containers}))
 
             uplink = Uplink()
             inputs = SessionInputs(uplink, spool.disk)

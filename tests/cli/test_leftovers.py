@@ -1,9 +1,7 @@
 """What a `run` that was killed or cut short leaves behind, and how that is freed."""
 
 import json
-import os
 import re
-import shutil
 import signal
 import sqlite3
 from contextlib import closing
@@ -105,7 +103,6 @@ def test_prune_frees_a_plan_only_once_it_is_replaced_and_then_the_mirror(site):
     # The step's session is the proof that there is work to keep, so it must outlast a prune.
     site.sql("UPDATE sessions SET updated_at = 1")
     site.sql("UPDATE plans SET ended_at = 1")
-    os.utime(*site.left("git/mirrors/*/HEAD"), (1, 1))
     site.run("prune", "--older-than", "1h")
     assert len(site.left()) == len(site.left("git/mirrors/*")) == 1
 
@@ -201,36 +198,9 @@ def test_ctrl_c_while_transcripts_are_stored_says_what_is_left(site):
     assert site.run("status").stdout.count("STOPPED") == 2
 
 
-def test_a_mirror_serves_later_runs_for_a_week(site):
+def test_a_run_leaves_no_mirror_behind(site):
     site.run(*PROMPT, "true")
-    [mirror] = site.left("git/mirrors/*")
-    (mirror / "witness").touch()
-    site.run("prune", "--older-than", "1h")
-    site.run(*PROMPT, "true")
-    assert (mirror / "witness").exists()
-    os.utime(mirror / "HEAD", (1, 1))
-    site.run(*PROMPT, "true")
-    assert not (mirror / "witness").exists()
-
-
-def test_a_reused_mirror_shows_the_repository_as_it_is_now(site, tmp_path):
-    def seen():
-        return site.run(*PROMPT, "git tag; git rev-list --count HEAD").stdout.split()
-
-    git(site.repo, "commit", "--allow-empty", "-m", "Second")
-    site.repo.rename(tmp_path / "origin")
-    git(tmp_path, "clone", "--depth=1", f"file://{tmp_path}/origin", site.repo)
-    assert seen() == ["1"]
-    git(site.repo, "fetch", "--unshallow")
-    git(site.repo, "tag", "old")
-    assert seen() == ["old", "2"]
-    git(site.repo, "tag", "--delete", "old")
-    git(site.repo, "tag", "new", "HEAD~")
-    assert seen() == ["new", "2"]
-    shutil.rmtree(site.repo / ".git")
-    git(site.repo, "init", "--object-format=sha256")
-    git(site.repo, "commit", "--allow-empty", "-m", "Anew")
-    assert seen() == ["1"]
+    assert site.left("git/mirrors/*") == []
 
 
 def test_a_run_that_was_killed_before_it_made_a_container_is_freed(site):
