@@ -16,7 +16,7 @@ Any of this may be cut short, and the next call does the rest.
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -68,28 +68,32 @@ class _Contents:
         return cls(folder, names, any(folder.glob("spool/*.spool")))
 
 
-async def free_leftovers(state_dir: Path, older_than: float | None = None) -> None:
+async def free_leftovers(
+    state_dir: Path, *, pruning: bool = False, give_up_after: float | None = None
+) -> None:
     """Free what no plan can continue, store unsent entries, and log what was done or has failed.
 
-    `prune` gives `older_than`. Containers that stay are then tried again.
+    When `pruning`, containers that stay are tried again, and a database that cannot be opened is an
+    error. Plans that have been interrupted for `give_up_after` seconds are abandoned too.
     """
-    pruning = older_than is not None
+    settings = ServerOptions(state_dir=state_dir, advertised=False)
 
     def list_folders() -> list[_Contents]:
+        if not Path(settings.database).exists():  # Then no `run` has worked here.
+            return []
         locks = sorted(state_dir.glob("runners/*/lock" if pruning else "runners/run-*/lock"))
         return [_Contents.read(lock.parent, retry=pruning) for lock in locks]
 
-    settings = ServerOptions(state_dir=state_dir, advertised=False)
-    if not (folders := await trio.to_thread.run_sync(list_folders)):
-        return
     surveyed = []
-    with _unless_held(state_dir):
-        async with open_store(settings.database) as store:
-            surveyed = [(each, *await store.read(_survey, each)) for each in folders]
+    if folders := await trio.to_thread.run_sync(list_folders):
+        with nullcontext() if pruning else _unless_held(state_dir):
+            async with open_store(settings.database) as store:
+                for each in folders:
+                    surveyed.append((each, *await store.read(_survey, each, give_up_after)))
     for contents, of_run, needed in surveyed:
         with _unless_held(contents.folder):
             if needed:
-                await _free_folder(settings, contents.folder, retry=pruning)
+                await _free_folder(settings, contents.folder, give_up_after, retry=pruning)
             await _free_mirrors(state_dir, contents.folder)
             if pruning and contents.has_spool and not of_run:
                 async with claim_folder(state_dir, contents.folder.name) as folder:
@@ -112,7 +116,7 @@ def _unless_held(folder: Path) -> Iterator[None]:
             log.warning("could not clean up %s: %s; `prune` tries again", folder, why)
 
 
-def _survey(db: Connection, contents: _Contents) -> tuple[bool, bool]:
+def _survey(db: Connection, contents: _Contents, give_up_after: float | None) -> tuple[bool, bool]:
     """Return whether the folder is a `run`'s, and whether there is work to do in it.
 
     Locking a folder for less could keep a `run` from it. An empty one may have work too, since a
@@ -124,17 +128,20 @@ def _survey(db: Connection, contents: _Contents) -> tuple[bool, bool]:
         contents.has_spool
         or plans.running_in(db, scope)
         or removals.due(db, scope)
-        or stopping.to_abandon(db, scope)
+        or stopping.to_abandon(db, scope, give_up_after)
         or contents.containers - leftovers.claimed_containers(db, scope)
     )
 
 
-async def _free_folder(settings: ServerOptions, folder: Path, *, retry: bool) -> None:
+async def _free_folder(
+    settings: ServerOptions, folder: Path, give_up_after: float | None, *, retry: bool
+) -> None:
     async with claim_folder(settings.state_dir, folder.name):
         engine = _podman if await trio.Path(folder, USED_PODMAN).exists() else ProcessEngine
         async with open_local_in(folder, settings, None, engine, None) as local:
             store, scope = local.hosted.store, local.runner_id
-            for plan_id, why in (await store.read(stopping.to_abandon, scope)).items():
+            abandoned = await store.read(stopping.to_abandon, scope, give_up_after)
+            for plan_id, why in abandoned.items():
                 await _abandon(local, plan_id, why)
             # The supervisor does these too, but nothing here could wait for it.
             remover = Remover(store, local.hosted.server.runners)
@@ -185,11 +192,13 @@ async def _free_container(local: Local, folder: Path, name: str) -> None:
             keep = Keep(name, record.key or name, "Unfinished work", f"compass-kept/{name}")
             kept = await local.hosted.server.runners.call(local.runner_id, keep)
         except CompassError as error:
+            if error.code.transient:
+                raise
             log.warning(
-                "%s stays, since no branch can take its work (%s);"
-                " delete that folder when you no longer need it",
+                "%s stays, since no branch can take its work (%s); `prune` tries again,"
+                " or delete that folder when you no longer need it",
                 path,
-                error.message,
+                error.message.partition("\n")[0],
             )
             await (path / _STAYS).touch()
             return

@@ -24,7 +24,7 @@ def interrupted(db: Connection, scope: str) -> Sequence[Any]:
         newer.c.origin == plans.c.origin,
         newer.c.created_at > plans.c.created_at,
     )
-    query = select(*plans.c["id", "origin"], replaced.label("replaced")).where(
+    query = select(*plans.c["id", "origin", "ended_at"], replaced.label("replaced")).where(
         plans.c.scope == scope,
         plans.c.state != "running",
         plans.c.id.in_(select(claims.c.plan_id)),

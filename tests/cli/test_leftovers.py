@@ -112,6 +112,21 @@ def test_prune_frees_a_plan_only_once_it_is_replaced_and_then_the_mirror(site):
     assert json.loads(site.run("plan", "list", "--json").stdout) == []
 
 
+def test_prune_gives_up_an_interrupted_plan_when_it_is_asked_to(site):
+    site.kill_run()
+    assert site.run("prune", "--older-than", "1h", "--interrupted").stderr == ""
+    assert site.kept_work(site.run("prune", "--older-than", "0s", "--interrupted")) == "half\n"
+    assert site.left() + site.left("git/mirrors/*") == []
+
+
+def test_prune_makes_no_database_beside_a_server_that_has_another(processes):
+    processes.serve("--db", f"sqlite:///{processes.folder}/other.db")
+    runner = processes.connect()
+    until(lambda: "enrolled" in runner.errors)
+    processes.run("prune", "--older-than", "1h")
+    assert not (processes.state_dir / "compass.db").exists()
+
+
 def test_a_live_run_is_left_alone(site, tmp_path):
     gate = tmp_path / "gate"
     live = site.processes.spawn(*PROMPT, f"touch work; echo in; {wait_for(gate)}")

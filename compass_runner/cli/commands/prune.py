@@ -19,23 +19,34 @@ from ..this_process import importing
     metavar="AGE",
     help="How long a session must have been over, such as 12h or 30d.",
 )
+@click.option(
+    "--interrupted",
+    is_flag=True,
+    help="Also give up the plans of `run` that have been interrupted for that long.",
+)
 @options.as_json
 @options.target_or_folder
-def prune(target: Target, older_than: float, as_json: bool) -> None:
+def prune(target: Target, older_than: float, interrupted: bool, as_json: bool) -> None:
     """Delete old sessions, their transcripts, and old plans. What is live is never touched.
 
     Without --server or --db, it first frees what earlier runs left in the state folder: containers
-    that no plan can continue, whose work is kept on a branch, and old copies of repositories.
+    that no plan can continue, whose work is kept on a branch, and unused copies of repositories.
 
     \b
     Example:
       compass-runner prune --older-than 30d
     """
+    is_local = target.url is None and target.db is None
+    if interrupted and not is_local:
+        raise click.UsageError(
+            "--interrupted works on the state folder; leave out --server and --db"
+        )
     target.require_history()
-    if target.url is None and target.db is None and any(target.state_dir.glob("runners/*")):
+    if is_local and any(target.state_dir.glob("runners/*")):
         with importing():
             from ..leftovers import free_leftovers
 
-        run_command(lambda _: free_leftovers(target.state_dir, older_than))
+        after = older_than if interrupted else None
+        run_command(lambda _: free_leftovers(target.state_dir, pruning=True, give_up_after=after))
     count = target.ask(lambda client: client.prune(older_than), embed=True)
     print_line(json.dumps({"sessions": count}) if as_json else f"sessions deleted: {count}")

@@ -76,14 +76,19 @@ def interrupt_all(db: Connection, scope: str) -> None:
         _end(db, plan.id, status, PlanChange.INTERRUPT, reason="its process ended")
 
 
-def to_abandon(db: Connection, scope: str) -> dict[str, str]:
-    """Return the scope's plans whose interrupted steps will never go on, each with the reason."""
+def to_abandon(db: Connection, scope: str, older_than: float | None = None) -> dict[str, str]:
+    """Return the scope's plans whose interrupted steps will never go on, each with the reason.
+
+    With `older_than`, those that have been interrupted for so many seconds are among them.
+    """
     reasons = {}
     for plan in leftovers.interrupted(db, scope):
         if plan.origin is None:
             reasons[plan.id] = "its process ended, and prompts cannot be continued"
         elif plan.replaced:
             reasons[plan.id] = "a newer run has replaced it"
+        elif older_than is not None and plan.ended_at <= time.time() - older_than:
+            reasons[plan.id] = "it has been interrupted for too long"
     return reasons
 
 
