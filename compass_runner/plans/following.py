@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 
 from .._clock import timed_wait
 from ..protocol.commands import State, Status
-from ..protocol.errors import CompassError
+from ..protocol.errors import Code, CompassError
 from ..protocol.limits import MiB
 from ..server.runner_api import RunnerApi
 from ..store import events, turns
@@ -41,7 +41,9 @@ async def follow(
     cancellation stops the turn.
     """
     timeout, most = claim.step.timeout or math.inf, claim.options.max_output
-    time_left, silence, size, confirmed = timeout, 0.0, 0, 0
+    time_left, silence, size = timeout, 0.0, 0
+    # How often the runner has said, after the timeout, that the turn runs or that it has ended.
+    confirmed = ended = 0
     # Output does not wake this. The periodic read sees it soon enough.
     with store.changes.watch(f"end:{session_id}") as watch:
         progress = await store.write_later(_note_turn, claim, kind, session_id, turn)
@@ -57,13 +59,19 @@ async def follow(
             waited = await timed_wait(wait, time_left if time_left > 0 else math.inf)
             time_left, silence = time_left - waited, silence + waited
             if time_left <= 0:
-                confirmed += await _is_working(runners, progress.runner_id, session_id)
+                working = await _is_working(runners, progress.runner_id, session_id)
+                confirmed, ended = confirmed + (working is True), ended + (working is False)
+                if working is False and ended == _CONFIRMATIONS:
+                    storing = "its turn has ended, and its output is still being stored"
+                    notice = events.event("plan.notice", claim.step.id, storing)
+                    await store.write(events.add, claim.plan_id, notice)
             progress = evidence.progress_from_news(watch.take_news(), turn) or await store.read(
                 evidence.read_progress, claim.who.tenant, session_id, turn
             )
     if progress.size > most:
+        whose = "its check's" if kind == "step.checking" else "its"
         raise LimitExceeded(
-            f"its output passed the limit of {most / MiB:g} MiB;"
+            f"{whose} transcript passed the limit of {most / MiB:g} MiB;"
             " have it print less, or raise --max-output"
         )
     if (found := progress.evidence) is None or (found.cause == "timeout" and not found.end.ok):
@@ -81,12 +89,12 @@ def _note_turn(db: Connection, claim: Claim, kind: str, session_id: str, turn: s
     return evidence.progress_in(db, session, turn)
 
 
-async def _is_working(runners: RunnerApi, runner_id: str, session_id: str) -> bool:
-    """Return whether the runner says that the session has a turn. With no answer, it does not."""
+async def _is_working(runners: RunnerApi, runner_id: str, session_id: str) -> bool | None:
+    """Return whether the runner says that the session has a turn, or None if it cannot say."""
     if not runners.is_reachable(runner_id):
-        return False
+        return None
     try:
         found = await runners.call(runner_id, Status(session_id))
-    except CompassError:
-        return False
+    except CompassError as error:
+        return False if error.code == Code.NOT_FOUND else None
     return any(each.state == State.WORKING for each in found.statuses)

@@ -30,7 +30,8 @@ def check_version() -> str:
             Code.FAILED_PRECONDITION,
             f"this Python has SQLite {sqlite3.sqlite_version}, and the database needs"
             f" {_OLDEST[0]}.{_OLDEST[1]} or later; install compass-runner with a Python that brings"
-            " its own, such as uv's or conda-forge's, or use PostgreSQL with `serve --db`",
+            " its own, such as uv's or conda-forge's, or use PostgreSQL with `serve --db`."
+            " `connect` needs no database",
         )
     return sqlite3.sqlite_version
 

@@ -56,6 +56,8 @@ async def test_a_turn_that_ended_in_time_and_was_stored_late(tmp_path, monkeypat
         heard.set()
         [step] = await stack.finish()
     assert step.state == "done"
+    [notice] = [each.message for each in stack.events if each.kind == "plan.notice"]
+    assert "still being stored" in notice
 
 
 @pytest.mark.parametrize("field", ["run: `{}`", "run: `true`\n  check: `{}`"])
