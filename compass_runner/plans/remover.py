@@ -2,13 +2,14 @@
 
 A removal is stored with its attempt's verdict, so the next step need not wait for it, and no crash
 loses it. The attempt's worker makes the first try, and the end of the plan waits for that. If the
-runner is away or lost, the row stays, and the leader tries again once that runner is back.
+runner is lost or stays away, the row stays, and the leader tries again once that runner is back.
 
 Every command here may be repeated, so it does no harm if two servers try at once.
 """
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 import trio
 
@@ -84,9 +85,4 @@ class Remover:
             await self._store.write(finishing.note_kept, removal, branch)
 
     async def _ask(self, removal: Removal, command: Request[R]) -> R:
-        async def ask() -> R:
-            if not self._runners.is_reachable(removal.runner_id):  # It would wait until it is lost.
-                raise CompassError(Code.UNAVAILABLE, f"runner {removal.runner_id} is not connected")
-            return await self._runners.call(removal.runner_id, command)
-
-        return await retry_transient(ask)
+        return await retry_transient(partial(self._runners.call, removal.runner_id, command))
