@@ -51,6 +51,9 @@ class StepContainer:
         """Return the id of the container's runner. Raises `ContainerLost` if it has none."""
         if (placed := self._claim.runner) and self._runners.is_linked(placed.id):
             return placed.id  # If the container has gone after all, its runner will say so.
+        return await self._placed_on()
+
+    async def _placed_on(self) -> str:
         row = await self._store.read(placement.find_container, self._who.tenant, self.name)
         if row is None:
             raise ContainerLost("its container is gone")
@@ -108,6 +111,9 @@ class StepContainer:
             case Failure(Part.START, Code.FAILED_PRECONDITION):
                 raise AgentCannotStart(f"the agent {agent} cannot start: {failure.message}")
             case _:
+                # A runner that was lost while the command waited may no longer act on its session.
+                if failure.part == Part.START:
+                    await self._placed_on()
                 raise failure.error
         return begin.session_id
 

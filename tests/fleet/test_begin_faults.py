@@ -8,7 +8,7 @@ import itertools
 import pytest
 import trio
 
-from compass_runner.store import schema
+from compass_runner.store import placement, schema
 
 from .support import LOST_AFTER, open_fleet
 
@@ -120,3 +120,15 @@ async def test_a_step_that_is_cancelled_with_no_supervisor_frees_its_place(
         b.leads = True
         await b.client.cancel_plan(scene.plan)
         assert await scene.outcome() == ("cancelled", 1, 0)
+
+
+@pytest.mark.slow
+async def test_a_runner_that_returns_just_as_it_is_lost_fails_no_step(tmp_path, autojump_clock):
+    async with open_fleet(tmp_path) as (fleet, a, b):
+        await a.client.set_secret("KEY", "a-long-secret")
+        scene = Scene(fleet, a, b)
+        await scene.begin(a)
+        # This is what a `begin` meets if it is queued between the loss and the return.
+        await fleet.store.write(placement.drop_containers_of, "r1")
+        scene.gate.open()
+        assert await scene.outcome() == ("done", 2, 1)
