@@ -105,14 +105,17 @@ def assert_once(folder, repo, step):
 
 
 @pytest.mark.parametrize(
-    "command", ["reserve_branch", "provision", "start", "prompt", "merge", "land", "remove"]
+    ("either_runner", "command"),
+    [
+        *(("begin", each) for each in ("reserve_branch", "begin", "merge", "land", "remove")),
+        *(("three_commands", each) for each in ("provision", "start", "prompt", "merge")),
+    ],
+    indirect=["either_runner"],
 )
 @pytest.mark.slow
 async def test_claim_once_a_supervisor_stops_just_after_a_command(
     parts, tmp_path, repo, command, either_runner
 ):
-    if either_runner == "begin" and command in ("provision", "start"):
-        pytest.skip("`begin` has one answer, which the case `prompt` holds back")
     async with parts.booted(), parts.linked():
         reached, go = parts.hold_reply(command)
         async with parts.supervising():
