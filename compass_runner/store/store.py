@@ -2,7 +2,7 @@
 
 Reads run side by side, in a few threads. Writes join a bounded queue, and one task takes all that
 are waiting and commits them together. So under load, many writes share one thread hop and one sync.
-A write that is in no hurry waits a moment for one that is, so that they do so under no load too.
+A write that is in no hurry first waits a moment for another to share them with.
 A write that raises is undone alone, and the rest of its group is committed.
 """
 
