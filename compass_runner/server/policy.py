@@ -81,7 +81,7 @@ def missing_sessions(
     `starting` are those whose `start` is unanswered. It is sent again unless the runner restarted.
     """
     if hello.spooled is not None:
-        has = _live_sessions(hello) | set(hello.spooled)
+        has = live_sessions(hello) | set(hello.spooled)
     elif restarted:
         has = {status.session_id for status in hello.sessions}
     else:  # It has not said what it has yet to send, so any session may still get entries.
@@ -94,10 +94,11 @@ def unheld_sessions(hello: Enroll, held: Iterable[str]) -> list[str]:
 
     A stopped session's spool is left to its commits, as it may lack only the last acknowledgement.
     """
-    return sorted(_live_sessions(hello).difference(held))
+    return sorted(live_sessions(hello).difference(held))
 
 
-def _live_sessions(hello: Enroll) -> set[str]:
+def live_sessions(hello: Enroll) -> set[str]:
+    """Return the sessions that a runner lists, apart from those whose agent is gone."""
     return {status.session_id for status in hello.sessions if status.state != State.ERRORED}
 
 

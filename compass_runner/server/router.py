@@ -16,12 +16,13 @@ from ..link.calls import Calls
 from ..link.transport import CLOSE_REPLACED
 from ..protocol import frames
 from ..protocol.calls import Enroll
-from ..protocol.commands import Begin, Begun, Failure, Part, Start, Started, State
+from ..protocol.commands import Begin, Begun, Failure, Part, Start, Started
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import R, Request
 from ..protocol.figures import Durations
 from ..store.placement import Lease
 from .peer import Peer
+from .policy import live_sessions
 
 # The answer to a repeated `begin` whose session is over. Its transcript tells if the turn ran.
 SESSION_ENDED = Begun(Failure(Part.PROMPT, Code.NOT_FOUND, "the session has ended"))
@@ -161,8 +162,7 @@ class Router:
         route.supersede(lease.epoch, hello.boot_id)
         route.peer, route.features, route.elsewhere = peer, features, False
         route.spooled = frozenset(hello.spooled or ())
-        live = (each.session_id for each in hello.sessions if each.state != State.ERRORED)
-        route.ended = route.spooled.difference(live)
+        route.ended = route.spooled - live_sessions(hello)
         route.enrolled_at = self.enrolls = self.enrolls + 1
         for request_id, pending in route.calls.items():
             if started := route.already_started(pending.body):
