@@ -1,4 +1,7 @@
-"""What a worker stores about its attempt. None of it has any effect once the claim is another's."""
+"""What is stored as an attempt ends: its errors, its verdict, and the removal of its container.
+
+A write that names a claim has no effect once that claim is another's.
+"""
 
 import time
 
