@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 
 from compass_runner.cli.views.events import describe
 from compass_runner.cli.views.hints import Hints
-from compass_runner.cli.views.text import duration
 from compass_runner.cli.views.transcript import LabelledLines, TranscriptFormatter
 from compass_runner.client import Entry
+from compass_runner.display.text import duration
 from compass_runner.plans.stages import TO_LAND, TO_START
 from compass_runner.protocol.plans import PlanEvent
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from ...display.facts import landings
 from ...git.reviewing import Patch, kept_patch, landed_patches
 from ...protocol.plans import PlanInfo, StepInfo
 from .. import options, values
@@ -17,7 +18,6 @@ from ..output import STDOUT, Console, print_line, write, write_bytes
 from ..signals import ShutdownSignals, run_command
 from ..target import Target
 from ..views import history, step_log
-from ..views.facts import landings
 from ..views.report import as_markdown
 from ..views.review import PlanReview
 from ..views.summary import PlanSummary

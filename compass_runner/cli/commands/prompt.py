@@ -6,6 +6,7 @@ import click
 import trio
 
 from ...client import Client
+from ...display.entries import describe_end
 from ...link.calls import new_id
 from ...protocol.limits import MAX_PROMPT_BYTES
 from ...protocol.plans import STEP_CONTAINER
@@ -61,7 +62,7 @@ def prompt(target: Target, session: str, text: str, no_wait: bool, checkpoint: b
                 async for entry in client.transcript(session, follow=True, turn=turn):
                     await console.write(*transcript.output_of(entry))
                 if not (end := await client.wait(session, turn)).ok:
-                    raise Failed(f"the turn did not end well: {transcript.describe_end(end)}")
+                    raise Failed(f"the turn did not end well: {describe_end(end)}")
                 return
             with trio.move_on_after(_CANCEL_TIMEOUT):
                 # The cancel must not overtake a prompt still on its way. Sent again with the same

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from attrs import asdict
 
 from ...conform.suite import RULES, RuleResult
-from .text import duration, strip_colours
+from ...display.text import duration, strip_colours
 
 _WIDTH = max(map(len, RULES))
 

@@ -23,14 +23,15 @@ from rich.text import Text
 
 from ..._nursery import open_service_nursery
 from ...client import Client
+from ...display.events import in_words
+from ...display.text import duration, strip_colours
 from ...protocol.errors import CompassError
 from ...protocol.plans import PlanEvent, PlanInfo, StepInfo
 from ..log import redirect_logs
 from ..output import STDERR, escape_controls, write_raw
 from . import transcript
-from .events import NOTICES, describe, how_to_approve, in_words
+from .events import NOTICES, describe, how_to_approve
 from .progress import View
-from .text import duration, strip_colours
 
 log = logging.getLogger(__name__)
 

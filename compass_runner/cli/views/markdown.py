@@ -9,8 +9,8 @@ import os
 import re
 from collections.abc import Iterable
 
+from ...display.text import strip_colours
 from ...git.command import hide_credentials
-from .text import strip_colours
 
 # Control characters, lone surrogates, and those that reorder text or end a line for some readers.
 _UNPRINTABLE = re.compile(

@@ -8,11 +8,12 @@ import trio
 
 from ..._nursery import open_service_nursery
 from ...client import Client
+from ...display.events import TURNS
 from ...protocol.errors import Code, CompassError
 from ...protocol.plans import PlanEvent, PlanInfo, StepInfo
 from ..output import STDERR, STDOUT, Console
 from . import transcript
-from .events import NOTICES, TURNS, describe
+from .events import NOTICES, describe
 from .hints import Hints
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from attrs import evolve
 
+from ...display import facts
+from ...display.events import in_words
+from ...display.text import duration, timestamp
 from ...protocol.plans import PlanEvent, StepInfo
-from . import facts
-from .events import in_words
 from .markdown import Quoting
 from .review import PlanReview
-from .text import duration, timestamp
 
 # GitHub takes 65,536 characters. This counts bytes, and leaves room for a few lines of the user's.
 _MAX_BYTES = 60_000

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from attrs import asdict, evolve, frozen
 
+from ...display import facts
+from ...display.events import in_words
+from ...display.text import strip_colours, timestamp
 from ...protocol.plans import PlanEvent, StepInfo
-from . import facts, tables
-from .events import in_words
+from . import tables
 from .summary import PlanSummary
-from .text import strip_colours, timestamp
 
 _LAST_WORDS_LINES = 12
 

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Iterable
 from attrs import asdict, evolve, frozen
 
 from ...client import Client, Entry
+from ...display.events import TURNS, in_words
+from ...display.text import timestamp
 from ...protocol.errors import Code, CompassError
 from ...protocol.plans import PlanEvent
-from .events import TURNS, in_words
-from .text import timestamp
 from .transcript import TranscriptFormatter
 
 _PARTS = {"step.working": "turn", "step.checking": "check"}

@@ -10,12 +10,12 @@ import attrs
 from attrs import frozen
 
 from ...client import Client
+from ...display.facts import describe_state, money
+from ...display.text import strip_colours
 from ...protocol.plans import PlanInfo, StepInfo
 from ...protocol.text import abbreviate, without_credentials
 from .events import how_to_approve
-from .facts import describe_state, money
 from .hints import Hints
-from .text import strip_colours
 
 _MAX_NAMES, _MAX_FAILURES, _LAST_LINES, _MAX_LINE_LENGTH = 12, 20, 15, 400
 _MAX_NOTES = 40

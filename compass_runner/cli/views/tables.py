@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from ...display.facts import describe_state, time_taken
+from ...display.text import table, timestamp
 from ...protocol.api import SessionInfo
 from ...protocol.fleet import RunnerInfo
 from ...protocol.plans import PlanInfo, StepInfo
 from ...protocol.text import without_credentials
-from .facts import describe_state, time_taken
-from .text import table, timestamp
 
 if TYPE_CHECKING:  # The store is slow to import.
     from ...store.tokens import TokenInfo

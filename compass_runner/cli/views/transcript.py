@@ -2,17 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from ...client import Entry
-from ...protocol.api import TurnEnd
+from ...display.entries import describe_entry
 from ..output import STDERR, STDOUT
 
 _MAX_PARTIAL_LINE = 1024 * 1024  # In characters.
 _LABELS = {"thought": "(thinking) ", "agent_log": "(agent log) "}
-_TICKS = {"completed": "x", "in_progress": ">"}
-_TOOL_LINES = 8
 
 
 def output_of(entry: Entry) -> tuple[int, str]:
@@ -23,14 +19,6 @@ def output_of(entry: Entry) -> tuple[int, str]:
     text = data.get("text") if data["type"] in ("output", "background", "message") else None
     fd = STDERR if data.get("stream") == "stderr" else STDOUT
     return fd, text if isinstance(text, str) else ""
-
-
-def describe_end(end: TurnEnd) -> str:
-    """Say in a few words how a turn ended."""
-    if end.ok:
-        return "done"
-    how = f"exit code {end.exit_code}" if end.exit_code else end.stop_reason
-    return f"{how}: {end.message}" if end.message else how
 
 
 def as_json(entry: Entry) -> str:
@@ -56,7 +44,7 @@ class TranscriptFormatter:
             if not text:
                 return ""
         if not text:
-            line = _describe_agent(entry.data) or _describe(entry)
+            line = describe_entry(entry.data)
             if kind == "tool_call":  # A running tool may report many times.
                 if (tool := f"{entry.data.get('id')} {line}") == self._last_tool:
                     return ""
@@ -72,71 +60,6 @@ class TranscriptFormatter:
 
 def _labelled(text: str, label: str) -> str:
     return text[:-1].replace("\n", "\n" + label) + text[-1]
-
-
-def _describe_agent(data: Mapping[str, Any]) -> str | None:
-    """Describe an entry that only a coding agent writes, or return None for any other."""
-    match data:
-        case {"type": "tool_call", "title": str(title)}:
-            status = data.get("status", "in_progress")
-            line = f"[tool {status}: {title or data.get('kind')}]".replace("\n", " ")
-            return "\n".join([line, *_tool_output(data)])
-        case {"type": "permission", "decision": str(decision), "title": str(title)}:
-            why = f" ({data['reason']})" if data.get("reason") else ""
-            return f"[{decision}: {title}{why}]"
-        case {"type": "plan", "steps": list(steps)}:
-            lines = [
-                f"  [{_TICKS.get(str(step.get('status')), ' ')}] {step.get('content', '')}"
-                for step in steps
-                if isinstance(step, dict)
-            ]
-            return "\n".join(["[plan]", *lines])
-        case {"type": "usage"}:
-            parts = []
-            if "context_used" in data:
-                parts.append(f"{data['context_used']} of {data.get('context_size', '?')} tokens")
-            if isinstance(cost := data.get("total_cost"), int | float):
-                amount = f"{cost:.4f}" if isinstance(cost, float) else cost
-                parts.append(f"{amount} {data.get('currency', '')}".rstrip() + " so far")
-            return f"[usage: {', '.join(parts)}]"
-        case {"type": "update", "kind": str(kind)}:
-            return f"[update: {kind}]"
-        case {"type": "agent_session", "how": "new"}:
-            return "[the agent began a new conversation]"
-        case {"type": "agent_session", "how": "history"}:
-            part = "the newest part of " if data.get("shortened") else ""
-            return f"[the agent is given {part}the stored history: {data.get('reason')}]"
-        case {"type": "agent_session"}:
-            return "[the agent restored its own state]"
-    return None
-
-
-def _tool_output(data: Mapping[str, Any]) -> list[str]:
-    lines: list[str] = []
-    blocks = data.get("content") if data.get("status") in ("completed", "failed") else None
-    for block in blocks if isinstance(blocks, list) else ():
-        match block:
-            case {"content": {"text": str(text)}}:
-                lines += text.splitlines()
-            case {"type": "diff", "path": str(path)}:
-                lines.append(f"changed {path}")
-    if len(lines) > _TOOL_LINES:
-        lines[_TOOL_LINES:] = ["… (`logs --json` has more)"]
-    return [f"  {line[:200]}" for line in lines]
-
-
-def _describe(entry: Entry) -> str:
-    match entry.data:
-        case {"type": "prompt", "text": str(text)}:
-            return "> " + text.rstrip("\n").replace("\n", "\n> ")
-        case {"type": "turn_end", "stop_reason": str(reason)}:
-            end = TurnEnd(reason, entry.data.get("exit_code"), entry.data.get("message"))
-            return f"[{describe_end(end)}]"
-        case {"type": "lifetime_start"}:
-            return "[session resumed]" if entry.data.get("resumed") else "[session started]"
-    kind = "session ended" if entry.data["type"] == "lifetime_end" else entry.data["type"]
-    details = [str(entry.data[key]) for key in ("reason", "message", "text") if entry.data.get(key)]
-    return f"[{': '.join([kind, *details])}]"
 
 
 class LabelledLines:

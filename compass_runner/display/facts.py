@@ -1,9 +1,9 @@
-"""Short descriptions of what a step did, which the summary, `plan show` and the report share."""
+"""Short descriptions of what a step did."""
 
 import time
 
-from ...protocol.plans import Landing, StepInfo
-from ...protocol.workspaces import Diffstat
+from ..protocol.plans import Landing, StepInfo
+from ..protocol.workspaces import Diffstat
 from .text import duration
 
 _TOKENS = {
