@@ -31,8 +31,8 @@ _NO_WAIT = ExitStack()
 @define
 class _SharedLock:
     lock: trio.Lock = Factory(trio.Lock)
-    # The task that holds it, and those that wait for it.
-    users: int = 0
+    # The task that holds it, and then those that wait for it.
+    users: list[trio.lowlevel.Task] = Factory(list)
 
 
 class ContainerLocks:
@@ -46,6 +46,10 @@ class ContainerLocks:
         """Return how many locks are held or awaited."""
         return len(self._locks)
 
+    def queues(self) -> dict[Hashable, list[trio.lowlevel.Task]]:
+        """Return the task that holds each container's lock, and then those that wait, in order."""
+        return {container: list(shared.users) for container, shared in self._locks.items()}
+
     @asynccontextmanager
     async def hold(self, container: Hashable) -> AsyncIterator[None]:
         """Hold the container's lock for the block. A task may not take it twice.
@@ -54,16 +58,17 @@ class ContainerLocks:
         is cancelled.
         """
         shared = self._locks.setdefault(container, _SharedLock())
-        shared.users += 1
+        shared.users.append(task := trio.lowlevel.current_task())
         try:
-            with _measure("lock", self._time_wait) if shared.users > 1 else _NO_WAIT as waiting:
+            must_wait = len(shared.users) > 1
+            with _measure("lock", self._time_wait) if must_wait else _NO_WAIT as waiting:
                 async with shared.lock:  # `one-transition`
                     waiting.close()
                     yield
         finally:
             # The last user deletes the lock. If removing the container did, a task that waited on
             # the old lock and a task that made a new one would each hold a lock.
-            shared.users -= 1
+            shared.users.remove(task)
             if not shared.users:
                 del self._locks[container]
 
@@ -84,6 +89,10 @@ class ProvisionLimit:
     def full(self) -> bool:
         """Whether the next provision would have to wait."""
         return not self._limiter.available_tokens
+
+    def statistics(self) -> trio.CapacityLimiterStatistics:
+        """Return the tasks that hold a slot, and how many wait for one."""
+        return self._limiter.statistics()
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:

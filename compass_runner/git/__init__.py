@@ -18,6 +18,8 @@ will not do, since it would let an agent write the user's objects, refs, config 
     It is merged, committed and landed.
 `reopening`, `conflicts`, `kept`
     Or it is handed back to the step, on top of the branch's tip.
+`reviewing`, `diff_pages`
+    What has landed, or has been kept, is shown to a person.
 
 A runner calls `workspaces`, and the command line calls `checkout`. All run git through `command`.
 """

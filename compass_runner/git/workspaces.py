@@ -10,10 +10,12 @@ from pathlib import Path, PurePath
 from typing import TypeVar
 
 import trio
+from attrs import evolve
 
 from ..artifacts.unpack import Tracked, Unpacked
 from ..engines.deletion import delete
 from ..engines.interface import Container, SharesFolders
+from ..protocol.diffs import DiffPage, ReadDiff
 from ..protocol.errors import Code, CompassError
 from ..protocol.workspaces import Keep, Land, Merge, Reopen, ReserveBranch, Reserved, Workspace
 from . import restored, secrets
@@ -21,6 +23,7 @@ from .branches import Reservations, check_name
 from .clone import Clone
 from .command import GitFailed
 from .copies import copy_in, plain_paths
+from .diff_pages import read_page
 from .layout import object_folders
 from .mirror import Mirror
 from .record import CloneRecord
@@ -44,6 +47,7 @@ class Workspaces:
         self._reservations = Reservations(self._folder / "reserved")
         self._repositories: dict[str, Repository] = {}
         self._mirrors: dict[str, Mirror] = {}
+        self._diffing = trio.CapacityLimiter(2)
         # Maps the name of each container that has a clone to the secrets of its sessions.
         self._clones: dict[str, list[Collection[str]]] = {}
         # The digests of the secrets of each other container, which has no record to keep them in.
@@ -180,6 +184,18 @@ class Workspaces:
                 return await self._with_clone(container, lambda clone: clone.keep(command))
             case Reopen():
                 return await self._with_clone(container, lambda clone: clone.reopen(command))
+
+    async def read_diff(self, command: ReadDiff) -> DiffPage:
+        """Return a page of a diff. A remote repository is read through its mirror."""
+
+        async def read(repository: Repository) -> DiffPage:
+            if repository.mirror is None:
+                return await read_page(command)
+            await repository.mirror.update()
+            return await read_page(evolve(command, repository=str(repository.mirror.path)))
+
+        async with self._diffing:
+            return await self._with_repository(locate(command.repository), read)
 
     async def record(self, name: str, workspace: Path) -> CloneRecord:
         """Read the record of a container's clone. Raises `FAILED_PRECONDITION` if it has none."""

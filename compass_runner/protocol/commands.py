@@ -6,7 +6,9 @@ from typing import Annotated
 
 from attrs import Factory, field, frozen
 
+from .activity import Inspect
 from .artifacts import SaveArtifacts
+from .diffs import ReadDiff
 from .errors import Code, CompassError
 from .fields import Count, Done, Name, PromptText, Request, Signal, Text, Value, Variable
 from .workspaces import Workspace, WorkspaceCommand
@@ -241,5 +243,7 @@ Command = (
     | Status
     | WorkspaceCommand
     | SaveArtifacts
+    | Inspect
+    | ReadDiff
 )
 SIGNALS = (ConfigVersion, SecretsVersion)

@@ -4,20 +4,26 @@ import logging
 from functools import partial
 from typing import Protocol
 
+import trio
 from attrs import evolve
 
 from .. import tracing
 from ..core import IdReused, Ledger
 from ..protocol import commands
+from ..protocol.activity import Activity, Inspect
 from ..protocol.artifacts import SaveArtifacts
+from ..protocol.diffs import DiffPage, ReadDiff
 from ..protocol.errors import Code, CompassError, as_refusal
-from ..protocol.fields import Done, Signal
+from ..protocol.fields import Done, Request, Signal
 from ..protocol.frames import Asked, digest
 from ..protocol.workspaces import WorkspaceCommand
+from .inspecting import Running
 
 logger = logging.getLogger(__name__)
 
 _ONLY_A_NAME = (commands.Cancel, commands.Stop, commands.Reload, commands.Remove)
+# These only read, so a recorded result would be a stale one.
+_READS = (commands.Status, Inspect, ReadDiff)
 
 
 class CommandTarget(Protocol):
@@ -30,7 +36,7 @@ class CommandTarget(Protocol):
     in between, the repeat ends as one uninterrupted run would have. Until then, this is all that
     `Cancelled` leaves behind:
 
-    `provision`, `prompt`
+    `provision`, `prompt`, `read_diff`
         Nothing. A half-built container is rolled back, and a queued turn is never taken back.
     `start`
         No session, agent, secret or transcript entry. The server may have seen a bind, history and
@@ -60,10 +66,12 @@ class CommandTarget(Protocol):
     async def rotate_secrets(self, signal: commands.SecretsVersion) -> None: ...
     async def use_git(self, command: WorkspaceCommand) -> object: ...
     async def save_artifacts(self, command: SaveArtifacts) -> Done: ...
+    async def read_diff(self, command: ReadDiff) -> DiffPage: ...
 
     # These take no lock and do no I/O, so they are not async.
     def cancel(self, command: commands.Cancel) -> Done: ...
     def status(self, command: commands.Status) -> commands.Statuses: ...
+    def inspect(self, running: Running) -> Activity: ...
     def config_changed(self) -> None: ...
 
 
@@ -73,6 +81,7 @@ class CommandHandler:
     def __init__(self, host: CommandTarget, ledger: Ledger[object]) -> None:
         self._host = host
         self._ledger = ledger
+        self._running: dict[trio.lowlevel.Task, tuple[Request[object], float]] = {}
 
     async def handle(self, arrival: Asked | Signal) -> object:
         """Return a command's result or error. No checkpoint comes before the call to the host."""
@@ -86,7 +95,7 @@ class CommandHandler:
         return None
 
     async def _answer(self, asked: Asked) -> object:
-        if isinstance(asked.body, commands.Status):  # A recorded status would be a stale one.
+        if isinstance(asked.body, _READS):
             return await self._execute(asked)
         execute = partial(self._execute, asked)
         try:
@@ -98,6 +107,9 @@ class CommandHandler:
 
     async def _execute(self, asked: Asked) -> object:
         """Return the command's error as a result, so that the ledger records that too."""
+        if isinstance(asked.body, Inspect):
+            return self._host.inspect(self._running)
+        self._running[task := trio.lowlevel.current_task()] = asked.body, trio.current_time()
         try:
             match command := asked.body:
                 case commands.Status():
@@ -120,12 +132,16 @@ class CommandHandler:
                     return await self._host.remove(command)
                 case SaveArtifacts():
                     return await self._host.save_artifacts(command)
+                case ReadDiff():
+                    return await self._host.read_diff(command)
                 case _ if isinstance(command, WorkspaceCommand):
                     return await self._host.use_git(command)
                 case _:
                     return CompassError(Code.UNIMPLEMENTED, f"no handler for {command.kind}")
         except Exception as error:  # `Cancelled` is not an `Exception`.
             return as_refusal(error, asked.body.kind)
+        finally:
+            del self._running[task]
 
     async def _rotate_secrets(self, signal: commands.SecretsVersion) -> None:
         try:

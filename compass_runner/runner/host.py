@@ -22,11 +22,14 @@ from ..core import ContainerLocks
 from ..engines.interface import Container
 from ..git.workspaces import Workspaces
 from ..protocol import commands
+from ..protocol.activity import Activity
 from ..protocol.artifacts import SaveArtifacts
 from ..protocol.commands import State
+from ..protocol.diffs import DiffPage, ReadDiff
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.fields import Done
 from ..protocol.workspaces import ReserveBranch, WorkspaceCommand
+from . import inspecting
 from .aborts import AbortTable
 from .artifacts import Artifacts
 from .errors import NoSuchContainer, NoSuchSession, TurnAlreadyTaken
@@ -336,6 +339,12 @@ class Host:
             return await self._workspaces.reserve(command)
         async with self._hold_workspace(command.container_name, command.kind) as container:
             return await self._workspaces.act(container, command)
+
+    async def read_diff(self, command: ReadDiff) -> DiffPage:
+        return await self._workspaces.read_diff(command)
+
+    def inspect(self, running: inspecting.Running) -> Activity:
+        return inspecting.activity(running, self.locks, self._provisioner)
 
     async def save_artifacts(self, command: SaveArtifacts) -> Done:
         async with self._hold_workspace(command.container_name, command.kind) as container:

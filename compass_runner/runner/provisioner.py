@@ -48,14 +48,14 @@ class Provisioner:
         self._options = options
         self.teardowns = Teardowns(workspaces)
         self.waits = Waits()
-        self._limit = ProvisionLimit(options.max_provisions, time_wait=self.waits.timing)
+        self.limit = ProvisionLimit(options.max_provisions, time_wait=self.waits.timing)
         self._admissions: dict[str, set[Admission]] = {}
         self._admitted = 0
         self._setup_outputs: dict[str, str] = {}
 
     @property
     def running(self) -> int:
-        return self._limit.in_use
+        return self.limit.in_use
 
     @property
     def waiting(self) -> int:
@@ -100,10 +100,10 @@ class Provisioner:
         container would fill every slot while they waited for each other.
         """
         await self.teardowns.finish(command.container_name)
-        admission.waits_for_slot = self._limit.full
+        admission.waits_for_slot = self.limit.full
         if not (admission.removed and admission.waits_for_slot):
             with admission.scope:
-                async with self._limit.slot():
+                async with self.limit.slot():
                     admission.waits_for_slot = False
                     return await self._make(command)
         doing = "waited for a slot" if admission.waits_for_slot else "was being made"

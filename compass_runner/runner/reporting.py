@@ -14,17 +14,20 @@ PERIOD = 5
 
 
 class Waits:
-    """Adds up how long one kind of wait has taken."""
+    """Adds up how long one kind of wait has taken. `tasks` are those that are in it now."""
 
     def __init__(self) -> None:
         self.so_far = Durations.none()
+        self.tasks: set[trio.lowlevel.Task] = set()
 
     @contextmanager
     def timing(self) -> Iterator[None]:
         began = trio.current_time()
+        self.tasks.add(task := trio.lowlevel.current_task())
         try:
             yield
         finally:
+            self.tasks.remove(task)
             self.so_far = self.so_far.plus(trio.current_time() - began)
 
 

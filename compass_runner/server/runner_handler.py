@@ -20,7 +20,7 @@ from .signals import Signals
 
 FEATURES = (
     *("batch", "secrets", "config", "workspaces", "metrics", "begin", "branches"),
-    *("artifacts", "inputs", "setup", "model", "repair"),
+    *("artifacts", "inputs", "setup", "model", "repair", "inspect", "diffs"),
 )
 
 
