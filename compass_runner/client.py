@@ -185,6 +185,10 @@ class Client:
         """Return the names of the secrets, sorted."""
         return list((await self._ask(api.ListSecrets())).names)
 
+    async def sign_in_code(self) -> str:
+        """Return a code with which one browser can sign in to the web page, within five minutes."""
+        return (await self._ask(api.NewSignInCode())).code
+
     async def runners(self) -> list[fleet.RunnerInfo]:
         """Return the fleet's runners, sorted by id."""
         return list((await self._ask(fleet.ListRunners())).runners)

@@ -7,16 +7,17 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 from attrs import frozen
 from sqlalchemy import Connection
 
 from ._nursery import open_service_nursery
+from .git.diff_pages import read_page
 from .link import discovery, tls
 from .link.address import Address
-from .link.listen import serve_http
+from .link.listen import Answer, HttpRequest, serve_http
 from .link.post import PostUrl
 from .plans.api import PlanApi
 from .plans.attempt import Attempts
@@ -27,12 +28,15 @@ from .plans.webhook import posting
 from .protocol.errors import Code, CompassError
 from .protocol.tokens import new_token
 from .server import transactions
-from .server.endpoints import Endpoints
+from .server.endpoints import Endpoints, WebRoute
 from .server.scope import FLEET, NO_WORK, Scope
 from .server.server import Server, open_server
 from .store import tokens
 from .store.store import Store, open_store
 from .store.tokens import Identity
+
+if TYPE_CHECKING:
+    from .web.app import Web
 
 log = logging.getLogger(__name__)
 
@@ -106,9 +110,10 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
                 lost_after=options.lost_after,
                 scope=scope,
                 plans=PlanApi(store, scope.name, supervised=scope != NO_WORK).handle,
+                read_diff=read_page,
             )
         )
-        endpoints = Endpoints(server)
+        endpoints = Endpoints(server, _web_on_first_use(server, store, scope))
         nursery = await enter(open_service_nursery())
         listeners, url = await _listen(options.host, options.port, certificate)
         nursery.start_soon(
@@ -124,6 +129,26 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
         if scope != NO_WORK:
             await enter(_supervising(store, server, options))
         yield Hosted(url, server, endpoints, store)
+
+
+def _web_on_first_use(server: Server, store: Store, scope: Scope) -> WebRoute:
+    """The web package's libraries take 0.3 s and 15 MB, and most servers never need them."""
+    web: Web | None = None
+    loading = trio.Lock()
+
+    def load(endpoints: Endpoints) -> "Web":
+        from .web.app import Web
+
+        return Web(server.api, endpoints, store.changes, scope)
+
+    async def route(endpoints: Endpoints, request: HttpRequest, path: str) -> Answer:
+        nonlocal web
+        if web is None:
+            async with loading:
+                web = web or await trio.to_thread.run_sync(load, endpoints)
+        return await web.route(request, path)
+
+    return route
 
 
 @asynccontextmanager

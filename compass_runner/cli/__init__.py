@@ -21,6 +21,7 @@ _COMMANDS = {
     "Run work": {
         "run": ("run", "Run a Markdown plan, or prompts, through to checked and merged work."),
         "plan": ("plan", "List, show and cancel plans, or kill a step."),
+        "ui": ("ui", "Open the web page, to watch and review plans."),
         "serve": ("serve", "Run the server."),
         "connect": ("connect", "Start a runner, and connect it to a server."),
     },

@@ -1,4 +1,6 @@
-"""Puts a plan's events into words."""
+"""Puts a plan's events into words, and a step's into attempts."""
+
+from collections.abc import Iterable, Iterator
 
 from ..protocol.plans import PlanEvent
 
@@ -33,3 +35,26 @@ def in_words(event: PlanEvent) -> str:
             return what
     what = _WORDS.get(event.kind, what) + by
     return f"{what}: {message}" if message else what
+
+
+def names_a_turn(event: PlanEvent) -> bool:
+    return event.kind in TURNS and bool(event.session_id and event.turn_id)
+
+
+def by_attempt(events: Iterable[PlanEvent]) -> Iterator[tuple[int, PlanEvent]]:
+    """Yield one step's events, each with its attempt's number, which is 0 before the first.
+
+    A turn is named again when another worker takes it over. Only the first such event is given.
+    """
+    attempt, retrying = 0, False
+    turns: set[tuple[str | None, str | None]] = set()
+    for event in events:
+        # A repair is a new attempt in the same container, so it is resumed and not started.
+        if event.kind == "step.started" or (event.kind == "step.resumed" and retrying):
+            attempt, retrying = attempt + 1, False
+        retrying = retrying or event.kind == "step.retrying"
+        if names_a_turn(event):
+            if (turn := (event.session_id, event.turn_id)) in turns:
+                continue
+            turns.add(turn)
+        yield attempt, event

@@ -2,7 +2,7 @@
 
 import time
 
-from ..protocol.plans import Landing, StepInfo
+from ..protocol.plans import Landing, StepInfo, StepResult
 from ..protocol.workspaces import Diffstat
 from .text import duration
 
@@ -35,9 +35,9 @@ def time_taken(step: StepInfo) -> str:
     return "-" if step.started_at is None or end is None else duration(end - step.started_at)
 
 
-def landings(step: StepInfo) -> list[Landing]:
+def landings(result: StepResult | None) -> list[Landing]:
     """Return the commits that a step has landed, oldest first."""
-    if (result := step.result) is None:
+    if result is None:
         return []
     return [*result.earlier, *([Landing(result.commit, result.diffstat)] if result.commit else [])]
 

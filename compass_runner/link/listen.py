@@ -1,8 +1,9 @@
-"""The listening end. Each connection makes one HTTP request, which is answered or upgraded.
+"""The listening end. Each connection makes one HTTP request, which is answered or passed on.
 
 h11 reads the request's head, so that the route can answer plain HTTP too. If the route wants a
 websocket, wsproto checks that head and writes the answer, and trio-websocket takes over from there.
 Until then the peer is unknown, so each wait has a deadline and the number of waits has a bound.
+A route may also hand the whole request to another HTTP server, as it does for the web page.
 
 trio-websocket's own server is not used. It cannot answer plain HTTP, and one bad request ends it
 for everyone (`test_plain_http_never_reaches_the_handler` and
@@ -12,8 +13,8 @@ for everyone (`test_plain_http_never_reaches_the_handler` and
 import errno
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -47,6 +48,7 @@ class HttpRequest:
     method: str
     path: str
     token: str | None = field(repr=False)
+    headers: Mapping[str, str] = field(factory=dict, repr=False, eq=False)
 
 
 @frozen
@@ -65,7 +67,17 @@ class Upgrade:
     handle: Callable[[Transport], Awaitable[None]]
 
 
-Route = Callable[[HttpRequest], Awaitable[HttpResponse | Upgrade]]
+@frozen
+class Handover:
+    """A route's answer that has `serve` reply. It gets the stream, and what was read from it."""
+
+    serve: Callable[[trio.abc.Stream, bytes], Awaitable[None]]
+    # If this is false, all of `serve` counts as one wait on an unknown peer.
+    authenticated: bool
+
+
+Answer = HttpResponse | Upgrade | Handover
+Route = Callable[[HttpRequest], Awaitable[Answer]]
 
 
 async def serve_http(
@@ -161,6 +173,11 @@ class _Server:
         if not isinstance(request, h11.Request):
             return
         answer = await self._decide(request)
+        if isinstance(answer, Handover):
+            with nullcontext() if answer.authenticated else self._waiting_unauthenticated(stream):
+                await answer.serve(stream, head + beyond)
+                await linger(stream)
+            return
         if isinstance(answer, Upgrade):
             acceptance = _answer_handshake(head)
             if isinstance(acceptance, bytes):
@@ -169,15 +186,16 @@ class _Server:
             answer = acceptance
         await self._respond(stream, answer, with_body=request.method != b"HEAD")
 
-    async def _decide(self, request: h11.Request) -> HttpResponse | Upgrade:
-        scheme, _, token = dict(request.headers).get(b"authorization", b"").partition(b" ")
-        bearer = token.strip().decode("latin-1") if scheme.lower() == b"bearer" else ""
+    async def _decide(self, request: h11.Request) -> Answer:
+        headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
         path = request.target.partition(b"?")[0].decode("latin-1")
         if self._routing.statistics().tasks_waiting < _MAX_ROUTING:
             try:
                 with trio.move_on_after(_STEP_SECONDS):
                     async with self._routing:
-                        asked = HttpRequest(request.method.decode(), path, bearer or None)
+                        asked = HttpRequest(request.method.decode(), path, bearer or None, headers)
                         return await self._route(asked)
             except Exception:
                 log.exception("cannot route %.200a", path)

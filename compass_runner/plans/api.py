@@ -1,13 +1,15 @@
 """Answers clients' requests about plans. It uses only the store, so it never waits for a worker."""
 
 from functools import partial
+from typing import Any
 
 from attrs import evolve
 from sqlalchemy import Connection
 
+from ..protocol import overview as views
 from ..protocol import plans as asks
 from ..protocol.errors import Code, CompassError
-from ..protocol.fields import Done
+from ..protocol.fields import Done, Request
 from ..protocol.limits import MAX_PROMPT_BYTES, KiB
 from ..protocol.steps import Plan
 from ..server.polling import long_poll
@@ -16,7 +18,7 @@ from ..store import events, plans, scheduling
 from ..store.sessions import derived_id
 from ..store.store import Store
 from ..store.tokens import Identity
-from . import describing, parser
+from . import describing, overview, parser
 from .states import PlanState
 from .transactions import deciding, stopping, submitting
 
@@ -37,7 +39,7 @@ class PlanApi:
         self._scope = scope
         self._parsing = SlowWork(store.run_blocking)
 
-    async def handle(self, who: Identity, request: asks.PlanRequest, request_id: str) -> object:
+    async def handle(self, who: Identity, request: Request[Any], request_id: str) -> object:
         """Answer one request. A submission that repeats a `request_id` makes no second plan.
 
         Raises `INVALID_ARGUMENT` for a plan that cannot be read, and `NOT_FOUND` for one that is
@@ -50,11 +52,22 @@ class PlanApi:
             case asks.ReadContinuation():
                 plan = await self._parsing.run(tenant, partial(_read_edited, request))
                 return await store.read(submitting.read_continuation, who, request, plan)
-            case asks.ListPlans(plan_id, mine):
-                account = who.account if mine else None
-                return asks.PlanList(
-                    tuple(await store.read(plans.listed, tenant, plan_id, account))
-                )
+            case views.PreviewPlan(name=name, markdown=markdown, options=options):
+                asked = asks.SubmitPlan(name=name, markdown=markdown, options=options)
+                return await self._parse(who, asked)
+            case views.ContinuePlan():
+                self._require_supervisor()
+                return await store.write(submitting.continue_as_stored, who, self._scope, request)
+            case asks.ListPlans():
+                return await store.read(plans.listed, who, request)
+            case views.ReadOverview():
+                return await store.read(overview.read, tenant, request)
+            case views.ReadStep():
+                return await store.read(overview.step_history, tenant, request)
+            case views.ListApprovals():
+                return await store.read(overview.approvals, tenant)
+            case views.FindWork():
+                return await store.read(overview.find_work, tenant, request)
             case asks.ReadSteps(plan_id, first):
                 return await store.read(describing.step_page, tenant, plan_id, first)
             case asks.ReadEvents():
@@ -73,13 +86,25 @@ class PlanApi:
                 return await store.write(deciding.redo, who, plan_id, step, dependents, scope)
         return Done()
 
-    async def _submit(
-        self, who: Identity, asked: asks.SubmitPlan, request_id: str
-    ) -> asks.PlanInfo:
+    def _require_supervisor(self) -> None:
+        if self._supervised_scope is None:
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                "this server only shows a state folder, and runs no plans; use `compass-runner"
+                " run`, or start `compass-runner serve` and a runner",
+            )
+
+    async def _parse(self, who: Identity, asked: asks.SubmitPlan) -> Plan:
         offered = await self._store.read(
             scheduling.agents_on_offer, who.tenant, self._scope or None
         )
-        plan = await self._parsing.run(who.tenant, partial(_read, asked, offered))
+        return await self._parsing.run(who.tenant, partial(_read, asked, offered))
+
+    async def _submit(
+        self, who: Identity, asked: asks.SubmitPlan, request_id: str
+    ) -> asks.PlanInfo:
+        self._require_supervisor()
+        plan = await self._parse(who, asked)
         write, scope = self._store.write, self._scope
         if asked.continued:
             info = await write(submitting.continue_plan, who, scope, asked, plan)

@@ -1,7 +1,7 @@
 """Describes steps for clients, with what each is waiting for."""
 
 import time
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from sqlalchemy import Connection
 
@@ -20,7 +20,13 @@ def step_page(db: Connection, tenant: str, plan_id: str, first: int) -> StepPage
     """Return one page of steps, from the position `first`. Raises `NOT_FOUND` for the plan."""
     plans.state_of(db, tenant, plan_id)
     plan, rows = plans.get(db, plan_id), steps.page(db, plan_id, first, _PAGE)
-    held = {each.position: each for each in claims.of_plan(db, plan_id)}
+    after_last = rows[-1].position + 1 if len(rows) == _PAGE else None
+    return StepPage(describe(db, plan, rows), after_last)
+
+
+def describe(db: Connection, plan: Row, rows: Sequence[Row]) -> tuple[StepInfo, ...]:
+    """Describe these steps of one plan."""
+    held = {each.position: each for each in claims.of_plan(db, plan.id)}
     locks = steps.locks_in_use(db, plan) if any(row.lock for row in rows) else set()
     infos = []
     for row in rows:
@@ -41,7 +47,7 @@ def step_page(db: Connection, tenant: str, plan_id: str, first: int) -> StepPage
                 check=row.definition["check"] and row.definition["check"][:2000],
             )
         )
-    return StepPage(tuple(infos), rows[-1].position + 1 if len(rows) == _PAGE else None)
+    return tuple(infos)
 
 
 def _wait_of(

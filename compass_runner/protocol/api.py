@@ -63,6 +63,8 @@ class SessionInfo:
 @frozen
 class SessionList:
     statuses: tuple[SessionInfo, ...]
+    # If there are older ones, this is the `before` of the next page.
+    next: str | None = None
 
 
 @frozen
@@ -72,6 +74,8 @@ class ListSessions(Request[SessionList]):
     kind = "status"
     session_id: Name | None = None
     recent: Annotated[int, Range(0, 10_000)] = 50
+    # If this is given, only the sessions that ended before this one are listed.
+    before: Name | None = None
 
 
 @frozen
@@ -95,6 +99,26 @@ class ReadTranscript(Request[TranscriptPage]):
     after_seq: Count = 0
     wait: bool = False
     turn_id: Id | None = None
+
+
+@frozen
+class Excerpt:
+    entries: tuple[StoredEntry, ...]
+    # These are the numbers of the first and the last entry of the whole transcript, or turn.
+    first_seq: int
+    last_seq: int
+
+
+@frozen
+class ReadExcerpt(Request[Excerpt]):
+    """Read about `size` characters of entries: after `after_seq`, before `before_seq`, or last."""
+
+    kind = "read_excerpt"
+    session_id: Name
+    size: Count
+    turn_id: Id | None = None
+    after_seq: Count | None = None
+    before_seq: Count | None = None
 
 
 @frozen
@@ -152,6 +176,8 @@ class PushConfig(Request[Versioned]):
 
 @frozen
 class SetSecret(Request[Versioned]):
+    """Add or replace a secret. Live sessions get the new value."""
+
     kind = "set_secret"
     name: Variable
     value: Value = field(repr=False)
@@ -159,6 +185,8 @@ class SetSecret(Request[Versioned]):
 
 @frozen
 class RemoveSecret(Request[Done]):
+    """Delete a secret."""
+
     kind = "remove_secret"
     name: Variable
 
@@ -170,7 +198,23 @@ class SecretNames:
 
 @frozen
 class ListSecrets(Request[SecretNames]):
+    """List the names of the secrets."""
+
     kind = "list_secrets"
+
+
+@frozen
+class SignInCode:
+    code: str = field(repr=False)
+    # It expires after this long.
+    seconds: int
+
+
+@frozen
+class NewSignInCode(Request[SignInCode]):
+    """Make a code with which one browser can sign in to the web page, with the caller's token."""
+
+    kind = "new_sign_in_code"
 
 
 @frozen
@@ -193,7 +237,7 @@ SERVER_FEATURES = ("plans-2",)
 
 SessionRequest = NewContainer | NewSession | Resume | Prompt | Cancel | Stop | Reload | Remove
 ReadRequest = ListSessions | ReadTranscript | WaitTurn | ReadArtifacts | ListFeatures
-TenantRequest = Prune | PushConfig | SetSecret | RemoveSecret | ListSecrets
+TenantRequest = Prune | PushConfig | SetSecret | RemoveSecret | ListSecrets | NewSignInCode
 
 CLIENT = Role("call_id", "request_id", ())
 CLIENTS_SERVER = Role(

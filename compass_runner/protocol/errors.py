@@ -51,6 +51,10 @@ class CompassError(Exception):
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
 
+    def copy(self) -> "CompassError":
+        """Return the same refusal as a new object, with no traceback."""
+        return CompassError(self.code, self.message)
+
 
 def first_of(error: BaseException) -> BaseException:
     """Return a group's first exception, however deeply nested, or else the error itself."""
@@ -84,7 +88,7 @@ def as_refusal(error: BaseException, doing: str) -> CompassError:
     """
     cause = first_of(error)
     if isinstance(cause, CompassError):
-        return CompassError(cause.code, cause.message)
+        return cause.copy()
     if shortage := _EXHAUSTED.get(_errno(cause)):
         # Which file found no descriptor is chance, and would make each retry look like news.
         detail = "" if lacks_descriptors(cause) else f" ({cause!s:.500})"

@@ -31,6 +31,8 @@ class RunnerList:
 
 @frozen
 class ListRunners(Request[RunnerList]):
+    """List the fleet's runners, sorted by id."""
+
     kind = "list_runners"
 
 

@@ -1,5 +1,7 @@
 """What a client asks of a supervisor."""
 
+from typing import Annotated
+
 from attrs import Factory, field, frozen
 
 from .fields import (
@@ -10,6 +12,7 @@ from .fields import (
     Model,
     Name,
     PromptText,
+    Range,
     Request,
     Retries,
     Seq,
@@ -254,16 +257,21 @@ class ReadContinuation(Request[Continuation]):
 @frozen
 class PlanList:
     plans: tuple[PlanInfo, ...]
+    # If there are older ones, this is the `before` of the next page.
+    next: str | None = None
 
 
 @frozen
 class ListPlans(Request[PlanList]):
-    """List one plan, or else the newest hundred."""
+    """List one plan, or else the newest ones, oldest first."""
 
     kind = "list_plans"
     plan_id: Name | None = None
-    # If true, only the plans of the caller's account are among the hundred.
+    # If true, only the plans of the caller's account are listed.
     mine: bool = False
+    # If this is given, only the plans that are older than this one are listed.
+    before: Name | None = None
+    limit: Annotated[int, Range(1, 100)] = 100
 
 
 @frozen
@@ -275,6 +283,8 @@ class StepPage:
 
 @frozen
 class ReadSteps(Request[StepPage]):
+    """Read a page of a plan's steps, from the position `first`."""
+
     kind = "read_steps"
     plan_id: Name
     first: Count = 0

@@ -21,6 +21,7 @@ from .frames import RUNNER, SERVER, SUBPROTOCOL, Role
 
 Schema = dict[str, Any]
 
+_DEFS = "#/$defs/"
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", NoneType: "null"}
 _ALIASES = {
     kind: name
@@ -51,7 +52,7 @@ _ACROSS_FIELDS: dict[type, Schema] = {
 
 
 def _ref(name: str) -> Schema:
-    return {"$ref": f"#/$defs/{name}"}
+    return {"$ref": _DEFS + name}
 
 
 def _constraint(rule: Text | Range) -> Schema:
@@ -67,37 +68,44 @@ def _constraint(rule: Text | Range) -> Schema:
     return schema
 
 
-class _Builder:
-    def __init__(self) -> None:
+class SchemaBuilder:
+    """Turns types into schemas. Those with names go into `definitions`, which is at `home`."""
+
+    def __init__(self, home: str = _DEFS) -> None:
+        self._home = home
         self.definitions: dict[str, Schema] = {}
 
     def _define(self, name: str, schema: Schema) -> Schema:
         if self.definitions.setdefault(name, schema) != schema:
             raise TypeError(f"two types are named {name}; rename one")
-        return _ref(name)
+        return {"$ref": self._home + name}
 
-    def _type(self, kind: Any) -> Schema:
+    def of(self, kind: Any) -> Schema:
+        """Return the schema of a type, or a reference to it."""
         origin, args = get_origin(kind), get_args(kind)
+        if kind is Any:
+            return {}
         if kind in _SCALARS:
             return {"type": _SCALARS[kind]}
         if origin is Annotated:
             schema = _constraint(args[1])
             return self._define(_ALIASES[kind], schema) if kind in _ALIASES else schema
         if origin in (Union, UnionType):
-            return {"anyOf": [self._type(arm) for arm in args]}
+            return {"anyOf": [self.of(arm) for arm in args]}
         if origin is tuple:
-            return {"type": "array", "items": self._type(args[0])}
+            return {"type": "array", "items": self.of(args[0])}
         if origin is dict:
-            key, value = map(self._type, args)
+            key, value = map(self.of, args)
             return {"type": "object", "propertyNames": key, "additionalProperties": value}
         if isinstance(kind, enum.EnumType):
             return self._define(kind.__name__, {"enum": list(map(str, kind))})
-        return self._define(kind.__name__, self._message(kind))
+        return self._define(kind.__name__, self.message(kind))
 
-    def _message(self, kind: type) -> Schema:
+    def message(self, kind: type) -> Schema:
+        """Return the schema of an attrs class."""
         properties, required = {}, []
         for field in attrs.fields(kind):
-            properties[field.name] = self._type(field.type)
+            properties[field.name] = self.of(field.type)
             if field.default is attrs.NOTHING:
                 required.append(field.name)
             elif isinstance(field.default, str | int | tuple):
@@ -108,7 +116,7 @@ class _Builder:
 
     def _frame(self, id_key: str | None, bodies: Mapping[str, Schema]) -> Schema:
         """Return a schema for exactly one of the bodies, under its kind, with only this id key."""
-        ids = {key: key == id_key and self._type(Id) for key in (RUNNER.answers, RUNNER.asks)}
+        ids = {key: key == id_key and self.of(Id) for key in (RUNNER.answers, RUNNER.asks)}
         return {
             "type": "object",
             "properties": {**ids, **bodies},
@@ -120,15 +128,15 @@ class _Builder:
         """Define the requests that `role` takes, and the answers that it gives."""
         refusal = {
             "type": "object",
-            "properties": {"code": self._type(Code), "message": self._type(str)},
+            "properties": {"code": self.of(Code), "message": self.of(str)},
             "required": ["code"],
         }
-        asked = {kind: self._type(body) for kind, body in role.requests.items()}
-        answers = {kind: self._type(result_type(body)) for kind, body in role.requests.items()}
+        asked = {kind: self.of(body) for kind, body in role.requests.items()}
+        answers = {kind: self.of(result_type(body)) for kind, body in role.requests.items()}
         answers["error"] = self._define("Error", refusal)
         self._define(request, self._frame(role.answers, asked))
         self._define(answer, self._frame(role.answers, answers))
-        if signals := {kind: self._type(body) for kind, body in role.signals.items()}:
+        if signals := {kind: self.of(body) for kind, body in role.signals.items()}:
             self._define("SignalFrame", self._frame(None, signals))
 
 
@@ -139,7 +147,7 @@ def _message_of(*frames: str) -> Schema:
 
 def render() -> str:
     """Return the text of `docs/protocol.schema.json`."""
-    builder = _Builder()
+    builder = SchemaBuilder()
     builder.frames_for(RUNNER, "CommandFrame", "ResultFrame")
     builder.frames_for(SERVER, "CallFrame", "ReplyFrame")
     schema = {

@@ -4,8 +4,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from ..protocol import api, commands, fleet, plans
+from ..protocol import api, commands, fleet, overview, plans
+from ..protocol.activity import Activity
 from ..protocol.artifacts import Chunk, ReadArtifacts
+from ..protocol.diffs import DiffPage
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done, R, Request
 from ..protocol.frames import digest
@@ -14,16 +16,18 @@ from ..store.store import Store
 from ..store.tokens import Identity
 from . import artifacts
 from .containers import Containers
+from .diffs import Diffs
 from .fleet import Fleet
 from .metrics import Metrics
 from .ordering import RequestOrder, RequestTicket
 from .reading import Reading
 from .sessions import Sessions
 from .shared_calls import SharedCalls
+from .sign_in import SignIns
 from .tenancy import Tenancy
 
 # Answers a client's request about plans, given the request's id.
-PlanHandler = Callable[[Identity, plans.PlanRequest, str], Awaitable[object]]
+PlanHandler = Callable[[Identity, Request[Any], str], Awaitable[object]]
 Ordered = TypeVar("Ordered", bound=api.SessionRequest)
 
 
@@ -48,6 +52,7 @@ class ServerApi:
         tenancy: Tenancy,
         fleet: Fleet,
         metrics: Metrics,
+        diffs: Diffs,
         plans: PlanHandler | None,
     ) -> None:
         self._store = store
@@ -59,7 +64,9 @@ class ServerApi:
         self._tenancy = tenancy
         self._fleet = fleet
         self._metrics = metrics
+        self._diffs = diffs
         self._plans = plans
+        self.sign_ins = SignIns(store)
 
     async def identify(self, token: str) -> Identity | None:
         """Return whose token this is, or `None` if it is unknown or revoked."""
@@ -115,6 +122,10 @@ class ServerApi:
         """Return a page of a session's stored entries."""
         return await self._reading.transcript(who, request)
 
+    async def read_excerpt(self, who: Identity, request: api.ReadExcerpt) -> api.Excerpt:
+        """Return a screenful of a transcript, from anywhere in it."""
+        return await self._reading.excerpt(who, request)
+
     async def wait_turn(self, who: Identity, request: api.WaitTurn) -> api.TurnState:
         """Return a turn's end, or no end if it is still running after some seconds."""
         return await self._reading.turn(who, request)
@@ -149,9 +160,13 @@ class ServerApi:
         """Return the names of the tenant's secrets."""
         return await self._tenancy.list_secrets(who.tenant)
 
-    async def list_runners(self, who: Identity) -> fleet.RunnerList:
-        """Return the tenant's runners."""
-        return await self._fleet.list_runners(who.tenant)
+    async def list_runners(self, who: Identity, *, with_local: bool = False) -> fleet.RunnerList:
+        """Return the fleet's runners. `with_local` adds the runner of each live `run`."""
+        return await self._fleet.list_runners(who.tenant, with_local)
+
+    async def inspect_runner(self, who: Identity, runner_id: str) -> Activity:
+        """Return a runner's commands, locks and provision slots as they are now."""
+        return await self._fleet.inspect(who.tenant, runner_id)
 
     async def drain_runner(self, who: Identity, request: fleet.DrainRunner) -> fleet.Draining:
         """Close a runner to new work and stop its idle sessions, or open it again."""
@@ -184,13 +199,13 @@ class ServerApi:
         """Return one chunk of a finished step's artifacts."""
         return await self._store.read(artifacts.read, who.tenant, request)
 
-    async def cancel_plan(self, who: Identity, request: plans.CancelPlan) -> Done:
-        """Have a plan begin no more steps, and stop those that are running."""
+    async def read_overview(self, who: Identity, request: Request[R]) -> R:
+        """Answer one of the reads in `protocol.overview`."""
         return await self._ask_plans(who, request)
 
-    async def kill_step(self, who: Identity, request: plans.KillStep) -> Done:
-        """Have one running step stopped, with no retry."""
-        return await self._ask_plans(who, request)
+    async def read_diff(self, who: Identity, request: overview.FindWork) -> DiffPage:
+        """Return a page of what a step has kept or landed, or of all that a plan has landed."""
+        return await self._diffs.read(who.tenant, await self._ask_plans(who, request))
 
     async def read_continuation(
         self, who: Identity, request: plans.ReadContinuation
@@ -198,22 +213,17 @@ class ServerApi:
         """Return what a plan would go on with."""
         return await self._ask_plans(who, request)
 
-    async def answer_step(
-        self, who: Identity, request: plans.ApproveStep | plans.RejectStep, request_id: str
-    ) -> Done:
-        """Approve or reject a step that waits for a person."""
-        return await self._once(partial(self._ask_plans, who, request), who, request, request_id)
-
-    async def requeue_step(
-        self, who: Identity, request: plans.ReviseStep | plans.RedoStep, request_id: str
-    ) -> plans.Requeued:
-        """Have a step revised, or run again."""
-        return await self._once(partial(self._ask_plans, who, request), who, request, request_id)
+    async def decide(
+        self, who: Identity, request: plans.Decision | overview.ContinuePlan, request_id: str
+    ) -> object:
+        """Cancel or continue a plan; or kill, approve, reject, revise or redo one of its steps."""
+        work = partial(self._ask_plans, who, cast(Request[object], request))
+        return await self._once(work, who, request, request_id)
 
     async def _ask_plans(self, who: Identity, request: Request[R], request_id: str = "") -> R:
         if self._plans is None:
             raise CompassError(Code.UNIMPLEMENTED, "this server runs no plans")
-        return cast(R, await self._plans(who, cast(plans.PlanRequest, request), request_id))
+        return cast(R, await self._plans(who, request, request_id))
 
     async def _in_order(
         self,

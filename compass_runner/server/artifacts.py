@@ -109,11 +109,7 @@ def _fetch(db: Connection, lease: Lease, call: wire.FetchArtifacts) -> wire.Chun
 
 def read(db: Connection, tenant: str, request: wire.ReadArtifacts) -> wire.Chunk:
     """Answer a client. Raises `NOT_FOUND`, or `FAILED_PRECONDITION` if the step has stored none."""
-    plans.state_of(db, tenant, request.plan_id)
-    if (step := steps.named(db, request.plan_id, request.step)) is None:
-        raise CompassError(
-            Code.NOT_FOUND, f"{request.plan_id} has no step {request.step!r}; see `plan show`"
-        )
+    step = steps.find(db, tenant, request.plan_id, request.step)
     if archive := artifacts.of_step(db, request.plan_id, step.key):
         return _chunk(db, archive, request.seq)
     if not steps.definition(step).artifacts:

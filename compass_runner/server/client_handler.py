@@ -1,12 +1,14 @@
-"""Passes each request that arrives on a client's link to its method of the server's API."""
+"""Passes a client's request, from a websocket or from HTTP, to its method of the server's API."""
 
-from typing import Any
+from typing import Any, get_args
 
-from ..protocol import api, artifacts, commands, fleet, plans
+from ..protocol import api, artifacts, commands, fleet, overview, plans
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Request
 from ..store.tokens import Identity
 from .api import ServerApi
+
+_OVERVIEWS = get_args(overview.OverviewRequest)
 
 
 async def answer(
@@ -62,14 +64,14 @@ async def answer(
             return await server.read_steps(who, request)
         case plans.ReadEvents():
             return await server.read_events(who, request)
-        case plans.CancelPlan():
-            return await server.cancel_plan(who, request)
-        case plans.KillStep():
-            return await server.kill_step(who, request)
         case plans.ReadContinuation():
             return await server.read_continuation(who, request)
-        case plans.ApproveStep() | plans.RejectStep():
-            return await server.answer_step(who, request, request_id)
-        case plans.ReviseStep() | plans.RedoStep():
-            return await server.requeue_step(who, request, request_id)
+        case api.NewSignInCode():
+            return await server.sign_ins.new_code(who)
+        case overview.FindWork():
+            return await server.read_diff(who, request)
+        case _ if isinstance(request, _OVERVIEWS):
+            return await server.read_overview(who, request)
+        case _ if isinstance(request, plans.Decision | overview.ContinuePlan):
+            return await server.decide(who, request, request_id)
     raise CompassError(Code.UNIMPLEMENTED, f"no handler for {request.kind}")

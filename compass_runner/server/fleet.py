@@ -1,4 +1,4 @@
-"""Lists and drains runners for clients."""
+"""Lists, inspects and drains runners for clients."""
 
 from contextlib import suppress
 
@@ -6,12 +6,14 @@ import trio
 from sqlalchemy import Connection
 
 from ..protocol import commands, fleet
-from ..protocol.errors import CompassError
+from ..protocol.activity import Activity, Inspect
+from ..protocol.errors import Code, CompassError
 from ..store import runners, scheduling
 from ..store.store import Store
 from .router import Router
 
 _SWEEP_TIMEOUT = 30
+_INSPECT_TIMEOUT = 3
 
 
 class Fleet:
@@ -19,9 +21,24 @@ class Fleet:
         self._store = store
         self._router = router
 
-    async def list_runners(self, tenant: str) -> fleet.RunnerList:
+    async def list_runners(self, tenant: str, with_local: bool) -> fleet.RunnerList:
         """Return the tenant's runners."""
-        return fleet.RunnerList(await self._store.read(scheduling.listed, tenant))
+        return fleet.RunnerList(await self._store.read(scheduling.listed, tenant, with_local))
+
+    async def inspect(self, tenant: str, runner_id: str) -> Activity:
+        """Ask a runner what it is doing. Raises `NOT_FOUND`, or else why it cannot say."""
+        found = await self._store.read(runners.of_tenant, tenant, runner_id)
+        if not found:
+            raise CompassError(Code.NOT_FOUND, f"no runner {runner_id}; `runners` lists them")
+        if "inspect" not in found[0].features:
+            why = "lacks the `inspect` feature; upgrade it"
+        elif not self._router.reachable(runner_id):
+            why = "is not connected"
+        else:
+            with trio.move_on_after(_INSPECT_TIMEOUT):
+                return await self._router.call(runner_id, Inspect())
+            why = f"has not answered in {_INSPECT_TIMEOUT} s"
+        raise CompassError(Code.FAILED_PRECONDITION, f"runner {runner_id} {why}")
 
     async def drain(self, tenant: str, request: fleet.DrainRunner) -> fleet.Draining:
         """Mark a runner as draining, stop its idle sessions, and return how many are left."""

@@ -22,8 +22,10 @@ class Reading:
 
     async def status(self, who: Identity, request: api.ListSessions) -> api.SessionList:
         """Return sessions. One whose runner does not answer in time is `UNREACHABLE`."""
+        older = None
         if request.session_id is None:
-            rows = await self._store.read(sessions.listed, who.tenant, request.recent)
+            page = request.recent, request.before
+            rows, older = await self._store.read(sessions.listed, who.tenant, *page)
         else:
             rows = [await self._store.read(sessions.get, who.tenant, request.session_id)]
         answers: dict[str, dict[str, str]] = {}
@@ -41,7 +43,7 @@ class Reading:
                 for runner_id in {row.runner_id for row in rows if row.held}:
                     if self._router.reachable(runner_id):
                         nursery.start_soon(ask, runner_id)
-        return api.SessionList(tuple(_info(row, answers.get(row.runner_id)) for row in rows))
+        return api.SessionList(tuple(_info(row, answers.get(row.runner_id)) for row in rows), older)
 
     async def transcript(self, who: Identity, request: api.ReadTranscript) -> api.TranscriptPage:
         """Return a page of entries. With `wait`, wait some seconds for one if there is none."""
@@ -51,6 +53,10 @@ class Reading:
             lambda db: _page(db, who, request),
             until=lambda page: not request.wait or bool(page.entries) or not page.live,
         )
+
+    async def excerpt(self, who: Identity, request: api.ReadExcerpt) -> api.Excerpt:
+        """Return a part of a transcript or a turn. Raises `NOT_FOUND` for either."""
+        return await self._store.read(_excerpt, who, request)
 
     async def turn(self, who: Identity, request: api.WaitTurn) -> api.TurnState:
         """Wait some seconds for a turn's end. Raises `NOT_FOUND` if there is no such turn."""
@@ -96,3 +102,22 @@ def _page(db: Connection, who: Identity, request: api.ReadTranscript) -> api.Tra
     entries = archive.page(db, session.id, after, session.last_seq)
     more = bool(entries) and entries[-1].entry_seq < session.last_seq
     return api.TranscriptPage(tuple(entries), more, session.held)
+
+
+def _excerpt(db: Connection, who: Identity, request: api.ReadExcerpt) -> api.Excerpt:
+    first, session = 1, sessions.get(db, who.tenant, request.session_id)
+    last = session.last_seq
+    if request.turn_id is not None:
+        _, turn = _turn(db, who, session.id, request.turn_id)
+        first, last = turn.prompt_seq or last + 1, turn.end_seq or last
+    if request.after_seq is not None:
+        found = archive.page(db, session.id, max(request.after_seq, first - 1), last)
+    else:
+        through = last if request.before_seq is None else min(request.before_seq - 1, last)
+        found = archive.page_ending_at(db, session.id, through)[::-1]
+    kept, size = [], 0
+    for entry in found:
+        if first <= entry.entry_seq <= last and size < request.size:
+            kept.append(entry)
+            size += len(entry.entry_json)
+    return api.Excerpt(tuple(sorted(kept, key=lambda entry: entry.entry_seq)), first, last)

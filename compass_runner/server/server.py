@@ -15,6 +15,7 @@ from ..store.store import Store
 from .api import PlanHandler, ServerApi
 from .artifacts import keep_deleting
 from .containers import Containers
+from .diffs import DiffReader, Diffs
 from .duties import repeat
 from .fleet import Fleet
 from .links import ServerLinks
@@ -48,7 +49,12 @@ class Server:
 
 @asynccontextmanager
 async def open_server(
-    store: Store, *, lost_after: float = 60, scope: Scope = FLEET, plans: PlanHandler | None = None
+    store: Store,
+    *,
+    lost_after: float = 60,
+    scope: Scope = FLEET,
+    plans: PlanHandler | None = None,
+    read_diff: DiffReader | None = None,
 ) -> AsyncIterator[Server]:
     """Run a server for the block. A runner that has no link for `lost_after` seconds is lost.
 
@@ -74,6 +80,7 @@ async def open_server(
         tenancy=Tenancy(store, signals),
         fleet=Fleet(store, router),
         metrics=metrics,
+        diffs=Diffs(store, router, scope, read_diff),
         plans=plans,
     )
     new_handler = partial(RunnerHandler, store, router, signals, metrics, server_id, scope)

@@ -71,7 +71,7 @@ class SharedCalls:
             if call.repeat is not None:  # Otherwise each reconnect would leave more tasks waiting.
                 call.repeat.cancel()
         if isinstance(call.outcome, CompassError):
-            raise CompassError(call.outcome.code, call.outcome.message)
+            raise call.outcome.copy()
         result: T = call.outcome
         return result
 

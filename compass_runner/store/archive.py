@@ -55,11 +55,29 @@ def page(db: Connection, session_id: str, after: int, last_seq: int) -> list[Sto
     tail = _tail(db, session_id, after, last_seq)
     if tail and tail[0].entry_seq == after + 1:
         return tail
+    return [each for each in _unpack(db, session_id, after) if each.entry_seq > after]
+
+
+def page_ending_at(db: Connection, session_id: str, through: int) -> list[StoredEntry]:
+    """Return up to a page of entries in order, of which the last is number `through`."""
+    after, total = through, 0
+    span = {"session": session_id, "after": through - _PAGE_ENTRIES, "through": through}
+    for seq, size in reversed(_SIZES.all(db, **span)):
+        if (total := total + size) > _PAGE_SIZE and after < through:
+            break
+        after = seq - 1
+    if found := _ROWS.all(db, **span | {"after": after}):
+        return [StoredEntry(*row) for row in found]
+    return [each for each in _unpack(db, session_id, through - 1) if each.entry_seq <= through]
+
+
+def _unpack(db: Connection, session_id: str, after: int) -> list[StoredEntry]:
+    """Return the whole segment that holds the entry right after `after`."""
     segment = _SEGMENT.first(db, session=session_id, after=after)
     if segment is None:  # The session has just been pruned.
         return []
     packed = enumerate(json.loads(zlib.decompress(segment.data)), segment.first_seq)
-    return [StoredEntry(seq, text, checkpoint) for seq, (text, checkpoint) in packed if seq > after]
+    return [StoredEntry(seq, text, checkpoint) for seq, (text, checkpoint) in packed]
 
 
 def compact(

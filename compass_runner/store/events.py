@@ -1,9 +1,10 @@
 """Queries on the events of plans. Each plan's events are numbered from 1."""
 
+import json
 import time
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, select, update
+from sqlalchemy import ColumnElement, Connection, Text, bindparam, select, type_coerce, update
 
 from ..protocol.notifications import KINDS
 from ..protocol.plans import PlanEvent
@@ -55,3 +56,47 @@ def page(db: Connection, plan_id: str, after: int) -> tuple[PlanEvent, ...]:
     """Return the next page of events, from the one that follows the number `after`."""
     rows = _AFTER.all(db, plan=plan_id, after=after)
     return tuple(PlanEvent(seq, **fields) for seq, fields in rows)
+
+
+def of_step(db: Connection, plan_id: str, step_id: str, most: int) -> tuple[PlanEvent, ...]:
+    """Return a step's newest events, oldest first, also those from before it had this id.
+
+    An event names a step by the id that it had at the time. A run of `step.renamed` events applies
+    all at once, since two steps may have swapped their ids.
+    """
+    seq = plan_events.c.seq
+    runs: list[list[PlanEvent]] = []
+    for rename in _newest_with(db, plan_id, "kind", "step.renamed"):
+        if not runs or runs[-1][-1].seq != rename.seq + 1:
+            runs.append([])
+        runs[-1].append(rename)
+    found: list[PlanEvent] = []
+    before: list[ColumnElement[bool]] = []
+    for run in [*runs, []]:
+        since = run[-1].seq if run else 0
+        found += _newest_with(db, plan_id, "step", step_id, seq >= since, *before, most=most)
+        old_ids = {each.step: str(each.message) for each in run}
+        if step_id not in old_ids and step_id in old_ids.values():  # It was another step's id.
+            break
+        step_id, before = old_ids.get(step_id, step_id), [seq < since]
+    return tuple(found[:most][::-1])
+
+
+def _newest_with(
+    db: Connection,
+    plan_id: str,
+    name: str,
+    value: str,
+    *where: ColumnElement[bool],
+    most: int | None = None,
+) -> list[PlanEvent]:
+    """Search the stored text, which needs no index to be kept up by every step of every plan."""
+    has_field = type_coerce(plan_events.c.event, Text).contains(
+        json.dumps({name: value})[1:-1], autoescape=True
+    )
+    query = select(*plan_events.c["seq", "event"]).where(
+        plan_events.c.plan_id == plan_id, has_field, *where
+    )
+    rows = db.execute(query.order_by(plan_events.c.seq.desc()).limit(most))
+    # On SQLite that search ignores case.
+    return [PlanEvent(seq, **fields) for seq, fields in rows if fields[name] == value]

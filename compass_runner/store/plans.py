@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import Connection, bindparam, delete, func, select, update
+from sqlalchemy import Connection, bindparam, delete, func, select, tuple_, update
 
 from ..protocol import codec
 from ..protocol.errors import Code, CompassError
-from ..protocol.plans import PlanInfo, PlanOptions
+from ..protocol.plans import ListPlans, PlanInfo, PlanList, PlanOptions
 from . import artifacts
 from .database import exclusive
 from .prepared import Prepared, Row
 from .schema import claims, notifications, plan_events, plans, removals, step_edges
 from .schema import steps as step_rows
+from .tokens import Identity
 
 # This topic is announced whenever a supervisor may have something to do.
 WORK = "work"
@@ -94,14 +95,27 @@ def highest_served(db: Connection, scope: str) -> int | None:
     return highest
 
 
-def listed(
-    db: Connection, tenant: str, plan_id: str | None, account: str | None = None
-) -> list[PlanInfo]:
-    """Describe one plan, or else the newest hundred of the tenant or the account, oldest first."""
-    query = select(plans.c.id).where(plans.c.tenant == tenant).order_by(plans.c.created_at.desc())
-    query = query if account is None else query.where(plans.c.account == account)
-    ids = [plan_id] if plan_id else db.scalars(query.limit(100)).all()[::-1]
-    return [info(db, tenant, each) for each in ids]
+def running_of(db: Connection, tenant: str) -> Sequence[str]:
+    """Return the ids of the tenant's running plans, oldest first."""
+    query = select(plans.c.id).where(plans.c.tenant == tenant, plans.c.state == "running")
+    return db.scalars(query.order_by(plans.c.created_at)).all()
+
+
+def listed(db: Connection, who: Identity, asked: ListPlans) -> PlanList:
+    """Describe one plan, or else a page of the newest ones. Raises `NOT_FOUND` for a plan's id."""
+    if asked.plan_id:
+        return PlanList((info(db, who.tenant, asked.plan_id),))
+    query = select(plans.c.id).where(plans.c.tenant == who.tenant)
+    if asked.mine:
+        query = query.where(plans.c.account == who.account)
+    if asked.before:
+        state_of(db, who.tenant, asked.before)
+        last = get(db, asked.before)
+        query = query.where(tuple_(plans.c.created_at, plans.c.id) < (last.created_at, last.id))
+    newest = query.order_by(plans.c.created_at.desc(), plans.c.id.desc())
+    ids = db.scalars(newest.limit(asked.limit + 1)).all()
+    page = tuple(info(db, who.tenant, each) for each in ids[: asked.limit][::-1])
+    return PlanList(page, page[0].plan_id if len(ids) > asked.limit else None)
 
 
 def info(db: Connection, tenant: str, plan_id: str) -> PlanInfo:

@@ -34,6 +34,9 @@ class NoRunner(CompassError):
     def __init__(self, why: str) -> None:
         super().__init__(Code.UNAVAILABLE, why)
 
+    def copy(self) -> "NoRunner":
+        return NoRunner(self.message)
+
 
 # A step counts from its claim, before it has a session and between its turn and its check. It does
 # not count while it is parked.
@@ -115,8 +118,8 @@ def stoppable(db: Connection, runner_id: str) -> set[str]:
     return set(db.scalars(query))
 
 
-def listed(db: Connection, tenant: str) -> tuple[RunnerInfo, ...]:
-    """Return the fleet's runners as clients see them, in the order of their ids."""
+def listed(db: Connection, tenant: str, with_local: bool = False) -> tuple[RunnerInfo, ...]:
+    """Return the fleet's runners, sorted by id. `with_local` adds those of each live `run`."""
     load = loads(db, tenant)
     return tuple(
         RunnerInfo(
@@ -129,7 +132,7 @@ def listed(db: Connection, tenant: str) -> tuple[RunnerInfo, ...]:
             tuple(runner.features),
         )
         for runner in sorted(runners.of_tenant(db, tenant), key=lambda each: each.id)
-        if not runner.is_local
+        if not runner.is_local or (with_local and runner.server_id is not None)
     )
 
 

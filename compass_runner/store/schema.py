@@ -64,6 +64,11 @@ tokens = Table(
     _has("created_at", Double),
 )
 
+# A browser's cookie, or the code of a link. It is valid only while its token is stored.
+sign_ins = Table(
+    "sign_ins", metadata, _key("digest"), _has("kind"), _has("token_id"), _has("expires_at", Double)
+)
+
 runners = Table(
     "runners",
     metadata,

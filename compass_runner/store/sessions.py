@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Collection, Mapping, Sequence
 
-from sqlalchemy import Connection, bindparam, delete, false, select, true, update
+from sqlalchemy import Connection, bindparam, delete, desc, false, select, true, tuple_, update
 
 from ..protocol.api import NewSession
 from ..protocol.errors import Code, CompassError
@@ -157,14 +157,23 @@ def clear_error(db: Connection, session_id: str) -> None:
     CHANGE_SESSION.run(db, session=session_id, errored=False)
 
 
-def listed(db: Connection, tenant: str, recent: int) -> list[Row]:
-    """Return the newest sessions that are over, then all that are held, each oldest first."""
-    newest = (
-        select(sessions).where(sessions.c.tenant == tenant).order_by(sessions.c.updated_at.desc())
-    )
-    held = db.execute(newest.where(sessions.c.held == true())).all()
-    over = db.execute(newest.where(sessions.c.held == false()).limit(recent)).all()
-    return list({row.id: row for row in reversed([*held, *over])}.values())
+def listed(
+    db: Connection, tenant: str, recent: int, before: str | None = None
+) -> tuple[list[Row], str | None]:
+    """Return the newest sessions that are over, then all that are held, each oldest first.
+
+    Also return the `before` of the next page, if there is one. Such a page has only sessions that
+    are over.
+    """
+    age = sessions.c.updated_at, sessions.c.id
+    newest = select(sessions).where(sessions.c.tenant == tenant).order_by(*map(desc, age))
+    held = [] if before else db.execute(newest.where(sessions.c.held == true())).all()
+    if before:
+        last = get(db, tenant, before)
+        newest = newest.where(tuple_(*age) < (last.updated_at, last.id))
+    over = db.execute(newest.where(sessions.c.held == false()).limit(recent + 1)).all()
+    rows = list({row.id: row for row in reversed([*held, *over[:recent]])}.values())
+    return rows, over[recent - 1].id if 0 < recent < len(over) else None
 
 
 def prune_some(db: Connection, tenant: str, before: float) -> int:

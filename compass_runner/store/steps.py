@@ -11,9 +11,10 @@ import attrs
 from sqlalchemy import Connection, bindparam, delete, exists, select, update
 
 from ..protocol import codec
+from ..protocol.errors import Code, CompassError
 from ..protocol.plans import StepResult
 from ..protocol.steps import PlanStep
-from .plans import RUNNING_IN_SCOPE
+from .plans import RUNNING_IN_SCOPE, state_of
 from .prepared import Prepared, Row
 from .schema import claims, plans, step_edges, steps
 
@@ -92,6 +93,37 @@ def named(db: Connection, plan_id: str, step_id: str) -> Row | None:
     return db.execute(_WITHOUT_JOINS.where(steps.c.id == step_id), {"plan": plan_id}).first()
 
 
+def find(db: Connection, tenant: str, plan_id: str, step_id: str) -> Row:
+    """Return a step of a tenant's plan. Raises `NOT_FOUND` for the plan or the step."""
+    state_of(db, tenant, plan_id)
+    if (step := named(db, plan_id, step_id)) is None:
+        raise CompassError(Code.NOT_FOUND, f"{plan_id} has no step {step_id!r}; see `plan show`")
+    return step
+
+
+def in_state(db: Connection, plan_id: str, state: str, most: int) -> Sequence[Row]:
+    """Return the first so many steps that are in this state."""
+    query = _WITHOUT_JOINS.where(steps.c.state == state).limit(most)
+    return db.execute(query, {"plan": plan_id}).all()
+
+
+def awaiting_approval(db: Connection, plan_id: str, most: int) -> Sequence[Row]:
+    """Return the first so many steps that wait for approval to land, and then to start."""
+    parked = select(claims.c.position).where(
+        claims.c.plan_id == plan_id, claims.c.parked == "approval", claims.c.halt.is_(None)
+    )
+    to_land = _WITHOUT_JOINS.where(steps.c.position.in_(parked))
+    to_start = _WITHOUT_JOINS.where(steps.c.state == "ready", steps.c.gated.is_(True))
+    found = (db.execute(each.limit(most), {"plan": plan_id}) for each in (to_land, to_start))
+    return [row for rows in found for row in rows][:most]
+
+
+def ran(db: Connection, plan_id: str) -> Sequence[Row]:
+    """Return the `result` and `session_id` of each step that has a result, by when it ended."""
+    query = select(*steps.c["result", "session_id"]).where(_OF_PLAN, steps.c.result.is_not(None))
+    return db.execute(query.order_by(steps.c.ended_at.nulls_first()), {"plan": plan_id}).all()
+
+
 def all_of(db: Connection, plan_id: str) -> Sequence[Row]:
     """Return the plan's steps in order, without its joins."""
     return db.execute(_WITHOUT_JOINS, {"plan": plan_id}).all()
@@ -146,6 +178,18 @@ def edges(db: Connection, plan_id: str) -> list[tuple[int, int]]:
     """Return each position with one that waits for it."""
     query = select(*step_edges.c["earlier", "later"]).where(step_edges.c.plan_id == plan_id)
     return [(earlier, later) for earlier, later in db.execute(query)]
+
+
+def edges_from(
+    db: Connection, plan_id: str, sources: Collection[int], within: tuple[int, int], first_join: int
+) -> list[tuple[int, int]]:
+    """Return the edges from these positions to a join, or to a step within a range."""
+    query = select(*step_edges.c["earlier", "later"]).where(
+        step_edges.c.plan_id == plan_id,
+        step_edges.c.earlier.in_(sources),
+        step_edges.c.later.between(*within) | (step_edges.c.later >= first_join),
+    )
+    return [(earlier, later) for earlier, later in db.execute(query.order_by("earlier", "later"))]
 
 
 def replace_all(

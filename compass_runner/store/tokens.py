@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 
 from attrs import frozen
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import ColumnElement, Connection, delete, select
 
 from ..protocol.errors import Code, CompassError
 from .changes import announce
@@ -71,7 +71,16 @@ def create(db: Connection, token: str, identity: Identity) -> None:
 
 def identify(db: Connection, token: str) -> Identity | None:
     """Return a token's owner, or `None` if the token is unknown."""
-    row = db.execute(select(tokens).where(tokens.c.digest == digest(token))).first()
+    return _owner(db, tokens.c.digest == digest(token))
+
+
+def owner_of(db: Connection, token_id: str) -> Identity | None:
+    """Do as `identify`, given the token's id."""
+    return _owner(db, tokens.c.id == token_id)
+
+
+def _owner(db: Connection, which: ColumnElement[bool]) -> Identity | None:
+    row = db.execute(select(tokens).where(which)).first()
     return (
         None if row is None else Identity(row.tenant, row.account or DEFAULT, row.runner_id, row.id)
     )

@@ -14,7 +14,7 @@ import trio
 from jsonschema import Draft202012Validator
 
 from compass_runner.local import open_local
-from compass_runner.protocol import commands, frames, workspaces
+from compass_runner.protocol import activity, commands, diffs, frames, workspaces
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.limits import MAX_PROMPT_BYTES
 from compass_runner.protocol.plans import PlanOptions
@@ -94,7 +94,9 @@ async def converse(local, repository, heard):
     await ask(workspaces.Merge("git", "key", "Add a file"))
     await ask(workspaces.Reopen("git", kept="kept"))
     await ask(workspaces.Merge("git", "key", "Add a file"))
-    await ask(workspaces.Land("git", drop_kept=("kept",)))
+    landed = await ask(workspaces.Land("git", drop_kept=("kept",)))
+    await ask(diffs.ReadDiff(repository=str(repository), commits=(landed.commit,)))
+    await ask(activity.Inspect())
     await ask(workspaces.Keep("git", "key", "Add a file", "kept"))
     begin = partial(commands.Begin, container_name="step", session_id="s", text="true", timeout=9)
     assert (await ask(begin(workspace=workspace, agent="none", no_secrets=True))).failure

@@ -16,7 +16,8 @@ def test_every_request_that_has_fields_has_a_method():
     taken = {kind for hint in hints for kind in get_args(hint) or [hint]}
     asked = api.SessionRequest | api.ReadRequest | api.TenantRequest
     asked |= plans.PlanRequest | fleet.FleetRequest
-    assert set(get_args(asked)) - taken == {api.ListSecrets, api.ListFeatures, fleet.ListRunners}
+    without_fields = {api.ListSecrets, api.ListFeatures, api.NewSignInCode, fleet.ListRunners}
+    assert set(get_args(asked)) - taken == without_fields
 
 
 async def test_a_prompts_id_makes_one_turn_and_survives_a_refusal(world, autojump_clock):

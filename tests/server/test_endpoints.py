@@ -41,7 +41,7 @@ async def test_an_endpoint_takes_only_its_own_kind_of_token(hosted, tmp_path, ki
                 pass
 
 
-@pytest.mark.parametrize(("path", "status"), [("/healthz", 200), ("/v1/client", 401), ("/", 404)])
+@pytest.mark.parametrize(("path", "status"), [("/healthz", 200), ("/v1/client", 401), ("/x", 404)])
 async def test_plain_http_without_a_token(hosted, path, status):
     def get():
         http = HTTPConnection(hosted.url.removeprefix("ws://"), timeout=30)

@@ -114,7 +114,7 @@ def diff(target: Target, step: str | None, plan_id: str | None, as_json: bool) -
         if info.repository is None:
             raise Failed(f"{info.name} ({info.plan_id}) does not work in git, so it has no diff")
         steps.sort(key=lambda each: each.ended_at or 0)
-        commits = [landing.commit for each in steps for landing in landings(each)]
+        commits = [landing.commit for each in steps for landing in landings(each.result)]
         kept = one.result.kept_branch if one and one.result else None
         _say_what_is_shown(steps, step, commits, kept)
         if kept:

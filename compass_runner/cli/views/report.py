@@ -109,7 +109,7 @@ class _Writer:
         return "\n\n".join(filter(None, parts))
 
     def row(self, step: StepInfo) -> str:
-        landed = facts.landings(step)[-_MAX_ITEMS:]
+        landed = facts.landings(step.result)[-_MAX_ITEMS:]
         cells = (
             self._quote.cell(step.id),
             self._plain(facts.describe_state(step)),

@@ -47,7 +47,7 @@ class PlanReview:
     def _fields(self, step: StepInfo) -> Iterator[tuple[str, str | None]]:
         result = step.result
         yield "agent", None if step.agent == "shell" else step.agent
-        for landing in facts.landings(step):
+        for landing in facts.landings(step.result):
             stat = f" ({facts.describe_diffstat(landing.diffstat)})" if landing.diffstat else ""
             yield "commit", landing.commit[:12] + stat
         if result and result.diffstat and not result.commit:

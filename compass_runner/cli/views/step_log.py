@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from attrs import asdict, evolve, frozen
 
 from ...client import Client, Entry
-from ...display.events import TURNS, in_words
+from ...display.events import by_attempt, in_words, names_a_turn
 from ...display.text import timestamp
 from ...protocol.errors import Code, CompassError
 from ...protocol.plans import PlanEvent
@@ -28,23 +28,13 @@ class LogItem:
 
 async def read(client: Client, events: Iterable[PlanEvent]) -> AsyncIterator[LogItem]:
     """Yield what is stored of a step, given its events, in order."""
-    attempt, retrying = 0, False
-    shown: set[tuple[str, str]] = set()
-    for event in events:
-        # A repair is a new attempt in the same container, so it is resumed and not started.
-        if event.kind == "step.started" or (event.kind == "step.resumed" and retrying):
-            attempt, retrying = attempt + 1, False
-        retrying = retrying or event.kind == "step.retrying"
-        if not (event.kind in TURNS and event.session_id and event.turn_id):
-            yield LogItem(attempt, event)
-            continue
-        if (turn := (event.session_id, event.turn_id)) in shown:  # Another worker took it over.
-            continue
-        shown.add(turn)
+    for attempt, event in by_attempt(events):
         yield LogItem(attempt, event)
+        if not names_a_turn(event):
+            continue
         gap: str | None = "it has not ended, or its end is not stored"
         try:
-            async for entry in client.transcript(event.session_id, turn=event.turn_id):
+            async for entry in client.transcript(str(event.session_id), turn=event.turn_id):
                 gap = None if entry.data["type"] == "turn_end" else gap
                 yield LogItem(attempt, event, entry)
         except CompassError as error:

@@ -75,6 +75,21 @@ def lay_out(
         _report_nothing_to_land(db, plan_id, plan, rows)
 
 
+def stored_plan(db: Connection, plan: Row) -> Plan:
+    """Return the plan that `lay_out` was last given."""
+    ids = {row.position: row.id for row in steps.counters(db, plan.id)}
+    after: dict[int, set[int]] = {at: set() for at in ids}
+    for earlier, later in steps.edges(db, plan.id):
+        after[later].add(earlier)
+    rows = steps.all_of(db, plan.id)
+    for row in rows:  # A ticked step has no edges. A row from before schema 0004 has only edges.
+        after[row.position].update(row.waits_for or ())
+    names = {ids[at]: tuple(ids[each] for each in sorted(after[at])) for at in sorted(ids)}
+    found = tuple(attrs.evolve(steps.definition(row), after=names.pop(row.id)) for row in rows)
+    dialect = plans.options(plan).dialect
+    return Plan(steps=found, joins=names, context=plan.context, dialect=dialect)
+
+
 def _after(plan: Plan, name: str, step: PlanStep | None) -> Sequence[str]:
     return plan.joins[name] if step is None else step.after
 

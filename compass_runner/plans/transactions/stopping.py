@@ -35,10 +35,7 @@ RunId = tuple[str, int]
 def find_step(db: Connection, tenant: str, plan_id: str, step_id: str) -> Row:
     """Take the plans' lock and return a step. Raises `NOT_FOUND` for the plan or the step."""
     plans.lock(db)
-    plans.state_of(db, tenant, plan_id)
-    if (step := steps.named(db, plan_id, step_id)) is None:
-        raise CompassError(Code.NOT_FOUND, f"{plan_id} has no step {step_id!r}; see `plan show`")
-    return step
+    return steps.find(db, tenant, plan_id, step_id)
 
 
 def kill(db: Connection, who: Identity, plan_id: str, step_id: str) -> None:

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 
 from ...protocol import codec
 from ...protocol.errors import Code, CompassError
+from ...protocol.overview import ContinuePlan
 from ...protocol.plans import Continuation, PlanInfo, PlanOptions, ReadContinuation, SubmitPlan
 from ...protocol.steps import Plan, PlanStep
 from ...protocol.workspaces import Reserved
@@ -21,7 +22,7 @@ from ..policy import continuation
 from ..policy.scheduling import back_of_queue
 from ..stages import Phase, Stage, Wait, read_stage, stored_stage
 from ..states import ACTIVE, PLAN, PlanChange, PlanState, StepState, read_halt, read_status
-from .graph import lay_out, withdraw_approvals
+from .graph import lay_out, stored_plan, withdraw_approvals
 from .stopping import end_if_over
 
 # Given a step's row and its new and old definitions, returns how its next attempt begins.
@@ -83,20 +84,54 @@ def continue_plan(
         raise CompassError(
             Code.INVALID_ARGUMENT, f"{asked.name} has not run here; run it without --continue"
         )
-    if old.state == PlanState.RUNNING:
-        raise CompassError(
-            Code.ALREADY_RUNNING,
-            f"{asked.name} is still running; wait for it, or use `plan cancel {old.id}`",
-        )
+    _require_ended(old, asked.name)
     continuation.check_dialect(asked, plans.options(old).dialect, plan.dialect)
     options = continuation.continued_options(
         asked.name, plans.options(old), asked.options, old.branch
     )
+    columns: dict[str, object] = {"origin": asked.origin or old.origin, "continued_by": who.account}
+    columns |= {"holds": []} if asked.accept_branch else {}
+    return _continue(db, who, old, scope, plan, options, columns)
+
+
+def continue_as_stored(db: Connection, who: Identity, scope: str, asked: ContinuePlan) -> PlanInfo:
+    """Continue a plan with the steps and options that it has. Raises unless it has ended."""
+    plans.lock(db)
+    plans.state_of(db, who.tenant, asked.plan_id)
+    old = plans.get(db, asked.plan_id)
+    _require_ended(old, old.name)
+    if old.scope or scope:  # The engine, the agents and the source folder were flags of `run`.
+        raise CompassError(
+            Code.FAILED_PRECONDITION,
+            f"only `serve` continues a plan this way, and only its own; in the plan's folder, use"
+            f" `compass-runner run --continue --plan {old.id} FILE`",
+        )
+    options = plans.options(old)
+    options = evolve(options, spend_cap=asked.spend_cap or options.spend_cap)
+    return _continue(db, who, old, scope, stored_plan(db, old), options, {})
+
+
+def _require_ended(plan: Row, name: str) -> None:
+    if plan.state == PlanState.RUNNING:
+        raise CompassError(
+            Code.ALREADY_RUNNING,
+            f"{name} is still running; wait for it, or use `plan cancel {plan.id}`",
+        )
+
+
+def _continue(
+    db: Connection,
+    who: Identity,
+    old: Row,
+    scope: str,
+    plan: Plan,
+    options: PlanOptions,
+    columns: dict[str, object],
+) -> PlanInfo:
     status = PLAN.after(read_status(old.state, old.halt), PlanChange.CONTINUE)
-    settings = _settings(db, scope, plan, options) | ({"holds": []} if asked.accept_branch else {})
+    settings = _settings(db, scope, plan, options) | columns
     if old.state != PlanState.INTERRUPTED:  # The user may have changed a key, or waited.
         settings["refusals"] = None
-    settings |= {"origin": asked.origin or old.origin, "continued_by": who.account}
     plans.change(db, old.id, first_event=old.last_event + 1, **status._asdict(), **settings)
     events.add(db, old.id, event("plan.continued", by=who.account))
     if notices := _carry_over(db, old, scope, plan, options):

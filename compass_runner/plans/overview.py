@@ -1,0 +1,108 @@
+"""The reads behind the web page. What each returns is bounded, however long the plan is."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import Connection
+
+from ..display.facts import landings
+from ..protocol import overview
+from ..protocol.diffs import ReadDiff
+from ..protocol.errors import Code, CompassError
+from ..store import events, placement, plans, runners, steps
+from ..store.prepared import Row
+from .describing import describe
+from .states import PlanState, StepState
+
+_NOTABLE = 20
+_MAX_EVENTS = 1000
+
+
+def read(db: Connection, tenant: str, asked: overview.ReadOverview) -> overview.Overview:
+    """Return a plan with one page of its steps. Raises `NOT_FOUND` unless it is the tenant's."""
+    info, plan = plans.info(db, tenant, asked.plan_id), plans.get(db, asked.plan_id)
+    rows = [] if asked.first is None else steps.page(db, plan.id, asked.first, overview.PAGE_STEPS)
+    notable = {row.id: row for row in steps.awaiting_approval(db, plan.id, _NOTABLE)}
+    for state in (StepState.FAILED, StepState.RUNNING):
+        notable |= {row.id: row for row in steps.in_state(db, plan.id, state, _NOTABLE)}
+    described = describe(db, plan, [*rows, *notable.values()])
+    return overview.Overview(
+        plan=info,
+        steps=described[: len(rows)],
+        after=_dependencies(db, plan.id, rows, first_join=sum(info.steps.values())),
+        notable=described[len(rows) :],
+        spend_cap=plan.spend_cap,
+        last_event=plan.last_event,
+        is_local=bool(plan.scope),
+        is_orphaned=plan.state == PlanState.RUNNING
+        and bool(plan.scope)
+        and not any(runner.server_id for runner in runners.of_tenant(db, tenant, plan.scope)),
+    )
+
+
+def _dependencies(
+    db: Connection, plan_id: str, rows: Sequence[Row], first_join: int
+) -> dict[str, tuple[str, ...]]:
+    """Follow the edges from these steps, through any joins, to others of them."""
+    if not rows:
+        return {}
+    names, sources = {row.position: row.id for row in rows}, [row.position for row in rows]
+    after: dict[str, list[str]] = {row.id: [] for row in rows}
+    within = rows[0].position, rows[-1].position
+    while sources:
+        edges, sources = steps.edges_from(db, plan_id, sources, within, first_join), []
+        for earlier, later in edges:
+            if later not in names and len(names) < 3 * overview.PAGE_STEPS:
+                names[later] = f" join {later}"  # No step's id has a space.
+                sources.append(later)
+            if later in names:
+                after.setdefault(names[later], []).append(names[earlier])
+    return {name: tuple(earlier) for name, earlier in after.items()}
+
+
+def step_history(db: Connection, tenant: str, asked: overview.ReadStep) -> overview.StepHistory:
+    """Return one step with its events. Raises `NOT_FOUND` for the plan or the step."""
+    row = steps.find(db, tenant, asked.plan_id, asked.step)
+    [step] = describe(db, plans.get(db, asked.plan_id), [row])
+    found = events.of_step(db, asked.plan_id, asked.step, _MAX_EVENTS + 1)
+    return overview.StepHistory(
+        plan=plans.info(db, tenant, asked.plan_id),
+        step=step,
+        text=row.definition["text"],
+        events=found[-_MAX_EVENTS:],
+        complete=len(found) <= _MAX_EVENTS,
+    )
+
+
+def approvals(db: Connection, tenant: str) -> overview.ApprovalList:
+    """Return the steps that wait for a person, those of the oldest plan first."""
+    found: list[overview.Approval] = []
+    for plan_id in plans.running_of(db, tenant):
+        if rows := steps.awaiting_approval(db, plan_id, _NOTABLE + 1):
+            plan = plans.get(db, plan_id)
+            found += [overview.Approval(plan_id, plan.name, s) for s in describe(db, plan, rows)]
+        if len(found) > _NOTABLE:
+            break
+    return overview.ApprovalList(tuple(found[:_NOTABLE]), len(found) > _NOTABLE)
+
+
+def find_work(db: Connection, tenant: str, asked: overview.FindWork) -> overview.WorkSource:
+    """Say where the work is. Raises `FAILED_PRECONDITION` if the plan does not work in git."""
+    plans.state_of(db, tenant, asked.plan_id)
+    plan = plans.get(db, asked.plan_id)
+    rows = [steps.find(db, tenant, plan.id, asked.step)] if asked.step else steps.ran(db, plan.id)
+    options = plans.options(plan)
+    if options.workspace.repository is None:
+        raise CompassError(
+            Code.FAILED_PRECONDITION, f"{plan.name} does not work in git, so it has no diff"
+        )
+    results = [steps.result(row) for row in rows]
+    session = placement.find_session(db, tenant, rows[-1].session_id or "") if rows else None
+    command = ReadDiff(
+        repository=options.workspace.repository,
+        kept_branch=results[0].kept_branch if asked.step and results[0] else None,
+        commits=tuple(landing.commit for result in results for landing in landings(result)),
+        first=asked.first,
+    )
+    return overview.WorkSource(
+        command, options.labels, session.runner_id if session else None, bool(plan.scope)
+    )

@@ -1,0 +1,130 @@
+"""Keeps open pages up to date, at a cost that does not grow with their number.
+
+Browsers that show the same URL to the same tenant share one `_SharedView`. It has no task of its
+own. Whichever follower needs a newer version takes the lock, waits for a change and renders, and
+the others find that version when their turn comes. Each sends outside the lock, so one that stops
+reading delays nobody, and when it reads again it gets only the newest version.
+
+All views draw on one budget of time, so when many change at once they are refreshed less often.
+"""
+
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import trio
+
+from ...store.changes import Changes, Watch
+from .view import Context, Loaded
+
+Load = Callable[[], Awaitable[Loaded]]
+Render = Callable[[Context], Awaitable[bytes]]
+
+_SHORTEST_PAUSE = 0.25
+# Refreshing takes at most this share of the server's time.
+_SHARE = 0.05
+# On SQLite, nothing announces another process's changes. Looking for them takes this share.
+_POLLING_SHARE = 0.005
+_POLL_SECONDS = 1, 30
+# A refresh that takes longer is waiting, perhaps for a runner, and is charged only this.
+_HIGHEST_COST = 0.1
+_COST_OF_A_SEND = 0.0003
+
+
+class LiveViews:
+    def __init__(self, changes: Changes) -> None:
+        self.changes = changes
+        self._views: dict[Hashable, _SharedView] = {}
+        self._free_at = float("-inf")
+
+    @contextmanager
+    def follow(self, key: Hashable, load: Load, render: Render) -> Iterator["Follower"]:
+        """Follow the view with this key. The first follower's functions serve them all."""
+        if (view := self._views.get(key)) is None:
+            view = self._views[key] = _SharedView(self, load, render)
+        view.followers += 1
+        view.watch.changed.set()  # A newcomer must not be sent an older version than it shows.
+        try:
+            yield Follower(view)
+        finally:
+            view.followers -= 1
+            if not view.followers:
+                self._views.pop(key).watching.close()
+
+    def poll_seconds(self, cost: float) -> float:
+        """Return how long a view waits for an announcement before it looks anyway."""
+        shortest, longest = _POLL_SECONDS
+        return min(max(cost * len(self._views) / _POLLING_SHARE, shortest), longest)
+
+    async def wait_for_turn(self, cost: float) -> None:
+        """Wait until the budget allows a refresh that takes this long."""
+        start = max(self._free_at, trio.current_time())
+        self._free_at = start + cost / _SHARE
+        await trio.sleep_until(start)
+
+
+class _SharedView:
+    def __init__(self, views: LiveViews, load: Load, render: Render) -> None:
+        self._views = views
+        self._load = load
+        self._render = render
+        self._lock = trio.Lock()
+        self._loaded: Loaded | None = None
+        self._cost = 0.0
+        self._rested_at = float("-inf")
+        self.followers = 0
+        self.watching = ExitStack()
+        self.watch = Watch()
+        # This counts the loads. Most find no change, and leave `event` as it is.
+        self.version = 0
+        self.event = b""
+
+    async def wait_until_after(self, version: int) -> None:
+        if self.version == version:
+            async with self._lock:
+                if self.version == version:
+                    await self._refresh()
+
+    async def _refresh(self) -> None:
+        await trio.sleep_until(self._rested_at)
+        if self._loaded is not None and self._loaded.topics is not None:
+            with trio.move_on_after(self._views.poll_seconds(self._cost)):
+                await self.watch.changed.wait()
+        await self._views.wait_for_turn(self._cost)
+        await self.watch.wait(0)  # This load sees every change so far.
+        began, before = trio.current_time(), self._loaded
+        try:
+            loaded = await self._load()
+            if has_changed := before is None or loaded.context != before.context:
+                self.event = await self._render(loaded.context)
+        except BaseException:
+            self.watch.changed.set()  # The next follower takes over.
+            raise
+        if before is None or loaded.topics != before.topics:
+            self.watching.close()
+            self.watch = self.watching.enter_context(
+                self._views.changes.watch(*loaded.topics or ())
+            )
+            if loaded.topics:
+                self.watch.changed.set()  # They may have changed before we watched.
+        self._loaded, self.version = loaded, self.version + 1
+        self._cost = min(trio.current_time() - began, _HIGHEST_COST)
+        self._cost += has_changed * self.followers * _COST_OF_A_SEND
+        self._rested_at = trio.current_time() + _SHORTEST_PAUSE
+
+
+class Follower:
+    """One browser's place in a view."""
+
+    def __init__(self, view: _SharedView) -> None:
+        self._view = view
+        self._version = view.version
+        self._sent = b""
+
+    async def next_event(self) -> bytes:
+        """Wait until the page differs from what this returned last. Raises what loading does."""
+        while True:
+            await self._view.wait_until_after(self._version)
+            self._version = self._view.version
+            if self._view.event != self._sent:
+                self._sent = self._view.event
+                return self._sent
