@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from .deploy.support import program
 from .processes import PATIENCE, open_processes, until
 
 pytestmark = pytest.mark.slow
@@ -176,3 +177,25 @@ def test_the_python_example_says_hello(served):
     [example] = blocks(section("docs/python.md", "Python reference"), "python")
     (served.cwd / "example.py").write_text(example)
     assert served.paste(f"{shlex.quote(sys.executable)} example.py") == "hello\n"
+
+
+def test_the_curl_examples_run_a_plan_and_a_session(served, services):
+    program("curl"), program("jq")
+    script = "".join(blocks((ROOT / "docs/http.md").read_text()))
+    script = swap(script, "127.0.0.1:7433", services.server.url.removeprefix("ws://"))
+    script = swap(script, "~/.local/state/compass-runner", shlex.quote(str(services.state_dir)))
+    plan, _, session = served.paste(script).partition("event: end\ndata: {}\n\n")
+    assert re.findall(r'"kind": "(step.approved|step.done)"', plan) == [
+        *("step.done", "step.approved", "step.done")
+    ]
+    assert session.splitlines() == [
+        *(
+            "done",
+            '{"container_name": "box", "setup_output": null}',
+            '{"turn_id": "greet-1"}',
+            "0",
+            "hello",
+            "{}",
+        )
+    ]
+    assert (served.cwd / "out/greeting").read_text() == "hello\n"

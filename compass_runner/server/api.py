@@ -160,6 +160,12 @@ class ServerApi:
         """Return the names of the tenant's secrets."""
         return await self._tenancy.list_secrets(who.tenant)
 
+    async def new_sign_in_code(self, who: Identity, request_id: str) -> api.SignInCode:
+        """Return a code that signs one browser in as the caller."""
+        # A tenant's clients share their ids, and none may get a code for another's token.
+        work, mine = partial(self.sign_ins.new_code, who), f"{who.token_id} {request_id}"
+        return await self._once(work, who, api.NewSignInCode(), mine)
+
     async def list_runners(self, who: Identity, *, with_local: bool = False) -> fleet.RunnerList:
         """Return the fleet's runners. `with_local` adds the runner of each live `run`."""
         return await self._fleet.list_runners(who.tenant, with_local)

@@ -67,7 +67,7 @@ async def answer(
         case plans.ReadContinuation():
             return await server.read_continuation(who, request)
         case api.NewSignInCode():
-            return await server.sign_ins.new_code(who)
+            return await server.new_sign_in_code(who, request_id)
         case overview.FindWork():
             return await server.read_diff(who, request)
         case _ if isinstance(request, _OVERVIEWS):

@@ -96,6 +96,8 @@ def _page(db: Connection, who: Identity, request: api.ReadTranscript) -> api.Tra
         session, turn = _turn(db, who, request.session_id, request.turn_id)
         if turn.prompt_seq is None:
             return api.TranscriptPage((), False, live=session.held and turn.outcome is None)
+        if turn.end_seq is not None and after >= turn.end_seq:
+            return api.TranscriptPage((), False, live=False)
         after = max(after, turn.prompt_seq - 1)
         # The session is read again, so that its row is no older than the turn's.
         session = sessions.get(db, who.tenant, request.session_id)

@@ -4,7 +4,7 @@ import json
 import time
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Text, bindparam, select, type_coerce, update
+from sqlalchemy import ColumnElement, Connection, Text, bindparam, func, select, type_coerce, update
 
 from ..protocol.notifications import KINDS
 from ..protocol.plans import PlanEvent
@@ -91,12 +91,12 @@ def _newest_with(
     most: int | None = None,
 ) -> list[PlanEvent]:
     """Search the stored text, which needs no index to be kept up by every step of every plan."""
-    has_field = type_coerce(plan_events.c.event, Text).contains(
-        json.dumps({name: value})[1:-1], autoescape=True
-    )
+    text = type_coerce(plan_events.c.event, Text)
+    has_field = (
+        func.replace(text, json.dumps({name: value})[1:-1], "") != text
+    )  # LIKE ignores case.
     query = select(*plan_events.c["seq", "event"]).where(
         plan_events.c.plan_id == plan_id, has_field, *where
     )
     rows = db.execute(query.order_by(plan_events.c.seq.desc()).limit(most))
-    # On SQLite that search ignores case.
-    return [PlanEvent(seq, **fields) for seq, fields in rows if fields[name] == value]
+    return [PlanEvent(seq, **fields) for seq, fields in rows]

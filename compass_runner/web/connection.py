@@ -80,7 +80,7 @@ async def serve_request(
                     await app(scope, give_body, send)
                     nursery.cancel_scope.cancel()
 
-        replayed = _Replayed(stream, _without_upgrade(received))
+        replayed = _Replayed(stream, _without_upgrade(received), nursery.cancel_scope)
         wrapped = ASGIWrapper(cast(Any, application))
         server = TCPServer(wrapped, _CONFIG, WorkerContext(None), {}, cast(Any, replayed))
         nursery.start_soon(replayed.cancel_sends)
@@ -114,8 +114,9 @@ def _without_upgrade(received: bytes) -> bytes:
 class _Replayed:
     """The stream that Hypercorn sees. It gives the head again, and puts a deadline on each send."""
 
-    def __init__(self, stream: trio.abc.Stream, received: bytes) -> None:
+    def __init__(self, stream: trio.abc.Stream, received: bytes, request: trio.CancelScope) -> None:
         self._stream = stream
+        self._request = request
         self._received = received
         self._sending = trio.CancelScope()
         self._is_broken = False
@@ -144,4 +145,5 @@ class _Replayed:
             self._sending.cancel()
 
     async def aclose(self) -> None:
-        """Leave the stream open, so that the listener can let the answer reach the client."""
+        """End the request. The listener closes the stream, when the answer has arrived."""
+        self._request.cancel()

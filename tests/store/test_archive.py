@@ -69,3 +69,15 @@ async def test_prune_spares_the_held_the_recent_and_other_tenants(store, lease):
     await commit(store, lease, entry(1, "lifetime_end"))
     assert await store.write(sessions.prune_some, "default", time.time() - 60) == 0
     assert await store.write(sessions.prune_some, "other", time.time() + 1) == 0
+
+
+async def test_reading_backwards_from_anywhere_joins_tail_and_segments(store, lease):
+    sizes = [0, 0, 0, 300_000, 0, 200_000, 200_000, 0, 0]
+    for n, size in enumerate(sizes, 1):
+        await commit(store, lease, entry(n, text="x" * size, checkpoint=n in (3, 6)))
+    for last in range(10):
+        found = []
+        while page := await store.read(archive.page_ending_at, "s", last - len(found)):
+            assert len(page) == 1 or sum(len(each.entry_json) for each in page) < 300_000
+            found = page + found
+        assert found == (await stored(store))[:last]

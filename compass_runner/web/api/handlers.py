@@ -28,10 +28,11 @@ Ask = Callable[[Request[Any]], Awaitable[Any]]
 
 def routes() -> list[Route]:
     """Return every route under `/v1`."""
-    document = json.dumps(openapi.document(), indent=1).encode()
+    document = openapi.document()
 
     async def describe(http: HttpRequest) -> Response:
-        return Response(document, media_type="application/json")
+        prefix = http.scope["raw_path"].decode().removesuffix(http.scope["path"])
+        return await json_response(document | {"servers": [{"url": prefix or "/"}]})
 
     return [Route("/v1/openapi.json", describe), *routes_for(OPERATIONS, "/v1")]
 
@@ -74,12 +75,14 @@ async def _serve(by_method: dict[str, Operation], http: HttpRequest) -> Response
     if operation.shape is Shape.TAR:
         assert isinstance(request, ReadArtifacts)
         return await _tar(ask, request)
-    if operation.shape is Shape.FOLLOWED and streams.is_wanted(http):
+    if operation.shape is Shape.FOLLOWED:
         assert isinstance(request, plans.ReadEvents | api.ReadTranscript)
         resumed = decoding.count_in(http.headers, "last-event-id")
-        request = attrs.evolve(request, after_seq=resumed or request.after_seq, wait=False)
-        # The first page is read now, so that a refusal still has its status.
-        return streams.EventStream(partial(_follow, ask, request, await ask(request)))
+        request = attrs.evolve(request, after_seq=resumed or request.after_seq)
+        if streams.is_wanted(http):
+            # The first page is read now, so that a refusal still has its status.
+            first = await ask(attrs.evolve(request, wait=False))
+            return streams.EventStream(partial(_follow, ask, request, first))
     result = await ask(request)
     if operation.shape is Shape.ONLY_ITEM:
         [result] = result.plans if isinstance(result, plans.PlanList) else result.statuses

@@ -34,7 +34,7 @@ class ErrorBody:
 
 
 def document() -> Schema:
-    """Return the document. It does not depend on the server, or on a proxy's prefix."""
+    """Return the document. It lacks `servers`, which depends on a proxy's prefix."""
     schemas = SchemaBuilder("#/components/schemas/")
     paths: dict[str, Schema] = {}
     for each in OPERATIONS:
@@ -46,7 +46,6 @@ def document() -> Schema:
     return {
         "openapi": "3.1.0",
         "info": {"title": "compass-runner", "version": version("compass-runner")},
-        "servers": [{"url": ".."}],
         "security": [{"token": []}],
         "paths": paths,
         "components": {

@@ -22,6 +22,8 @@ Render = Callable[[Context], Awaitable[bytes]]
 _SHORTEST_PAUSE = 0.25
 # Refreshing takes at most this share of the server's time.
 _SHARE = 0.05
+# The unused share of so many seconds can be spent at once, so that a few pages never wait.
+_SAVED_SECONDS = 5
 # On SQLite, nothing announces another process's changes. Looking for them takes this share.
 _POLLING_SHARE = 0.005
 _POLL_SECONDS = 1, 30
@@ -57,7 +59,7 @@ class LiveViews:
 
     async def wait_for_turn(self, cost: float) -> None:
         """Wait until the budget allows a refresh that takes this long."""
-        start = max(self._free_at, trio.current_time())
+        start = max(self._free_at, trio.current_time() - _SAVED_SECONDS)
         self._free_at = start + cost / _SHARE
         await trio.sleep_until(start)
 

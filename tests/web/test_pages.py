@@ -1,0 +1,79 @@
+"""What the views say, without a browser."""
+
+import html
+import re
+
+from ..cli.repos import step
+from ..cli.support import wait_for
+from ..processes import until
+
+
+def text_of(site, path, status=200):
+    response = site.http.get(f"/ui/{path}")
+    assert response.status_code == status, response.text
+    assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+    return html.unescape(re.sub(r"<[^>]*>", "", response.text))
+
+
+def test_each_attempt_has_its_own_turn_and_check(site, tmp_path):
+    count = f"echo x >> {tmp_path}/n; echo turn-$(wc -l < {tmp_path}/n)"
+    plan = site.submit(
+        step("é", count, check=f"echo check-$(wc -l < {tmp_path}/n); false", retries=1)
+    )
+    site.await_plan(plan, "failed")
+    for query, number in (("", "2"), ("?attempt=1", "1")):
+        shown = text_of(site, f"plans/{plan}/steps/é{query}")
+        assert set(re.findall(r"(turn|check)-(\d)", shown)) == {("turn", number), ("check", number)}
+    assert "does not work in git" in text_of(site, f"plans/{plan}/steps/é/changes")
+    for path in (
+        "plans/p-0",
+        "plans/%00",
+        f"plans/{plan}/steps/%00",
+        "sessions/s",
+        "runners/r",
+        "x",
+    ):
+        assert "Not Found" in text_of(site, path, 404)
+    assert "first: expected" in text_of(site, f"plans/{plan}?first=-1", 400)
+
+
+def test_a_long_plan_has_pages_and_what_needs_a_person_is_on_each(site):
+    ticked = "".join(f"- [x] Old {number}\n" for number in range(120))
+    plan = site.submit(
+        f"## Old\n{ticked}\n## New\n" + step("last", "true", "- [ ]", approve="start")
+    )
+    first, second = (text_of(site, f"plans/{plan}?first={at}") for at in (0, 100))
+    assert ["Old 99" in first, "Old 100" in first, "Old 100" in second] == [True, False, True]
+    assert all("needs approval to start" in page for page in (first, second, text_of(site, "")))
+    assert "no steps this far" in text_of(site, f"plans/{plan}?first=900")
+    site.post(f"plans/{plan}/cancel")
+
+
+def test_the_pages_of_a_transcript_have_all_of_it_in_either_direction(site):
+    plan = site.submit(step("a", "seq 100001 160000"))
+    site.await_plan(plan)
+    here = "sessions/" + site.await_step(plan, "a")["session_id"]
+    for query, link in (("?after=0", "next"), ("", "prev")):
+        pages = []
+        while query is not None:
+            shown = site.http.get(f"/ui/{here}{query}").text
+            pages.append("".join(re.findall(r'class="output ">([\d\n]*)', shown)))
+            query = (found := re.search(rf'rel="{link}" href="(.*?)"', shown)) and found[1]
+        whole = "".join(pages if link == "next" else pages[::-1]).replace("\n", "")
+        assert len(pages) > 2
+        assert whole == "".join(map(str, range(100001, 160001)))
+
+
+def test_a_step_is_steered_only_during_its_agents_turn(site, tmp_path):
+    go, steered = tmp_path / "go", tmp_path / "steered"
+    plan = site.submit(f"- Work\n  $ {wait_for(go)}", agent="coder")
+
+    def steer():
+        path, body = f"/ui/plans/{plan}/steps/work/steer", {"text": f"$ echo >> {steered}"}
+        return site.http.post(path, json=body, headers={"X-Compass": "1"}).status_code
+
+    until(lambda: "Steer" in text_of(site, f"plans/{plan}/steps/work"))
+    assert steer() == 200
+    go.touch()
+    site.await_plan(plan)
+    assert (steer(), steered.read_text()) == (409, "\n")
