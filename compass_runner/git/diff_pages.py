@@ -70,7 +70,8 @@ def page_of(patches: Sequence[Path], first: int) -> DiffPage:
         if kind == LineKind.FILE:
             # Unless the file is renamed, the line has its path twice, after "a/" and "b/".
             file, files = _File(_unquote(text[len(text) // 2 + 1 :])[2:], count - 1), files + 1
-            listed += [file] * (files <= MAX_LISTED_FILES)
+            if files <= MAX_LISTED_FILES:
+                listed.append(file)
         elif kind == LineKind.NOTE and text.startswith(_RENAMED):
             file.path = _unquote(text.removeprefix(_RENAMED))
         file.insertions += kind == LineKind.ADDED

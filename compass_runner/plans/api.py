@@ -64,8 +64,8 @@ class PlanApi:
                 return await store.read(overview.read, tenant, request)
             case views.ReadStep():
                 return await store.read(overview.step_history, tenant, request)
-            case views.ListApprovals():
-                return await store.read(overview.approvals, tenant)
+            case views.ListApprovals(first):
+                return await store.read(overview.approvals, tenant, first)
             case views.FindWork():
                 return await store.read(overview.find_work, tenant, request)
             case asks.ReadSteps(plan_id, first):
@@ -76,8 +76,8 @@ class PlanApi:
                 await store.write(stopping.cancel, who, plan_id)
             case asks.KillStep(plan_id, step):
                 await store.write(stopping.kill, who, plan_id, step)
-            case asks.ApproveStep(plan_id, step):
-                await store.write(deciding.approve, who, plan_id, step)
+            case asks.ApproveStep(plan_id, step, seen_seq):
+                await store.write(deciding.approve, who, plan_id, step, seen_seq)
             case asks.RejectStep(plan_id, step, reason):
                 await store.write(deciding.reject, who, plan_id, step, reason)
             case asks.ReviseStep(plan_id, step, text):

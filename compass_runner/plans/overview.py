@@ -1,6 +1,7 @@
 """The reads behind the web page. What each returns is bounded, however long the plan is."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from sqlalchemy import Connection
 
@@ -8,12 +9,12 @@ from ..display.facts import landings
 from ..protocol import overview
 from ..protocol.diffs import ReadDiff
 from ..protocol.errors import Code, CompassError
-from ..store import events, placement, plans, runners, steps
+from ..protocol.overview import MOST_NOTABLE
+from ..store import events, placement, plans, steps
 from ..store.prepared import Row
 from .describing import describe
-from .states import PlanState, StepState
+from .states import StepState
 
-_NOTABLE = 20
 _MAX_EVENTS = 1000
 
 
@@ -21,9 +22,9 @@ def read(db: Connection, tenant: str, asked: overview.ReadOverview) -> overview.
     """Return a plan with one page of its steps. Raises `NOT_FOUND` unless it is the tenant's."""
     info, plan = plans.info(db, tenant, asked.plan_id), plans.get(db, asked.plan_id)
     rows = [] if asked.first is None else steps.page(db, plan.id, asked.first, overview.PAGE_STEPS)
-    notable = {row.id: row for row in steps.awaiting_approval(db, plan.id, _NOTABLE)}
+    notable = {row.id: row for row in steps.awaiting_approval(db, plan.id, MOST_NOTABLE)}
     for state in (StepState.FAILED, StepState.RUNNING):
-        notable |= {row.id: row for row in steps.in_state(db, plan.id, state, _NOTABLE)}
+        notable |= {row.id: row for row in steps.in_state(db, plan.id, state, MOST_NOTABLE)}
     described = describe(db, plan, [*rows, *notable.values()])
     return overview.Overview(
         plan=info,
@@ -33,9 +34,7 @@ def read(db: Connection, tenant: str, asked: overview.ReadOverview) -> overview.
         spend_cap=plan.spend_cap,
         last_event=plan.last_event,
         is_local=bool(plan.scope),
-        is_orphaned=plan.state == PlanState.RUNNING
-        and bool(plan.scope)
-        and not any(runner.server_id for runner in runners.of_tenant(db, tenant, plan.scope)),
+        last_done=events.last_of_kind(db, plan.id, "step.done"),
     )
 
 
@@ -73,16 +72,18 @@ def step_history(db: Connection, tenant: str, asked: overview.ReadStep) -> overv
     )
 
 
-def approvals(db: Connection, tenant: str) -> overview.ApprovalList:
-    """Return the steps that wait for a person, those of the oldest plan first."""
-    found: list[overview.Approval] = []
+def approvals(db: Connection, tenant: str, first: int) -> overview.ApprovalList:
+    """Return a page of the steps that wait for a person, those of the oldest plan first."""
+    waiting: list[Row] = []
+    end = first + MOST_NOTABLE
     for plan_id in plans.running_of(db, tenant):
-        if rows := steps.awaiting_approval(db, plan_id, _NOTABLE + 1):
-            plan = plans.get(db, plan_id)
-            found += [overview.Approval(plan_id, plan.name, s) for s in describe(db, plan, rows)]
-        if len(found) > _NOTABLE:
-            break
-    return overview.ApprovalList(tuple(found[:_NOTABLE]), len(found) > _NOTABLE)
+        if len(waiting) <= end:
+            waiting += steps.awaiting_approval(db, plan_id, end + 1)
+    found = []
+    for plan_id, rows in groupby(waiting[first:end], lambda row: row.plan_id):
+        plan = plans.get(db, plan_id)
+        found += [overview.Approval(plan_id, plan.name, s) for s in describe(db, plan, [*rows])]
+    return overview.ApprovalList(tuple(found), end if len(waiting) > end else None)
 
 
 def find_work(db: Connection, tenant: str, asked: overview.FindWork) -> overview.WorkSource:

@@ -8,6 +8,7 @@ from .plans import PlanEvent, PlanInfo, PlanOptions, StepInfo
 from .steps import Plan
 
 PAGE_STEPS = 100
+MOST_NOTABLE = 20
 
 
 @frozen(kw_only=True)
@@ -45,10 +46,10 @@ class Overview:
     notable: tuple[StepInfo, ...]
     spend_cap: float | None
     last_event: int
+    # This is the number of its last `step.done` event, or 0.
+    last_done: int
     # This is true if it belongs to a `run` command, which alone can continue it.
     is_local: bool
-    # This is true if it is stored as running, and its `run` has been killed.
-    is_orphaned: bool
 
 
 @frozen
@@ -90,14 +91,16 @@ class Approval:
 @frozen
 class ApprovalList:
     approvals: tuple[Approval, ...]
-    more: bool
+    # If there are more, this is the `first` of the next page.
+    next: int | None
 
 
 @frozen
 class ListApprovals(Request[ApprovalList]):
-    """List the first few steps of running plans that wait for a person."""
+    """List a page of the steps of running plans that wait for a person."""
 
     kind = "list_approvals"
+    first: Count = 0
 
 
 @frozen

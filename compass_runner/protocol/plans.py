@@ -23,6 +23,7 @@ from .limits import MAX_STEP_OUTPUT
 from .workspaces import Diffstat, Workspace
 
 DIALECTS = ("auto", "compass", "speckit", "numbered", "sections", "sequential", "ralph")
+PLAN_STATES = ("running", "done", "failed", "cancelled", "paused", "interrupted")
 # The name of each attempt's container begins with this.
 STEP_CONTAINER = "step-"
 
@@ -272,6 +273,12 @@ class ListPlans(Request[PlanList]):
     # If this is given, only the plans that are older than this one are listed.
     before: Name | None = None
     limit: Annotated[int, Range(1, 100)] = 100
+    # If this is given, only the plans that are in this state are listed.
+    state: Name | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.state not in (None, *PLAN_STATES):
+            raise ValueError(f"state must be one of {', '.join(PLAN_STATES)}")
 
 
 @frozen
@@ -334,6 +341,8 @@ class ApproveStep(Request[Done]):
     kind = "approve_step"
     plan_id: Name
     step: Key
+    # If this is given, the approval is refused if the step has asked again since this event.
+    seen_seq: Count | None = None
 
 
 @frozen

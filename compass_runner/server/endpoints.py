@@ -20,7 +20,7 @@ _WEB_PATH = re.compile(
     r"|ui/(?:new|plans|preview|runners|sessions|sign-in|sign-out|static))(?:/.*)?$"
 )
 # These have no route of their own, but the web package can say so in JSON or HTML, or redirect.
-_OTHER_WEB_PATH = re.compile(r".*(/v1/.*|/ui/.*|/ui)|.*(?<!/ui)(/)")
+_OTHER_WEB_PATH = re.compile(r".*(/v1/.*|/ui/.*|/ui|(?<!/ui)/)")
 _OWN_PATHS = (RUNNER_PATH, CLIENT_PATH, "/metrics", "/healthz")
 
 # Answers a request for the HTTP API or the page, given its path without the prefix.
@@ -28,11 +28,15 @@ WebRoute = Callable[["Endpoints", HttpRequest, str], Awaitable[Answer]]
 
 
 def web_path(path: str) -> str | None:
-    """Return a path of the HTTP API or the page without its prefix, and `None` for any other."""
+    """Return a path of the HTTP API or the page without its prefix, and `None` for any other.
+
+    So `/team/v1/plans` gives `/v1/plans`, and `/team/` gives `/`. `/team/metrics` gives `None`,
+    though a path such as `/ui/plans/p-1/steps/metrics` is the page's.
+    """
     if known := _WEB_PATH.search(path):
         return known[0]
     other = None if path.endswith(_OWN_PATHS) else _OTHER_WEB_PATH.fullmatch(path)
-    return (other[1] or other[2]) if other else None
+    return other[1] if other else None
 
 
 class Endpoints:

@@ -82,6 +82,11 @@ def of_step(db: Connection, plan_id: str, step_id: str, most: int) -> tuple[Plan
     return tuple(found[:most][::-1])
 
 
+def last_of_kind(db: Connection, plan_id: str, kind: str) -> int:
+    """Return the number of the plan's last event of this kind, or 0."""
+    return next((each.seq for each in _newest_with(db, plan_id, "kind", kind, most=1)), 0)
+
+
 def _newest_with(
     db: Connection,
     plan_id: str,

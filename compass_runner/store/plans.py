@@ -95,6 +95,12 @@ def highest_served(db: Connection, scope: str) -> int | None:
     return highest
 
 
+def local_scopes_in_use(db: Connection) -> Sequence[str]:
+    """Return the scopes of the `run` commands whose plans are stored as running."""
+    query = select(plans.c.scope).where(plans.c.scope != "", plans.c.state == "running")
+    return db.scalars(query.distinct()).all()
+
+
 def running_of(db: Connection, tenant: str) -> Sequence[str]:
     """Return the ids of the tenant's running plans, oldest first."""
     query = select(plans.c.id).where(plans.c.tenant == tenant, plans.c.state == "running")
@@ -108,6 +114,8 @@ def listed(db: Connection, who: Identity, asked: ListPlans) -> PlanList:
     query = select(plans.c.id).where(plans.c.tenant == who.tenant)
     if asked.mine:
         query = query.where(plans.c.account == who.account)
+    if asked.state:
+        query = query.where(plans.c.state == asked.state)
     if asked.before:
         state_of(db, who.tenant, asked.before)
         last = get(db, asked.before)

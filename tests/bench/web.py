@@ -102,8 +102,9 @@ def read_pages(address, token, paths, ready):
             head = f"GET /ui/{path} HTTP/1.1\r\nHost: here\r\nAccept: text/event-stream\r\n"
             stream.sendall(f"{head}Authorization: Bearer {token}\r\n\r\n".encode())
             if number:
-                assert stream.recv(12) == b"HTTP/1.1 200"
                 selector.register(stream, selectors.EVENT_READ)
+        for key in selector.get_map().values():
+            assert key.fileobj.recv(12) == b"HTTP/1.1 200"
         ready.set()
         while True:
             for key, _ in selector.select():

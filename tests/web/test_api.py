@@ -13,6 +13,8 @@ import pytest
 from compass_runner import PlanInfo, StepInfo
 from compass_runner.protocol import api
 from compass_runner.server.endpoints import web_path
+from compass_runner.store.changes import Changes
+from compass_runner.web import pages
 from compass_runner.web.api.table import OPERATIONS
 
 from ..cli.repos import git, step
@@ -36,14 +38,23 @@ def test_the_manual_lists_every_route_with_its_fields():
     for routes, fields in re.findall(r"(?m)^\| (`[A-Z]+ /.*?) \|(.*?)\|", manual):
         for method, path in re.findall(r"`(\w+) (\S+)`", routes):
             listed[method, re.sub("[A-Z]+", "*", path)] = set(re.findall(r"`(\w+)`", fields))
-    assert listed == {(o.method, re.sub("{.*?}", "*", o.path)): {*o.elsewhere} for o in OPERATIONS}
+    assert listed == {
+        (o.method, re.sub("{.*?}", "*", o.path)): {*o.in_body_or_query} for o in OPERATIONS
+    }
 
 
 @pytest.mark.parametrize("prefix", ["", "/compass", "/api/v1", "/ui", "/ui/v1/x"])
 def test_a_path_is_found_under_any_prefix(prefix):
     # A step may be named like one of the server's other paths.
     paths = ["/v1" + re.sub("{.*?}", "metrics", each.path) for each in OPERATIONS]
-    for path in (*paths, "/ui/", "/ui", "/ui/plans/p/steps/healthz", "/v1/nothing"):
+    paths += [re.sub("{.*?}", "metrics", each.path) for each in pages.routes(Changes())]
+    for path in (
+        *(each for each in paths if each != "/"),
+        "/ui/",
+        "/ui",
+        "/ui/plans/p/steps/healthz",
+        "/v1/nothing",
+    ):
         assert web_path(prefix + path) == path
     for path in ("/v1/runner", "/v1/client", "/metrics", "/healthz"):
         assert web_path(prefix + path) is None
@@ -129,6 +140,24 @@ def test_continuing_runs_only_what_is_not_done_in_its_order(site, tmp_path):
     site.post(f"plans/{plan}/continue")
     site.await_plan(plan)
     assert log.read_text().split() == ["a", "b", "c", "c"]
+
+
+def test_a_plan_at_its_spend_cap_needs_a_higher_one_and_stays_in_sight(site):
+    plan = site.submit("1. One\n2. Two", name="costly.md", agent="coder", spend_cap=0.2)
+    site.await_plan(plan, "paused")
+    waiting = site.submit("".join(step(f"s{n}", "true", approve="start") for n in range(25)))
+    for _ in range(25):
+        site.submit("- [x] Done already")
+    assert "costly.md" in site.http.get("/ui/").text
+    first = site.get("approvals")
+    found = first["approvals"] + site.get("approvals", first=first["next"])["approvals"]
+    assert [it["step"]["id"] for it in found if it["plan_id"] == waiting] == [
+        f"s{n}" for n in range(25)
+    ]
+    site.post(f"plans/{waiting}/cancel")
+    assert "higher spend cap" in refusal(site.http.post(f"/v1/plans/{plan}/continue"))[2]
+    site.post(f"plans/{plan}/continue", spend_cap=9)
+    site.await_plan(plan)
 
 
 def test_a_diff_comes_from_the_runner_and_artifacts_as_a_tar_file(site, tmp_path):

@@ -97,7 +97,9 @@ def test_comments_on_a_diff_become_one_revision_from_the_keyboard(site, page):
     page.get_by_label("Comment on line 600").click()
     page.keyboard.type("Stop earlier.\n$ sed -i /^600$/d numbers")
     click(page, "First")
-    click(page, "Send 2 comments")
+    page.get_by_label("A remark on the whole change").fill("Thank you.")
+    page.get_by_text("Send 3 comments").wait_for()
+    page.locator("tr.remark textarea").first.press("Control+Enter")
 
     page.locator(".diff .added", has_text="three").wait_for()
     assert page.locator("tr.remark").count() == 0
@@ -109,6 +111,53 @@ def test_comments_on_a_diff_become_one_revision_from_the_keyboard(site, page):
     [feedback] = [each["message"] for each in events if each["kind"] == "step.revised"]
     assert "numbers:3\n> 3\nSpell it." in feedback
     assert "numbers:600\n> 600\nStop earlier." in feedback
+    assert feedback.endswith("\n\nThank you.")
+
+
+def test_a_page_that_is_out_of_date_cannot_approve_newer_work(site, page):
+    plan = site.submit("- Add\n  $ echo > f\n  approve: land", site.repository(), agent="coder")
+    site.await_step(plan, "add", waits_for="approval")
+    page.route(
+        "**/changes",
+        lambda route: route.abort() if route.request.resource_type == "fetch" else route.fallback(),
+    )
+    sign_in(page, site.url, site.token, f"plans/{plan}/steps/add/changes")
+    site.post(f"plans/{plan}/steps/add/revise", text="review comments\n$ echo > g")
+    site.await_step(plan, "add", waits_for="approval")
+    click(page, "Approve")
+    page.get_by_text("has changed since you saw it").wait_for()
+    page.unroute("**/changes")
+    page.locator("[data-path=g]").wait_for()
+    click(page, "Approve")
+    await_state(page, "done")
+
+    page.goto(f"{site.url}/ui/plans/{plan}/changes")
+    site.post(f"plans/{plan}/steps/add/revise", text="review comments\n$ echo > h")
+    site.await_step(plan, "add", waits_for="approval")
+    site.post(f"plans/{plan}/steps/add/approve")
+    page.locator("[data-path=h]").wait_for()
+
+
+def test_typed_text_outlasts_its_turn_and_a_diff_comes_with_its_runner(page, tmp_path):
+    with open_site(tmp_path / "site") as site:
+        markdown = f"- Work\n  $ {wait_for(tmp_path / 'go')}; echo > f"
+        plan = site.submit(markdown, site.repository(), agent="coder")
+        sign_in(page, site.url, site.token, f"plans/{plan}/steps/work")
+        click(page, "Steer")
+        page.get_by_label("Tell the agent").fill("Too ")
+        (tmp_path / "go").touch()
+        await_state(page, "done")
+        page.keyboard.type("late.")
+        click(page, "Send to the agent")
+        page.get_by_text("send this as a revision").wait_for()
+        assert page.get_by_label("Tell the agent").input_value() == "Too late."
+
+        site.await_plan(plan)
+        assert site.runner.end() == 0
+        page.goto(f"{page.url}/changes")
+        page.get_by_text("none that can is connected").wait_for()
+        site.processes.connect()
+        page.locator("[data-path=f]").wait_for()
 
 
 def test_steering_killing_redoing_rejecting_and_continuing(site, page, tmp_path):
@@ -191,6 +240,7 @@ def test_markup_stays_text_in_every_view(site, page):
     page.locator(".diff button").first.click()
     page.keyboard.type(MARKUP)
     page.reload()
+    page.locator("tr.remark").wait_for()
     assert page.locator("tr.remark textarea").input_value() == MARKUP
     site.post(f"plans/{plan}/steps/agent/approve")
     await_state(page, "done")  # What comes through the stream is checked too.

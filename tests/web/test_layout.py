@@ -51,6 +51,7 @@ def arranged(*entries, turn=None):
 def test_text_is_joined_and_a_tool_call_is_one_item():
     result = [{"type": "content", "content": {"type": "text", "text": "a.txt"}}]
     part = arranged(
+        {"type": "message", "turn_id": "t", "text": " "},
         {"type": "message", "turn_id": "t", "text": "I will "},
         {"type": "prompt", "turn_id": "later", "text": "Hurry."},
         {"type": "message", "turn_id": "t", "text": "look."},
@@ -60,7 +61,7 @@ def test_text_is_joined_and_a_tool_call_is_one_item():
         turn="t",
     )
     assert [(i.kind, i.title, i.text, i.status) for i in part.items] == [
-        ("message", "", "I will look.", ""),
+        ("message", "", " I will look.", ""),
         ("tool", "ls", "ls\n\na.txt", "completed"),
         ("note", "", "[exit code 3]", "failed"),
     ]

@@ -40,7 +40,7 @@ class Page:
 
 @pytest.fixture
 def page():
-    return Page(LiveViews(Changes()))
+    return Page(LiveViews(Changes(), trio.current_time))
 
 
 async def test_a_hundred_followers_share_each_load(page, nursery, autojump_clock):
@@ -93,7 +93,7 @@ async def test_a_change_that_nobody_announces_is_found(page, nursery, autojump_c
 
 
 async def test_many_views_keep_to_the_budget_and_leave_nothing(autojump_clock):
-    views = LiveViews(Changes())
+    views = LiveViews(Changes(), trio.current_time)
     pages = [Page(views, str(number)) for number in range(100)]
     with trio.move_on_after(120):
         async with trio.open_nursery() as nursery:
@@ -105,5 +105,22 @@ async def test_many_views_keep_to_the_budget_and_leave_nothing(autojump_clock):
                     page.change()
     loads = [page.loads - 1 for page in pages]  # The cost of the first is not known beforehand.
     assert min(loads) >= 10
-    assert sum(loads) * 0.005 <= 0.05 * (120 + 5)
+    assert sum(loads) * 0.005 <= 0.05 * (120 + 5) + 0.005
     assert not views._views and not views.changes._watches
+
+
+async def test_a_newcomer_does_not_queue_and_those_who_leave_free_their_turns(autojump_clock):
+    views, seen = LiveViews(Changes(), trio.current_time), []
+    slow, quick = [Page(views, str(n), cost=2) for n in range(25)], Page(views)
+    async with trio.open_nursery() as nursery:
+        scopes = [await nursery.start(page.watch, []) for page in slow]
+        await trio.sleep(3)
+        await nursery.start(quick.watch, seen)
+        await trio.sleep(0.1)
+        assert seen == [0]
+        for scope in scopes:
+            scope.cancel()
+        quick.change()
+        await trio.sleep(3)
+        assert seen == [0, 1]
+        nursery.cancel_scope.cancel()

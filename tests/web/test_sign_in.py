@@ -130,7 +130,7 @@ def test_at_a_terminal_ui_takes_over_the_page_of_a_run(processes, ending):
             def shows_the_end():
                 with suppress(httpx.TransportError):
                     shown = http.get(f"/ui/plans/{plan}").text
-                    return ("1 of 1 done" if ending == "done" else "has been killed") in shown
+                    return ("1 of 1 done" if ending == "done" else "Its process ended") in shown
 
             until(shows_the_end)
         assert ui.end() == 0

@@ -4,13 +4,18 @@ A `run` that is killed cannot store that its plan has stopped. But it holds the 
 folder for as long as it lives, and the plan's scope names that folder.
 """
 
-from typing import Literal
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 import trio
 
 from ...protocol.errors import Code, CompassError
 from ..target import Target
 from ..this_process import importing
+
+if TYPE_CHECKING:
+    from ...store.store import Store
 
 
 async def missing_process(target: Target, plan_id: str) -> Literal["run", "serve"] | None:
@@ -45,3 +50,16 @@ async def missing_process(target: Target, plan_id: str) -> Literal["run", "serve
         if error.code not in (Code.NOT_FOUND, Code.ALREADY_RUNNING):
             raise
         return None
+
+
+async def interrupt_orphans(store: "Store", state_dir: Path) -> None:
+    """Store that the plans of killed `run` commands are interrupted, as the next `run` would."""
+    from ...plans.transactions.stopping import interrupt_all
+    from ...runner.folder import claim_folder
+    from ...store import plans
+
+    with suppress(CompassError):  # The database is away, and the page says so.
+        for scope in await store.read(plans.local_scopes_in_use):
+            with suppress(CompassError):  # Its `run` is alive, and has the lock.
+                async with claim_folder(state_dir, scope):
+                    await store.write(interrupt_all, scope)

@@ -4,14 +4,16 @@ import logging
 import os
 import sys
 import webbrowser
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 import trio
 from attrs import evolve
 
+from ..._nursery import open_service_nursery
 from ...client import Client, open_client
 from ...link import discovery
 from ...link.address import parse_url
@@ -22,6 +24,10 @@ from ..output import STDOUT, Console
 from ..signals import ShutdownSignals, run_service
 from ..target import Target
 from ..this_process import importing
+from .plan_liveness import interrupt_orphans
+
+if TYPE_CHECKING:
+    from ...store.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +55,7 @@ def ui(target: Target, no_browser: bool) -> None:
     async def service(signals: ShutdownSignals) -> None:
         running = partial(trio.to_thread.run_sync, discovery.running_servers, target.state_dir)
         if not (url := target.url or next(iter(await running()), None)):
-            async with _serve_folder(target, port=0) as hosted_url:
-                async with open_client(hosted_url, await _token(target)) as client:
-                    await announce(client, hosted_url)
-                await trio.sleep_forever()
+            await _serve_folder(target, 0, announce)
         async with evolve(target, url=url).open() as client:
             await announce(client, url)
         if target.url or await target.is_serving() or not os.isatty(STDOUT):
@@ -61,23 +64,34 @@ def ui(target: Target, no_browser: bool) -> None:
         address = parse_url(url)
         while url in await running() or await _is_taken(address.host, address.port):  # noqa: ASYNC110
             await trio.sleep(0.2)
-        async with _serve_folder(target, address.port):
-            await trio.sleep_forever()
+        await _serve_folder(target, address.port)
 
     target.require_history()
     run_service(service)
 
 
-@asynccontextmanager
-async def _serve_folder(target: Target, port: int) -> AsyncIterator[str]:
+async def _serve_folder(
+    target: Target, port: int, announce: Callable[[Client, str], Awaitable[None]] | None = None
+) -> NoReturn:
     with importing():
         from ...hosting import ServerOptions, host_server
         from ...server.scope import NO_WORK
 
     settings = ServerOptions(state_dir=target.state_dir, db=target.db, port=port, scope=NO_WORK)
-    async with host_server(settings) as hosted:
+    async with host_server(settings) as hosted, open_service_nursery() as nursery:
         log.warning("serving %s until Ctrl-C", target.state_dir)
-        yield hosted.url
+        if target.db is None:  # Another database's plans belong to another state folder.
+            nursery.start_soon(_watch_for_killed_runs, hosted.store, target.state_dir)
+        if announce is not None:
+            async with open_client(hosted.url, await _token(target)) as client:
+                await announce(client, hosted.url)
+        await trio.sleep_forever()
+
+
+async def _watch_for_killed_runs(store: "Store", state_dir: Path) -> None:
+    while True:
+        await interrupt_orphans(store, state_dir)
+        await trio.sleep(2)
 
 
 async def _token(target: Target) -> str:

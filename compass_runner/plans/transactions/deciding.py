@@ -33,11 +33,19 @@ from . import graph
 from .stopping import end_if_over, find_step
 
 _ENDED = (StepState.DONE, StepState.FAILED, StepState.SKIPPED, StepState.CANCELLED)
+# A step that waits has asked for approval within so many of its last events.
+_RECENT = 100
 
 
-def approve(db: Connection, who: Identity, plan_id: str, step_id: str) -> None:
+def approve(
+    db: Connection, who: Identity, plan_id: str, step_id: str, seen_seq: int | None = None
+) -> None:
     """Let a step start or land. Raises `FAILED_PRECONDITION` unless it waits for approval."""
     step, claim = _asking_for_approval(db, who, plan_id, step_id)
+    if seen_seq is not None:
+        later = (e for e in events.of_step(db, plan_id, step_id, _RECENT) if e.seq > seen_seq)
+        if any(each.kind == "step.needs_approval" for each in later):
+            raise _refusal(f"step {step_id} has changed since you saw it; look at it again")
     if read_stage(claim.stage).approved if claim else not step.gated:
         raise _refusal(f"step {step_id} is approved already, and does not ask for approval now")
     if claim is None:

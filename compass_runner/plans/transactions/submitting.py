@@ -108,6 +108,11 @@ def continue_as_stored(db: Connection, who: Identity, scope: str, asked: Continu
         )
     options = plans.options(old)
     options = evolve(options, spend_cap=asked.spend_cap or options.spend_cap)
+    if options.spend_cap is not None and old.spent >= options.spend_cap:
+        raise CompassError(
+            Code.FAILED_PRECONDITION,
+            f"{old.name} has spent {old.spent:g}, and would pause again; give a higher spend cap",
+        )
     return _continue(db, who, old, scope, stored_plan(db, old), options, {})
 
 

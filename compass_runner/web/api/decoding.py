@@ -25,12 +25,12 @@ IDEMPOTENCY_KEY = re.compile(rf"[!-~]{{1,{MAX_ID_LENGTH}}}")
 
 async def decode(operation: Operation, http: HttpRequest) -> Request[Any]:
     """Return the request. Raises `INVALID_ARGUMENT`, which names the field."""
-    in_query = () if operation.has_body else operation.elsewhere
+    in_query = () if operation.has_body else operation.in_body_or_query
     refuse_unknown(http.query_params, in_query, "the query")
     fields = attrs.fields_dict(operation.request)
     if operation.has_body:
         given = await json_object(http)
-        refuse_unknown(given, operation.elsewhere, "the body")
+        refuse_unknown(given, operation.in_body_or_query, "the body")
         _refuse_unknown_within(given, operation.request, "")
     else:
         given = {

@@ -69,13 +69,15 @@ def _describe(operation: Operation, schemas: SchemaBuilder) -> Schema:
     if operation.has_body:
         body = {
             "type": "object",
-            "properties": {name: fields[name] for name in operation.elsewhere},
-            "required": [name for name in request["required"] if name in operation.elsewhere],
+            "properties": {name: fields[name] for name in operation.in_body_or_query},
+            "required": [
+                name for name in request["required"] if name in operation.in_body_or_query
+            ],
             "additionalProperties": False,
         }
         described["requestBody"] = {"required": bool(body["required"]), "content": _json(body)}
     else:
-        for name in operation.elsewhere:
+        for name in operation.in_body_or_query:
             parameters.append(
                 parameter(name, "query", fields[name].get("anyOf", [fields[name]])[0])
             )

@@ -68,8 +68,7 @@ class Operation:
         return re.findall(r"{(\w+)", self.path)
 
     @property
-    def elsewhere(self) -> list[str]:
-        """The fields that the body or the query may give."""
+    def in_body_or_query(self) -> list[str]:
         taken = {*self.in_path, *self.hidden}
         return [name for name in attrs.fields_dict(self.request) if name not in taken]
 
@@ -100,7 +99,7 @@ OPERATIONS = (
         _PLAN,
         plans.ListPlans,
         shape=Shape.ONLY_ITEM,
-        hidden=("mine", "before", "limit"),
+        hidden=("mine", "before", "limit", "state"),
         returns=plans.PlanInfo,
         about="Read one plan.",
     ),

@@ -57,7 +57,7 @@ def arrange(excerpt: Excerpt, turn_id: str | None) -> Part:
             stream = "stderr" if data.get("stream") == "stderr" else ""
             if items and (items[-1].kind, items[-1].status) == (kind, stream):
                 items[-1].text += text
-            elif text.strip():
+            else:
                 items.append(Item(seq, kind, text, status=stream))
         elif kind == "prompt" and isinstance(text, str):
             items.append(Item(seq, kind, text))
@@ -71,7 +71,7 @@ def arrange(excerpt: Excerpt, turn_id: str | None) -> Part:
         item.status, item.text = str(call.get("status", "in_progress")), _details(call)
     seqs = [entry.entry_seq for entry in excerpt.entries] or [excerpt.first_seq, excerpt.last_seq]
     return Part(
-        tuple(items),
+        tuple(item for item in items if item.kind not in _TEXTS or item.text.strip()),
         earlier=seqs[0] if seqs[0] > excerpt.first_seq else None,
         later=seqs[-1] if seqs[-1] < excerpt.last_seq else None,
     )

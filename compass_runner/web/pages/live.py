@@ -1,13 +1,15 @@
 """Keeps open pages up to date, at a cost that does not grow with their number.
 
-Browsers that show the same URL to the same tenant share one `_SharedView`. It has no task of its
-own. Whichever follower needs a newer version takes the lock, waits for a change and renders, and
-the others find that version when their turn comes. Each sends outside the lock, so one that stops
-reading delays nobody, and when it reads again it gets only the newest version.
+Each tenant has one `LiveViews`, in which those who show the same URL share a `_SharedView`. That
+has no task of its own. Whichever follower needs a newer version takes the lock, waits for a change
+and renders, and the others find that version when their turn comes. Each sends outside the lock, so
+one that stops reading delays nobody, and when it reads again it gets only the newest version.
 
-All views draw on one budget of time, so when many change at once they are refreshed less often.
+A tenant's views draw on one budget of processor time, so when many change at once they are
+refreshed less often. A load for a new follower does not wait for that, as a whole page does not.
 """
 
+import time
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -27,14 +29,16 @@ _SAVED_SECONDS = 5
 # On SQLite, nothing announces another process's changes. Looking for them takes this share.
 _POLLING_SHARE = 0.005
 _POLL_SECONDS = 1, 30
-# A refresh that takes longer is waiting, perhaps for a runner, and is charged only this.
+# What is measured includes other tasks' work, so a load that waits is charged at most this.
 _HIGHEST_COST = 0.1
 _COST_OF_A_SEND = 0.0003
 
 
 class LiveViews:
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, changes: Changes, cpu_time: Callable[[], float] = time.process_time) -> None:
         self.changes = changes
+        self.cpu_time = cpu_time
+        self._turns = trio.Lock()
         self._views: dict[Hashable, _SharedView] = {}
         self._free_at = float("-inf")
 
@@ -44,7 +48,7 @@ class LiveViews:
         if (view := self._views.get(key)) is None:
             view = self._views[key] = _SharedView(self, load, render)
         view.followers += 1
-        view.watch.changed.set()  # A newcomer must not be sent an older version than it shows.
+        view.hurry()  # A newcomer must not be sent an older version than it shows.
         try:
             yield Follower(view)
         finally:
@@ -59,9 +63,9 @@ class LiveViews:
 
     async def wait_for_turn(self, cost: float) -> None:
         """Wait until the budget allows a refresh that takes this long."""
-        start = max(self._free_at, trio.current_time() - _SAVED_SECONDS)
-        self._free_at = start + cost / _SHARE
-        await trio.sleep_until(start)
+        async with self._turns:
+            await trio.sleep_until(self._free_at)
+            self._free_at = max(self._free_at, trio.current_time() - _SAVED_SECONDS) + cost / _SHARE
 
 
 class _SharedView:
@@ -72,46 +76,57 @@ class _SharedView:
         self._lock = trio.Lock()
         self._loaded: Loaded | None = None
         self._cost = 0.0
-        self._rested_at = float("-inf")
+        self._not_before = float("-inf")
+        self._watch = Watch()
+        self._patience = trio.CancelScope()
         self.followers = 0
         self.watching = ExitStack()
-        self.watch = Watch()
         # This counts the loads. Most find no change, and leave `event` as it is.
         self.version = 0
         self.event = b""
+
+    def hurry(self) -> None:
+        """Have the next load begin without waiting for a change, or for the budget."""
+        self._patience.cancel()
 
     async def wait_until_after(self, version: int) -> None:
         if self.version == version:
             async with self._lock:
                 if self.version == version:
-                    await self._refresh()
+                    try:
+                        await self._wait_until_due()
+                        await self._refresh()
+                    except BaseException:
+                        self.hurry()  # The next follower takes over.
+                        raise
+
+    async def _wait_until_due(self) -> None:
+        await trio.sleep_until(self._not_before)
+        try:
+            with self._patience:
+                if self._loaded is not None and self._loaded.topics is not None:
+                    with trio.move_on_after(self._views.poll_seconds(self._cost)):
+                        await self._watch.changed.wait()
+                await self._views.wait_for_turn(self._cost)
+        finally:
+            self._patience = trio.CancelScope()
 
     async def _refresh(self) -> None:
-        await trio.sleep_until(self._rested_at)
-        if self._loaded is not None and self._loaded.topics is not None:
-            with trio.move_on_after(self._views.poll_seconds(self._cost)):
-                await self.watch.changed.wait()
-        await self._views.wait_for_turn(self._cost)
-        await self.watch.wait(0)  # This load sees every change so far.
-        began, before = trio.current_time(), self._loaded
-        try:
-            loaded = await self._load()
-            if has_changed := before is None or loaded.context != before.context:
-                self.event = await self._render(loaded.context)
-        except BaseException:
-            self.watch.changed.set()  # The next follower takes over.
-            raise
+        self._watch.changed = trio.Event()  # This load sees every change so far.
+        began, before = self._views.cpu_time(), self._loaded
+        loaded, cost_of_sends = await self._load(), 0.0
+        if before is None or loaded.context != before.context:
+            self.event = await self._render(loaded.context)
+            cost_of_sends = self.followers * _COST_OF_A_SEND
         if before is None or loaded.topics != before.topics:
             self.watching.close()
-            self.watch = self.watching.enter_context(
-                self._views.changes.watch(*loaded.topics or ())
-            )
-            if loaded.topics:
-                self.watch.changed.set()  # They may have changed before we watched.
+            topics = loaded.topics or ()
+            self._watch = self.watching.enter_context(self._views.changes.watch(*topics))
+            if topics:
+                self._watch.changed.set()  # They may have changed before we watched.
         self._loaded, self.version = loaded, self.version + 1
-        self._cost = min(trio.current_time() - began, _HIGHEST_COST)
-        self._cost += has_changed * self.followers * _COST_OF_A_SEND
-        self._rested_at = trio.current_time() + _SHORTEST_PAUSE
+        self._cost = min(self._views.cpu_time() - began, _HIGHEST_COST) + cost_of_sends
+        self._not_before = trio.current_time() + _SHORTEST_PAUSE
 
 
 class Follower:

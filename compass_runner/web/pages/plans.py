@@ -12,14 +12,23 @@ from . import graph, highlight, timeline
 from .view import Context, Loaded, View, path_value, query_value
 
 _PLANS = 25
+_STOPPED = 10
 _EVENTS = 200
 
 
 async def _plans(request: Request) -> Loaded:
     call, before = call_of(request), query_value(request, "before")
     listed = await call.api.list_plans(call.who, plans.ListPlans(before=before, limit=_PLANS))
-    waiting = await call.api.read_overview(call.who, overview.ListApprovals())
-    return Loaded({"listed": listed, "waiting": waiting, "is_first": before is None}, (WORK,))
+    context = {
+        "listed": listed,
+        "is_first": before is None,
+        "waiting": await call.api.read_overview(call.who, overview.ListApprovals()),
+        "stopped": {
+            state: await call.api.list_plans(call.who, plans.ListPlans(state=state, limit=_STOPPED))
+            for state in ("paused", "interrupted")
+        },
+    }
+    return Loaded(context, (WORK,))
 
 
 async def _overview(request: Request, *, with_steps: bool) -> Loaded:

@@ -1,6 +1,7 @@
 """Serves each view as a whole page and as a stream, and the page's static files."""
 
 import hashlib
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
@@ -25,6 +26,7 @@ from .live import LiveViews
 from .templating import render
 from .view import Context, View
 
+_REDIRECTS = {"/": "ui/", "/ui": "ui/", "/ui/plans": "./"}
 _TYPES = {"page.css": "text/css", "icon.svg": "image/svg+xml"}
 _TYPES |= dict.fromkeys(("page.js", "live.js", "forms.js", "review.js"), "text/javascript")
 _STATIC = {name: (files("compass_runner.web") / "static" / name).read_bytes() for name in _TYPES}
@@ -34,9 +36,10 @@ _STATIC_VERSION = hashlib.sha256(b"".join(sorted(_STATIC.values()))).hexdigest()
 
 def routes(changes: Changes) -> list[Route]:
     """Return every route under `/ui`, and those that lead there."""
-    live, views = LiveViews(changes), [*plans.VIEWS, *steps.VIEWS, *fleet.VIEWS]
+    live: dict[str, LiveViews] = defaultdict(partial(LiveViews, changes))  # By tenant.
+    views = [*plans.VIEWS, *steps.VIEWS, *fleet.VIEWS]
     return [
-        *(Route(path, _to_the_first_page) for path in ("/", "/ui")),
+        *(Route(path, _redirect) for path in _REDIRECTS),
         *(Route(f"/ui{view.path}", partial(_show, live, view)) for view in views),
         *routes_for(DECISIONS, "/ui"),
         Route("/ui/plans/{plan_id}/steps/{step}/steer", steps.steer, methods=["POST"]),
@@ -74,10 +77,10 @@ async def _page(request: Request, template: str, context: Context, status: int =
     return HTMLResponse(await render(template, _common(request) | frame | context), status)
 
 
-async def _show(live: LiveViews, view: View, request: Request) -> Response:
+async def _show(live: dict[str, LiveViews], view: View, request: Request) -> Response:
     tenant = call_of(request).who.tenant
     if streams.is_wanted(request):
-        return _Following(live, view, request, tenant)
+        return _Following(live[tenant], view, request)
     context = (await view.load(request)).context
     once = await view.load_once(request) if view.load_once else {}
     return await _page(request, view.template, context | once | {"is_live": True})
@@ -86,11 +89,11 @@ async def _show(live: LiveViews, view: View, request: Request) -> Response:
 class _Following(Response):
     """Streams a view. Its head waits for the first load, so that a refusal has its status."""
 
-    def __init__(self, live: LiveViews, view: View, request: Request, tenant: str) -> None:
+    def __init__(self, live: LiveViews, view: View, request: Request) -> None:
         async def as_event(context: Context) -> bytes:
             return streams.event(await render(view.template, _common(request) | context, "live"))
 
-        key = tenant, request.scope["path"], request.scope["query_string"]
+        key = request.scope["path"], request.scope["query_string"]
         self._follow = partial(live.follow, key, partial(view.load, request), as_event)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -110,8 +113,8 @@ async def _new_plan(request: Request) -> Response:
     return await _page(request, "new_plan.html", await submitting.choices(request))
 
 
-async def _to_the_first_page(request: Request) -> Response:
-    return RedirectResponse("ui/")
+async def _redirect(request: Request) -> Response:
+    return RedirectResponse(_REDIRECTS[request.scope["path"]])
 
 
 async def _static(request: Request) -> Response:

@@ -36,20 +36,21 @@ def _is_in_a_turn(found: overview.StepHistory) -> bool:
 async def _heading(request: Request) -> Loaded:
     found = await _history(request)
     step, result = found.step, found.step.result
-    asked = [event.seq for event in found.events if event.kind == "step.needs_approval"]
-    commits = [landing.commit[:12] for landing in facts.landings(result)]
+    asked = (event.seq for event in found.events if event.kind == "step.needs_approval")
+    last_asked = max(asked, default=None)
     waits_to_land = step.state == "running" and step.waits_for == "approval"
     has_work = result is not None and (waits_to_land or step.state in ("done", "failed"))
     can_revise = has_work and step.agent != "shell"
-    version = [*commits, *asked[-1:], result and result.kept_branch, can_revise]
+    kept = result.kept_branch if result else None
     context = {
         "found": found,
         "plan": found.plan,
         "step": step,
         "can_steer": _is_in_a_turn(found),
         "can_revise": can_revise,
+        "last_asked": last_asked,
         # When this changes, so may the diff, and the browser loads it again.
-        "work": " ".join(map(str, version)),
+        "diff_version": f"{len(facts.landings(result))} {last_asked} {kept} {can_revise}",
     }
     return Loaded(context, (f"plan:{found.plan.plan_id}",))
 

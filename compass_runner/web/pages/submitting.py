@@ -1,5 +1,6 @@
 """The form for a new plan, and its preview."""
 
+import re
 from pathlib import PurePath
 
 import trio
@@ -61,7 +62,12 @@ async def _read_form(request: Request) -> plans.SubmitPlan:
         named_after_it = identity.branch_for_plan(PurePath(codec.structure(name, str, "name")))
         workspace = {"branch": named_after_it, "exact": "branch" in workspace} | workspace
     given = {"name": name, "markdown": markdown, "options": options | {"workspace": workspace}}
-    return codec.structure(given, plans.SubmitPlan, "plan")
+    try:
+        return codec.structure(given, plans.SubmitPlan, "plan")
+    except CompassError as error:  # The form has no nesting, so name only the field.
+        raise CompassError(
+            error.code, re.sub(r"^plan(\.options|\.workspace)*(\.|: )", "", error.message)
+        ) from None
 
 
 def _describe(plan: Plan) -> Context:

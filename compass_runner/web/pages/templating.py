@@ -12,13 +12,15 @@ from markupsafe import Markup
 from ...display import facts, text
 from ...display.events import in_words, names_a_turn
 from ...protocol.diffs import PAGE_LINES
+from ...protocol.overview import MOST_NOTABLE
 from ...protocol.text import without_credentials
 from .view import Context
 
 # These would be invisible, or would reorder the text around them and so disguise code.
+# The joiners and selectors that emoji and some scripts need are left alone.
 _INVISIBLE = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060\u2066-\u2069\ufeff"
-    r"\ud800-\udfff\U000e0000-\U000e007f]"
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u115f\u1160\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069"
+    r"\u3164\ufeff\uffa0\ud800-\udfff\U000e0000-\U000e01ef]"
 )
 
 
@@ -29,8 +31,7 @@ def _visible(value: object) -> object:
 
 
 def _name_of(found: re.Match[str]) -> str:
-    code = ord(found[0])
-    return chr(0x2400 + code) if code < 0x20 else f"<U+{code:04X}>"
+    return "^M" if found[0] == "\r" else f"<U+{ord(found[0]):04X}>"
 
 
 def _output(written: str) -> str:
@@ -47,13 +48,14 @@ _environment = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_environment.globals |= {"facts": facts, "page_lines": PAGE_LINES}
+_environment.globals |= {"facts": facts, "page_lines": PAGE_LINES, "most_notable": MOST_NOTABLE}
 _environment.tests |= {"naming_a_turn": names_a_turn}
 _environment.filters |= {
     "duration": text.duration,
     "in_words": in_words,
     "iso": lambda when: datetime.fromtimestamp(when, UTC).isoformat(timespec="seconds"),
     "number": "{:,}".format,
+    "one_line": lambda path: re.sub(r"[\t\n]", _name_of, path),
     "output": _output,
     "segment": lambda value: quote(value, safe="", errors="replace"),
     "shell_quoted": shlex.quote,

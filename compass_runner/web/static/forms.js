@@ -19,7 +19,7 @@ export function handleForms() {
       asking.open = false;
       asking.querySelector("summary").focus();
     } else if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
-      event.target.form?.requestSubmit();
+      event.target.form?.querySelector("button").click();
     }
   });
   // Only what has been previewed can be run.

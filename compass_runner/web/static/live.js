@@ -6,9 +6,9 @@ const SILENCE = 40_000;
 const live = document.getElementById("live");
 const lost = document.getElementById("lost");
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
-const workOf = (root) => root.querySelector("[data-work]")?.dataset.work;
-// This names the work that the diff below shows, if there is one.
-let shownWork = workOf(live);
+const once = document.getElementById("once");
+const diffVersionOf = (root) => root.querySelector("[data-diff-version]")?.dataset.diffVersion;
+let shownDiffVersion = diffVersionOf(live);
 
 export async function follow() {
   let stream;
@@ -55,19 +55,29 @@ async function* events(stream) {
   }
 }
 
+// Loads the whole page again, shows its diff, and returns the live part that belongs with that.
+async function loadDiff(signal) {
+  const response = await fetch(location.href, { signal });
+  if (!response.ok) throw new Error(`the page has the status ${response.status}`);
+  const page = parse(await response.text());
+  once.replaceChildren(...page.getElementById("once").childNodes);
+  shownDiffVersion = diffVersionOf(page);
+  document.dispatchEvent(new Event("diffloaded"));
+  return page.getElementById("live");
+}
+
+// A diff cannot be made while its runner is away.
+export async function retryDiff() {
+  for (let failures = 0; ; await sleep(Math.min(2000 * 1.5 ** failures, 30_000))) {
+    if (!once.querySelector("[data-load-again]")) failures = 0;
+    else if (!document.hidden && failures++) await loadDiff().catch(console.debug);
+  }
+}
+
 async function update(html, signal) {
   let fresh = parse(html).body;
-  const once = document.getElementById("once");
-  // The diff changes first, so that nobody is offered Approve beside an older one.
-  if (once.children.length && workOf(fresh) !== shownWork) {
-    const response = await fetch(location.href, { signal });
-    if (!response.ok) throw new Error(`the page has the status ${response.status}`);
-    const page = parse(await response.text());
-    once.replaceChildren(...page.getElementById("once").childNodes);
-    fresh = page.getElementById("live");
-    shownWork = workOf(fresh);
-    document.dispatchEvent(new Event("diffloaded"));
-  }
+  // The diff changes first, so that Approve is for the one that is shown. The server checks that.
+  if (once.children.length && diffVersionOf(fresh) !== shownDiffVersion) fresh = await loadDiff(signal);
   const atEnd = scrollY > 0 && innerHeight + scrollY >= document.body.scrollHeight - 40;
   showTimes(fresh);
   mergeChildren(live, fresh);
@@ -80,7 +90,7 @@ const idOf = (node) => node.getAttribute?.("id") ?? null;
 
 function mergeChildren(old, fresh) {
   const wanted = new Set([...fresh.children].map(idOf));
-  for (const child of [...old.children]) if (idOf(child) && !wanted.has(idOf(child))) child.remove();
+  for (const child of [...old.children]) if (idOf(child) && !wanted.has(idOf(child))) removeAndAdvance(child);
   const byId = new Map([...old.children].map((child) => [idOf(child), child]));
   let next = old.firstChild;
   for (const node of [...fresh.childNodes]) {
@@ -88,6 +98,7 @@ function mergeChildren(old, fresh) {
     if (match && match.nodeName === node.nodeName) {
       // Moving an element would take the focus from it, so what is in its way goes instead.
       while (next && next !== match && !idOf(next)) next = removeAndAdvance(next);
+      while (next && next !== match && !wanted.has(idOf(next))) next = next.nextSibling;
       if (match === next) next = next.nextSibling;
       else old.insertBefore(match, next);
       merge(match, node);
@@ -100,7 +111,9 @@ function mergeChildren(old, fresh) {
 
 function removeAndAdvance(node) {
   const next = node.nextSibling;
-  node.remove();
+  // A form that someone is typing in stays, though its moment has passed. The server then says so.
+  const isInUse = node.matches?.(".asking[open]") && node.querySelector("textarea, [name=reason]")?.value;
+  if (!isInUse) node.remove();
   return next;
 }
 

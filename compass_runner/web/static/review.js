@@ -1,7 +1,9 @@
 // Comments on the lines of a diff. They are kept in this tab, across the diff's pages and reloads,
 // until they are sent as one revision. Each quotes its line, so it stays clear if the code moves.
 
-const storeKey = `comments ${location.pathname}`;
+const storeKey = `comments ${location.pathname.replace(/(\/steps\/[^/]+)\/changes$/, "$1")}`;
+// The remark on the whole change is kept under this place.
+const OVERALL = "";
 const comments = new Map(JSON.parse(sessionStorage.getItem(storeKey) ?? "[]"));
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
 const buttons = () => [...document.querySelectorAll(".diff tr[data-line] button")];
@@ -20,6 +22,15 @@ export function handleReview() {
     event.preventDefault();
     all[all.indexOf(event.target) + step]?.focus();
   });
+  document.addEventListener("input", (event) => event.target.id === "overall" && keep(OVERALL, event.target.value));
+  // This runs before the form is sent.
+  addEventListener("submit", (event) => {
+    const leavesThem = event.target.closest(".actions") && /\/(approve|revise)$/.test(event.target.getAttribute("action"));
+    if (comments.size && leavesThem && !confirm("You have comments on the diff that are not sent. Go on without them?")) {
+      event.preventDefault();
+      event.stopPropagation();
+    }
+  }, { capture: true });
   document.addEventListener("sent", (event) => {
     if (event.target.getAttribute("id") !== "review") return;
     comments.clear();
@@ -40,8 +51,9 @@ function restore() {
   for (const row of comments.size ? rows : []) if (comments.has(placeOf(row))) editorBelow(row);
   // Nothing is sent unseen, so the comments on other pages, or on lines that are gone, are listed.
   const here = new Set(comments.size ? rows.map(placeOf) : []);
-  const elsewhere = [...comments.keys()].filter((place) => !here.has(place));
+  const elsewhere = [...comments.keys()].filter((place) => place !== OVERALL && !here.has(place));
   const form = document.getElementById("review");
+  if (form) form.elements.overall.value = comments.get(OVERALL) ?? "";
   if (form && elsewhere.length) {
     const section = make("section", { className: "card diff" });
     const table = make("table");
@@ -64,25 +76,27 @@ function editor(place, ...above) {
   const close = () => {
     row.previousElementSibling?.querySelector("button")?.focus();
     row.remove();
-    comments.delete(place);
-    save();
+    keep(place, "");
   };
-  text.addEventListener("input", () => {
-    if (text.value.trim()) comments.set(place, text.value);
-    else comments.delete(place);
-    save();
-  });
+  text.setAttribute("form", "review");
+  text.addEventListener("input", () => keep(place, text.value));
   text.addEventListener("keydown", (event) => event.key === "Escape" && !text.value && close());
   remove.addEventListener("click", close);
   row.appendChild(make("td", { colSpan: 3 })).append(...above, text, remove);
   return row;
 }
 
+function keep(place, text) {
+  if (text.trim()) comments.set(place, text);
+  else comments.delete(place);
+  save();
+}
+
 function save() {
   const form = document.getElementById("review");
   if (!form) return;
   sessionStorage.setItem(storeKey, JSON.stringify([...comments]));
-  const parts = [...comments].map(([place, text]) => `${place}\n${text.trim()}`);
+  const parts = [...comments].map(([place, text]) => `${place}\n${text}`.trim());
   form.elements.text.value = ["Address these review comments.", ...parts].join("\n\n");
   const send = form.querySelector("button");
   send.disabled = !comments.size;
