@@ -132,7 +132,7 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
 
 
 def _web_on_first_use(server: Server, store: Store, scope: Scope) -> WebRoute:
-    """The web package's libraries take 0.3 s and 15 MB, and most servers never need them."""
+    """Return a route that imports the web package at its first request. Most servers get none."""
     web: Web | None = None
     loading = trio.Lock()
 
