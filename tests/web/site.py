@@ -19,13 +19,13 @@ AGENT = Path(__file__).with_name("agent.py")
 
 
 class Site:
-    def __init__(self, processes, *connect_flags):
+    def __init__(self, processes, *connect_flags, db=None):
         self.processes, self.folder = processes, processes.folder
         config = self.folder / "config" / "compass-runner"
         config.mkdir(parents=True)
         command = json.dumps([sys.executable, str(AGENT)])
         (config / "agents.toml").write_text(f"[agents.coder]\nacp = {command}\n")
-        self.server = processes.serve()
+        self.server = processes.serve(*(("--db", db) if db else ()))
         self.url = self.server.url.replace("ws:", "http:")
         self.token = (processes.state_dir / "client.token").read_text().strip()
         self.runner = processes.connect(*connect_flags, env={"XDG_CONFIG_HOME": str(config.parent)})
@@ -72,9 +72,9 @@ def http_client(url, token=None):
 
 
 @contextmanager
-def open_site(folder, *connect_flags):
+def open_site(folder, *connect_flags, db=None):
     with open_processes(folder) as processes:
-        site = Site(processes, *connect_flags)
+        site = Site(processes, *connect_flags, db=db)
         with site.http:
             yield site
         assert "Traceback" not in site.server.errors, site.server.errors

@@ -124,6 +124,7 @@ def test_a_page_that_is_out_of_date_cannot_approve_newer_work(site, page):
     sign_in(page, site.url, site.token, f"plans/{plan}/steps/add/changes")
     site.post(f"plans/{plan}/steps/add/revise", text="review comments\n$ echo > g")
     site.await_step(plan, "add", waits_for="approval")
+    assert page.locator("[name=seen_seq]").is_hidden()
     click(page, "Approve")
     page.get_by_text("has changed since you saw it").wait_for()
     page.unroute("**/changes")

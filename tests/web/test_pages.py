@@ -2,10 +2,15 @@
 
 import html
 import re
+from urllib.parse import urljoin
+
+import pytest
 
 from ..cli.repos import step
 from ..cli.support import wait_for
+from ..postgres import postgres, postgres_url  # noqa: F401
 from ..processes import until
+from .site import open_site
 
 
 def text_of(site, path, status=200):
@@ -77,3 +82,26 @@ def test_a_step_is_steered_only_during_its_agents_turn(site, tmp_path):
     go.touch()
     site.await_plan(plan)
     assert (steer(), steered.read_text()) == (409, "\n")
+
+
+@pytest.mark.slow
+def test_every_link_leads_to_a_page_on_postgresql(postgres_url, tmp_path):  # noqa: F811
+    with open_site(tmp_path, db=postgres_url) as site:
+        first = step("a", "echo > a") + step("b", "echo > b")
+        second = step("c", "echo > c", approve="land") + step("d", "false", retries=1)
+        plan = site.submit(f"## One\n{first}\n## Two\n{second}", site.repository())
+        session = site.await_step(plan, "c", waits_for="approval")["session_id"]
+        site.await_step(plan, "d", state="failed")
+        seen, left = (
+            set(),
+            {f"{site.url}/ui/{x}" for x in ("", f"?before={plan}", f"sessions?before={session}")},
+        )
+        while left:
+            seen.add(url := left.pop())
+            page = site.http.get(url).raise_for_status()
+            assert "data-load-again" not in page.text, url
+            links = map(html.unescape, re.findall(r'<a [^>]*href="([^"#]+)"', page.text))
+            left |= {urljoin(url, link) for link in links} - seen
+        assert {
+            f"{site.url}/ui/plans/{plan}/steps/{x}" for x in ("c/changes", "d?attempt=1")
+        } <= seen
