@@ -19,18 +19,25 @@ _PAGE = 200
 def step_page(db: Connection, tenant: str, plan_id: str, first: int) -> StepPage:
     """Return one page of steps, from the position `first`. Raises `NOT_FOUND` for the plan."""
     plans.state_of(db, tenant, plan_id)
-    plan, rows = plans.get(db, plan_id), steps.page(db, plan_id, first, _PAGE)
+    plan, held = plans.get(db, plan_id), claims.of_plan(db, plan_id)
+    rows = steps.page(db, plan_id, first, _PAGE)
     after_last = rows[-1].position + 1 if len(rows) == _PAGE else None
-    return StepPage(describe(db, plan, rows), after_last)
+    return StepPage(describe(db, plan, held, rows), after_last)
 
 
-def describe(db: Connection, plan: Row, rows: Sequence[Row]) -> tuple[StepInfo, ...]:
-    """Describe these steps of one plan."""
-    held = {each.position: each for each in claims.of_plan(db, plan.id)}
+def describe(
+    db: Connection, plan: Row, held: Sequence[Row], rows: Sequence[Row]
+) -> tuple[StepInfo, ...]:
+    """Describe these steps of one plan, given its claims.
+
+    Read the claims first. Then a step that waits for approval has the result that it waits with.
+    """
+    claim_of = {each.position: each for each in held}
     locks = steps.locks_in_use(db, plan) if any(row.lock for row in rows) else set()
     infos = []
     for row in rows:
-        wait, message = _wait_of(plan, row, held.get(row.position), locks) or (None, None)
+        claim = claim_of.get(row.position) if row.state == StepState.RUNNING else None
+        wait, message = _wait_of(plan, row, claim, locks) or (None, None)
         infos.append(
             StepInfo(
                 row.id,

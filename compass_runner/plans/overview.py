@@ -10,7 +10,7 @@ from ..protocol import overview
 from ..protocol.diffs import ReadDiff
 from ..protocol.errors import Code, CompassError
 from ..protocol.overview import MOST_NOTABLE
-from ..store import events, placement, plans, steps
+from ..store import claims, events, placement, plans, steps
 from ..store.prepared import Row
 from .describing import describe
 from .states import StepState
@@ -21,11 +21,12 @@ _MAX_EVENTS = 1000
 def read(db: Connection, tenant: str, asked: overview.ReadOverview) -> overview.Overview:
     """Return a plan with one page of its steps. Raises `NOT_FOUND` unless it is the tenant's."""
     info, plan = plans.info(db, tenant, asked.plan_id), plans.get(db, asked.plan_id)
+    held = claims.of_plan(db, plan.id)
     rows = [] if asked.first is None else steps.page(db, plan.id, asked.first, overview.PAGE_STEPS)
     notable = {row.id: row for row in steps.awaiting_approval(db, plan.id, MOST_NOTABLE)}
     for state in (StepState.FAILED, StepState.RUNNING):
         notable |= {row.id: row for row in steps.in_state(db, plan.id, state, MOST_NOTABLE)}
-    described = describe(db, plan, [*rows, *notable.values()])
+    described = describe(db, plan, held, [*rows, *notable.values()])
     return overview.Overview(
         plan=info,
         steps=described[: len(rows)],
@@ -60,8 +61,9 @@ def _dependencies(
 
 def step_history(db: Connection, tenant: str, asked: overview.ReadStep) -> overview.StepHistory:
     """Return one step with its events. Raises `NOT_FOUND` for the plan or the step."""
+    held = claims.of_plan(db, asked.plan_id)
     row = steps.find(db, tenant, asked.plan_id, asked.step)
-    [step] = describe(db, plans.get(db, asked.plan_id), [row])
+    [step] = describe(db, plans.get(db, asked.plan_id), held, [row])
     found = events.of_step(db, asked.plan_id, asked.step, _MAX_EVENTS + 1)
     return overview.StepHistory(
         plan=plans.info(db, tenant, asked.plan_id),
@@ -81,8 +83,10 @@ def approvals(db: Connection, tenant: str, first: int) -> overview.ApprovalList:
             waiting += steps.awaiting_approval(db, plan_id, end + 1)
     found = []
     for plan_id, rows in groupby(waiting[first:end], lambda row: row.plan_id):
-        plan = plans.get(db, plan_id)
-        found += [overview.Approval(plan_id, plan.name, s) for s in describe(db, plan, [*rows])]
+        # These rows were chosen by their claims, in one statement, so their results are there.
+        plan, held = plans.get(db, plan_id), claims.of_plan(db, plan_id)
+        described = describe(db, plan, held, [*rows])
+        found += [overview.Approval(plan_id, plan.name, step) for step in described]
     return overview.ApprovalList(tuple(found), end if len(waiting) > end else None)
 
 

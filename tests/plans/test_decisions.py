@@ -6,8 +6,10 @@ from compass_runner.plans.api import PlanApi
 from compass_runner.plans.stages import Wait
 from compass_runner.plans.transactions import stopping
 from compass_runner.plans.work import Ending
+from compass_runner.protocol import overview
 from compass_runner.protocol import plans as asks
 from compass_runner.protocol.errors import CompassError
+from compass_runner.store import claims, steps
 from compass_runner.store.tokens import Identity
 
 from .support import ME, settled
@@ -244,3 +246,28 @@ async def test_feedback_can_be_added_to_a_step_that_has_yet_to_go_on(world, auto
         await settled()
         stage = world.agent("a").claim.stage
         assert (stage.phase, stage.feedback) == ("turn", ("one", "two"))
+
+
+@pytest.mark.parametrize("change", ["asks", "lands"])
+async def test_a_step_that_changes_while_it_is_read_is_described_truly(
+    world, autojump_clock, monkeypatch, change
+):
+    """A step's row and its claim are read by two statements, and here a commit comes between."""
+    async with world.supervisor():
+        plan = await world.submit("- a\n  approve: land\n")
+        if change == "lands":
+            await world.end("a", Wait.APPROVAL)
+        before = {
+            (steps, "page"): await world.store.read(steps.page, plan, 0, 1),
+            (claims, "of_plan"): await world.store.read(claims.of_plan, plan),
+        }
+        if change == "lands":
+            await world.ask(asks.ApproveStep(plan, "a"))
+        await world.end("a", Wait.APPROVAL if change == "asks" else Ending.DONE)
+
+    for request in (asks.ReadSteps(plan), overview.ReadOverview(plan)):
+        with monkeypatch.context() as patch:
+            for (module, name), rows in before.items():  # Only the first read is from before.
+                patch.setattr(module, name, lambda *_, rows=rows: patch.undo() or rows)
+            [step] = (await world.ask(request)).steps
+        assert step.waits_for is None or (step.state == "running" and step.result), step
