@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 import stat
-from collections.abc import Awaitable, Callable, Generator, Iterator, Set
+from collections.abc import Awaitable, Callable, Iterator, Set
 from contextlib import contextmanager, suppress
 from itertools import accumulate, count
 from pathlib import Path
@@ -12,13 +12,10 @@ from pathlib import Path
 import trio
 from attrs import Factory, define, frozen
 
-from ..protocol.artifacts import Chunk, decode
-from ..protocol.limits import MAX_ARTIFACT_BYTES, MAX_ARTIFACT_FILES
+from ..protocol.artifacts import Chunk
 from .folders import naming, open_folder
-from .format import END, MAX_LINE, Entry, Kind, damaged, decompress, refusal, shown
-
-# A part of the unpacking. It is sent the next piece of the stream whenever it yields.
-_Reading = Generator[None, bytes, None]
+from .format import Entry, Kind, refusal, shown
+from .reader import ArchiveReader, Reading
 
 
 @frozen
@@ -65,55 +62,18 @@ async def unpack(
     return writer.unpacked
 
 
-class _Writer:
+class _Writer(ArchiveReader):
     def __init__(self, root: Path, tracked: Tracked | None) -> None:
+        super().__init__()
         self._root = root
         self._tracked = tracked
-        self._buffer = bytearray()
-        self._size = 0
-        self._ended = False
         self.unpacked = Unpacked()
-        self.reading = self._read_all()
-        next(self.reading)
 
-    def feed(self, chunk: Chunk) -> None:
-        """Write what this chunk holds. This blocks."""
-        data = decompress(decode(chunk.data))
-        self._size += len(data)
-        if self._ended or not data or self._size > MAX_ARTIFACT_BYTES:
-            raise damaged("they are too long")
-        self.reading.send(data)
-        if chunk.last and not self._ended:
-            raise damaged("they are cut short")
-
-    def _read_all(self) -> _Reading:
-        self._buffer += yield
+    def _begin(self) -> None:
         with naming("make", str(self._root)):
             self._root.mkdir(parents=True, exist_ok=True)
-        for _ in range(MAX_ARTIFACT_FILES + 1):
-            while not (end := self._buffer.find(b"\n", 0, MAX_LINE) + 1):
-                if len(self._buffer) > MAX_LINE:
-                    raise damaged("an entry is too long")
-                self._buffer += yield
-            if (line := self._take(end)) == END:
-                self._ended = True
-                yield
-            yield from self._write(Entry.parse(line))
-        raise damaged("they have too many files")
 
-    def _take(self, size: int) -> bytes:
-        taken = bytes(self._buffer[:size])
-        del self._buffer[:size]
-        return taken
-
-    def _copy(self, size: int, write: Callable[[bytes], object]) -> _Reading:
-        while size:
-            if not self._buffer:
-                self._buffer += yield
-            write(piece := self._take(size))
-            size -= len(piece)
-
-    def _write(self, entry: Entry) -> _Reading:
+    def _write(self, entry: Entry) -> Reading:
         if (tracked := self._tracked) and (entry.committed or tracked.is_in_the_way(entry)):
             if not entry.committed and entry.kind != Kind.FOLDER:
                 self.unpacked.skipped.append(entry.path)
@@ -131,7 +91,7 @@ class _Writer:
                     yield from self._write_file(at, draft, entry)
         self.unpacked.paths.append(entry.path)
 
-    def _write_file(self, folder: int, name: str, entry: Entry) -> _Reading:
+    def _write_file(self, folder: int, name: str, entry: Entry) -> Reading:
         flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if entry.executable else 0o666
         with open(os.open(name, flags, mode, dir_fd=folder), "wb") as file:
             yield from self._copy(entry.size, file.write)
