@@ -18,8 +18,7 @@ _PAGE = 200
 
 def step_page(db: Connection, tenant: str, plan_id: str, first: int) -> StepPage:
     """Return one page of steps, from the position `first`. Raises `NOT_FOUND` for the plan."""
-    plans.state_of(db, tenant, plan_id)
-    plan, held = plans.get(db, plan_id), claims.of_plan(db, plan_id)
+    plan, held = plans.find(db, tenant, plan_id), claims.of_plan(db, plan_id)
     rows = steps.page(db, plan_id, first, _PAGE)
     after_last = rows[-1].position + 1 if len(rows) == _PAGE else None
     return StepPage(describe(db, plan, held, rows), after_last)

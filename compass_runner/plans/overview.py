@@ -92,8 +92,7 @@ def approvals(db: Connection, tenant: str, first: int) -> overview.ApprovalList:
 
 def find_work(db: Connection, tenant: str, asked: overview.FindWork) -> overview.WorkSource:
     """Say where the work is. Raises `FAILED_PRECONDITION` if the plan does not work in git."""
-    plans.state_of(db, tenant, asked.plan_id)
-    plan = plans.get(db, asked.plan_id)
+    plan = plans.find(db, tenant, asked.plan_id)
     rows = [steps.find(db, tenant, plan.id, asked.step)] if asked.step else steps.ran(db, plan.id)
     options = plans.options(plan)
     if options.workspace.repository is None:

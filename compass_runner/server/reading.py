@@ -107,11 +107,12 @@ def _page(db: Connection, who: Identity, request: api.ReadTranscript) -> api.Tra
 
 
 def _excerpt(db: Connection, who: Identity, request: api.ReadExcerpt) -> api.Excerpt:
-    first, session = 1, sessions.get(db, who.tenant, request.session_id)
-    last = session.last_seq
-    if request.turn_id is not None:
-        _, turn = _turn(db, who, session.id, request.turn_id)
-        first, last = turn.prompt_seq or last + 1, turn.end_seq or last
+    if request.turn_id is None:
+        session = sessions.get(db, who.tenant, request.session_id)
+        first, last = 1, session.last_seq
+    else:
+        session, turn = _turn(db, who, request.session_id, request.turn_id)
+        first, last = turn.prompt_seq or session.last_seq + 1, turn.end_seq or session.last_seq
     if request.after_seq is not None:
         found = archive.page(db, session.id, max(request.after_seq, first - 1), last)
     else:

@@ -58,7 +58,9 @@ def page(db: Connection, plan_id: str, after: int) -> tuple[PlanEvent, ...]:
     return tuple(PlanEvent(seq, **fields) for seq, fields in rows)
 
 
-def of_step(db: Connection, plan_id: str, step_id: str, most: int) -> tuple[PlanEvent, ...]:
+def of_step(
+    db: Connection, plan_id: str, step_id: str, most: int | None = None, *, after: int = 0
+) -> tuple[PlanEvent, ...]:
     """Return a step's newest events, oldest first, also those from before it had this id.
 
     An event names a step by the id that it had at the time. A run of `step.renamed` events applies
@@ -66,14 +68,14 @@ def of_step(db: Connection, plan_id: str, step_id: str, most: int) -> tuple[Plan
     """
     seq = plan_events.c.seq
     runs: list[list[PlanEvent]] = []
-    for rename in _newest_with(db, plan_id, "kind", "step.renamed"):
+    for rename in _newest_with(db, plan_id, "kind", "step.renamed", seq > after):
         if not runs or runs[-1][-1].seq != rename.seq + 1:
             runs.append([])
         runs[-1].append(rename)
     found: list[PlanEvent] = []
     before: list[ColumnElement[bool]] = []
     for run in [*runs, []]:
-        since = run[-1].seq if run else 0
+        since = run[-1].seq if run else after + 1
         found += _newest_with(db, plan_id, "step", step_id, seq >= since, *before, most=most)
         old_ids = {each.step: str(each.message) for each in run}
         if step_id not in old_ids and step_id in old_ids.values():  # It was another step's id.
@@ -97,9 +99,8 @@ def _newest_with(
 ) -> list[PlanEvent]:
     """Search the stored text, which needs no index to be kept up by every step of every plan."""
     text = type_coerce(plan_events.c.event, Text)
-    has_field = (
-        func.replace(text, json.dumps({name: value})[1:-1], "") != text
-    )  # LIKE ignores case.
+    # On SQLite, LIKE would ignore case.
+    has_field = func.replace(text, json.dumps({name: value})[1:-1], "") != text
     query = select(*plan_events.c["seq", "event"]).where(
         plan_events.c.plan_id == plan_id, has_field, *where
     )

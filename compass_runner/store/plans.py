@@ -56,7 +56,15 @@ def state_and_halt(db: Connection, plan_id: str) -> tuple[str, str | None]:
 
 def state_of(db: Connection, tenant: str, plan_id: str) -> Row:
     """Return a plan's state, halt and last event. Raises `NOT_FOUND` unless it is the tenant's."""
-    plan = _STATE.first(db, plan=plan_id)
+    return _require_owned(_STATE.first(db, plan=plan_id), tenant, plan_id)
+
+
+def find(db: Connection, tenant: str, plan_id: str) -> Row:
+    """Return a plan's whole row. Raises `NOT_FOUND` unless it is the tenant's."""
+    return _require_owned(_GET.first(db, plan=plan_id), tenant, plan_id)
+
+
+def _require_owned(plan: Row | None, tenant: str, plan_id: str) -> Row:
     if plan is None or plan.tenant != tenant:
         raise CompassError(Code.NOT_FOUND, f"no plan {plan_id}; `plan list` lists them")
     return plan
@@ -117,8 +125,7 @@ def listed(db: Connection, who: Identity, asked: ListPlans) -> PlanList:
     if asked.state:
         query = query.where(plans.c.state == asked.state)
     if asked.before:
-        state_of(db, who.tenant, asked.before)
-        last = get(db, asked.before)
+        last = find(db, who.tenant, asked.before)
         query = query.where(tuple_(plans.c.created_at, plans.c.id) < (last.created_at, last.id))
     newest = query.order_by(plans.c.created_at.desc(), plans.c.id.desc())
     ids = db.scalars(newest.limit(asked.limit + 1)).all()
@@ -128,8 +135,7 @@ def listed(db: Connection, who: Identity, asked: ListPlans) -> PlanList:
 
 def info(db: Connection, tenant: str, plan_id: str) -> PlanInfo:
     """Describe a plan for a client. Raises `NOT_FOUND` unless it is the tenant's."""
-    state_of(db, tenant, plan_id)
-    plan = get(db, plan_id)
+    plan = find(db, tenant, plan_id)
     counts = (
         select(step_rows.c.state, func.count())
         .where(step_rows.c.plan_id == plan_id, step_rows.c.definition.is_not(None))

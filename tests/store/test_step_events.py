@@ -25,3 +25,6 @@ async def test_a_step_keeps_its_events_through_renames_as_in_plan_logs(store):
     for step in ids:
         assert list(await store.read(events.of_step, plan, step, 99)) == expected[step], step
     assert list(await store.read(events.of_step, plan, "a", 3)) == expected["a"][-3:]
+    for after in range(expected["a"][-1].seq + 1):
+        later = [each for each in expected["a"] if each.seq > after]
+        assert list(await store.read(events.of_step, plan, "a", after=after)) == later

@@ -33,8 +33,6 @@ from . import graph
 from .stopping import end_if_over, find_step
 
 _ENDED = (StepState.DONE, StepState.FAILED, StepState.SKIPPED, StepState.CANCELLED)
-# A step that waits has asked for approval within so many of its last events.
-_RECENT = 100
 
 
 def approve(
@@ -43,7 +41,7 @@ def approve(
     """Let a step start or land. Raises `FAILED_PRECONDITION` unless it waits for approval."""
     step, claim = _asking_for_approval(db, who, plan_id, step_id)
     if seen_seq is not None:
-        later = (e for e in events.of_step(db, plan_id, step_id, _RECENT) if e.seq > seen_seq)
+        later = events.of_step(db, plan_id, step_id, after=seen_seq)
         if any(each.kind == "step.needs_approval" for each in later):
             raise _refusal(f"step {step_id} has changed since you saw it; look at it again")
     if read_stage(claim.stage).approved if claim else not step.gated:

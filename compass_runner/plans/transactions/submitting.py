@@ -97,8 +97,7 @@ def continue_plan(
 def continue_as_stored(db: Connection, who: Identity, scope: str, asked: ContinuePlan) -> PlanInfo:
     """Continue a plan with the steps and options that it has. Raises unless it has ended."""
     plans.lock(db)
-    plans.state_of(db, who.tenant, asked.plan_id)
-    old = plans.get(db, asked.plan_id)
+    old = plans.find(db, who.tenant, asked.plan_id)
     _require_ended(old, old.name)
     if old.scope or scope:  # The engine, the agents and the source folder were flags of `run`.
         raise CompassError(
@@ -187,8 +186,7 @@ def _find(db: Connection, who: Identity, plan_id: str | None, origins: Sequence[
         # A team's clones of one repository give a plan file the same origin.
         own = plans.newest(db, who.tenant, origins, who.account)
         return own or plans.newest(db, who.tenant, origins)
-    plans.state_of(db, who.tenant, plan_id)
-    return plans.get(db, plan_id)
+    return plans.find(db, who.tenant, plan_id)
 
 
 def _settings(db: Connection, scope: str, plan: Plan, options: PlanOptions) -> dict[str, object]:
