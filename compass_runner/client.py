@@ -59,7 +59,7 @@ class Client:
     async def _ask(self, request: Request[R], request_id: str | None = None) -> R:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._closed is not None:
-            raise CompassError(self._closed.code, self._closed.message)
+            raise self._closed.copy()
         return await self._calls.submit(request, request_id).result()
 
     async def _read(self, request: Request[R]) -> R:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import trio
 from attrs import field, frozen
@@ -14,6 +14,9 @@ from ..link import discovery
 from .failures import Failed, Refused
 from .signals import ShutdownSignals, run_command
 from .this_process import importing
+
+if TYPE_CHECKING:
+    from ..hosting import Hosted
 
 T = TypeVar("T")
 
@@ -56,19 +59,23 @@ class Target:
         find = partial(discovery.running_servers, self.state_dir, fleet_only=True)
         return bool(await trio.to_thread.run_sync(find))
 
-    @asynccontextmanager
-    async def _embed(self) -> AsyncIterator[Client]:
+    def host_folder(self, port: int = 0) -> AbstractAsyncContextManager["Hosted"]:
+        """Give a server that reads the database and records decisions, and runs nothing."""
         with importing():
             from ..hosting import ServerOptions, host_server
             from ..server.scope import NO_WORK
-            from ..store.tokens import Identity
 
-        options = ServerOptions(state_dir=self.state_dir, db=self.db, scope=NO_WORK)
-        async with (
-            host_server(options) as hosted,
-            open_client(hosted.url, self.token or hosted.endpoints.invite(Identity())) as client,
-        ):
-            yield client
+        options = ServerOptions(state_dir=self.state_dir, db=self.db, port=port, scope=NO_WORK)
+        return host_server(options)
+
+    @asynccontextmanager
+    async def _embed(self) -> AsyncIterator[Client]:
+        async with self.host_folder() as hosted:
+            from ..store.tokens import Identity  # Hosting has imported it by now.
+
+            token = self.token or hosted.endpoints.invite(Identity())
+            async with open_client(hosted.url, token) as client:
+                yield client
 
     def require_persistent_server(self) -> None:
         """Raise `Refused` unless a server is named, or `serve` is running in the state folder.

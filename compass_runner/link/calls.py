@@ -46,7 +46,7 @@ class Pending(Generic[R]):
         """Return the reply, or raise its error. Cancelling this leaves the request running."""
         await self._done.wait()
         if isinstance(self._outcome, CompassError):
-            raise CompassError(self._outcome.code, self._outcome.message)
+            raise self._outcome.copy()
         result: R = self._outcome
         return result
 

@@ -52,6 +52,6 @@ async def wait_until_written(receipt: Receipt) -> None:
     with trio.move_on_after(_SYNC_TIMEOUT, shield=True):
         await receipt.settled.wait()
         if receipt.refusal is not None:
-            raise CompassError(receipt.refusal.code, receipt.refusal.message)
+            raise receipt.refusal.copy()
         return
     raise CompassError(Code.INTERNAL, "the runner's disk is stuck; the turn runs if it recovers")

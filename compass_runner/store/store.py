@@ -160,7 +160,7 @@ def _commit(database: Database, group: list[_Write], tries: int = _TRIES) -> New
         results, topics = database.write_group([each.query for each in group])
     except Outage as error:
         for write in group:
-            write.result = outcome.Error(CompassError(error.code, error.message))
+            write.result = outcome.Error(error.copy())
         return {}
     except Exception as error:
         # The database gave up the whole transaction, as it does in a deadlock. A write that

@@ -66,16 +66,23 @@ def behind_backlog(waiting, scale):
         for command, count in ((status, 1000 * scale), (stop, 500)):
             # In turns, so that a busy moment falls on both alike.
             pairs = [(command(busy), command(idle)) for _ in range(count)]
-            ours, peer = (quantiles(each, n=100)[49::49] for each in zip(*pairs, strict=True))
-            ratios = [mine / theirs for mine, theirs in zip(ours, peer, strict=True)]
-            yield Figure(
-                f"`{command.__name__}` behind {waiting:,} waiting and {RUNNING} running provisions",
-                percentiles(*ours),
-                f"an idle runner: {percentiles(*peer)}",
-                ", ".join(f"{ratio:.2f}" for ratio in ratios),
-                "at most 1.5",
-                max(ratios) <= 1.5,
-            )
+            backlog = f"{waiting:,} waiting and {RUNNING} running provisions"
+            work = f"`{command.__name__}` behind {backlog}"
+            yield against_idle(work, *zip(*pairs, strict=True), "an idle runner")
+
+
+def against_idle(work, busy, idle, idle_name):
+    """Compare two lists of seconds at p50 and p99."""
+    ours, peer = (quantiles(each, n=100)[49::49] for each in (busy, idle))
+    ratios = [mine / theirs for mine, theirs in zip(ours, peer, strict=True)]
+    return Figure(
+        work,
+        percentiles(*ours),
+        f"{idle_name}: {percentiles(*peer)}",
+        ", ".join(f"{ratio:.2f}" for ratio in ratios),
+        "at most 1.5",
+        max(ratios) <= 1.5,
+    )
 
 
 def percentiles(p50, p99):

@@ -12,7 +12,6 @@ import time
 from contextlib import ExitStack, contextmanager
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import quantiles
 
 import trio
 
@@ -20,7 +19,7 @@ from ..cli.repos import step
 from ..processes import until
 from ..web.site import open_chromium, open_site
 from .harness import Figure
-from .latency import percentiles
+from .latency import against_idle
 
 MB = 1000 * 1000
 PAGES = 100
@@ -158,16 +157,8 @@ def beside_pages(site, inputs):
             idle += time_status(site, session, 15)
             with open_pages(site, paths):
                 busy += time_status(site, session, 15)
-        ours, peer = (quantiles(each, n=100)[49::49] for each in (busy, idle))
-        ratios = [mine / theirs for mine, theirs in zip(ours, peer, strict=True)]
-        yield Figure(
-            f"a client's `status` beside {PAGES} open pages {what}, one never read",
-            percentiles(*ours),
-            f"no page: {percentiles(*peer)}",
-            ", ".join(f"{ratio:.2f}" for ratio in ratios),
-            "at most 1.5",
-            max(ratios) <= 1.5,
-        )
+        work = f"a client's `status` beside {PAGES} open pages {what}, one never read"
+        yield against_idle(work, busy, idle, "no page")
     site.post(f"plans/{plan}/cancel")
 
 

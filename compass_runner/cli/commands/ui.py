@@ -23,7 +23,6 @@ from ..failures import Failed
 from ..output import STDOUT, Console
 from ..signals import ShutdownSignals, run_service
 from ..target import Target
-from ..this_process import importing
 from .plan_liveness import interrupt_orphans
 
 if TYPE_CHECKING:
@@ -73,12 +72,7 @@ def ui(target: Target, no_browser: bool) -> None:
 async def _serve_folder(
     target: Target, port: int, announce: Callable[[Client, str], Awaitable[None]] | None = None
 ) -> NoReturn:
-    with importing():
-        from ...hosting import ServerOptions, host_server
-        from ...server.scope import NO_WORK
-
-    settings = ServerOptions(state_dir=target.state_dir, db=target.db, port=port, scope=NO_WORK)
-    async with host_server(settings) as hosted, open_service_nursery() as nursery:
+    async with target.host_folder(port) as hosted, open_service_nursery() as nursery:
         log.warning("serving %s until Ctrl-C", target.state_dir)
         if target.db is None:  # Another database's plans belong to another state folder.
             nursery.start_soon(_watch_for_killed_runs, hosted.store, target.state_dir)

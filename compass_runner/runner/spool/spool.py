@@ -74,7 +74,7 @@ class Spool:
     def check_writable(self) -> None:
         """Raise the disk's error for as long as it refuses writes."""
         for refusal in self.write_errors.values():
-            raise CompassError(refusal.code, refusal.message)
+            raise refusal.copy()
 
     def register(self, log: LifetimeLog) -> None:
         """Queue a log behind its session's earlier ones."""

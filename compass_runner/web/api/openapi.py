@@ -60,7 +60,7 @@ def _describe(operation: Operation, schemas: SchemaBuilder) -> Schema:
     fields = request["properties"]
 
     def parameter(name: str, place: str, schema: Schema) -> Schema:
-        if place == "path" and "anyOf" in schema:  # It is optional in the request, but not here.
+        if "anyOf" in schema:  # The request's field may be null, and a parameter cannot.
             schema = schema["anyOf"][0]
         return {"name": name, "in": place, "required": place == "path", "schema": schema}
 
@@ -77,10 +77,7 @@ def _describe(operation: Operation, schemas: SchemaBuilder) -> Schema:
         }
         described["requestBody"] = {"required": bool(body["required"]), "content": _json(body)}
     else:
-        for name in operation.in_body_or_query:
-            parameters.append(
-                parameter(name, "query", fields[name].get("anyOf", [fields[name]])[0])
-            )
+        parameters += [parameter(n, "query", fields[n]) for n in operation.in_body_or_query]
     if operation.method != "GET":
         key = {"type": "string", "pattern": f"^{IDEMPOTENCY_KEY.pattern}$"}
         parameters.append(parameter("Idempotency-Key", "header", key))

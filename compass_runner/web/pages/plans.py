@@ -36,7 +36,7 @@ async def _overview(request: Request, *, with_steps: bool) -> Loaded:
     first = count_in(request.query_params, "first") or 0
     asked = overview.ReadOverview(plan_id, first if with_steps else None)
     found = await call.api.read_overview(call.who, asked)
-    context = {"found": found, "plan": found.plan, "first": first, "page": overview.PAGE_STEPS}
+    context = {"found": found, "plan": found.plan, "first": first}
     return Loaded(context, (f"plan:{plan_id}",))
 
 

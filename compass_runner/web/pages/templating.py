@@ -12,7 +12,7 @@ from markupsafe import Markup
 from ...display import facts, text
 from ...display.events import in_words, names_a_turn
 from ...protocol.diffs import PAGE_LINES
-from ...protocol.overview import MOST_NOTABLE
+from ...protocol.overview import MOST_NOTABLE, PAGE_STEPS
 from ...protocol.text import without_credentials
 from .view import Context
 
@@ -48,7 +48,12 @@ _environment = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_environment.globals |= {"facts": facts, "page_lines": PAGE_LINES, "most_notable": MOST_NOTABLE}
+_environment.globals |= {
+    "facts": facts,
+    "page_lines": PAGE_LINES,
+    "page_steps": PAGE_STEPS,
+    "most_notable": MOST_NOTABLE,
+}
 _environment.tests |= {"naming_a_turn": names_a_turn}
 _environment.filters |= {
     "duration": text.duration,
