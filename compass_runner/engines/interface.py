@@ -112,6 +112,17 @@ class SharesFolders(Protocol):
         """
 
 
+@runtime_checkable
+class OpensPorts(Protocol):
+    """A container may implement this too. Otherwise its sessions cannot have a gateway."""
+
+    async def listen(self) -> trio.SocketListener:
+        """Listen on a free port of 127.0.0.1, as the container's processes see that address.
+
+        It is reachable until the next `end_processes`. The caller must close it.
+        """
+
+
 class Engine(Protocol):
     """Makes containers, and finds them again after a restart."""
 

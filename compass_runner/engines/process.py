@@ -108,6 +108,10 @@ class _ProcessContainer(FolderContainer):
     async def share(self, folders: Sequence[Path]) -> Sequence[PurePosixPath]:
         return [PurePosixPath(folder) for folder in folders]
 
+    async def listen(self) -> trio.SocketListener:
+        [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+        return listener
+
     async def spawn(self, argv: Sequence[str], env: Mapping[str, str]) -> Process:
         # A process with no variables is one of the runner's own short scripts.
         for name in sorted(self._warnings.keys() - env.keys()) if env else ():
