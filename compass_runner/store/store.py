@@ -26,7 +26,7 @@ from .failures import Conflict, Outage
 from .leadership import Leadership
 
 if TYPE_CHECKING:
-    from .peers import Peers
+    from .other_servers import OtherServers
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,14 +49,14 @@ class _Write:
     result: "outcome.Outcome[Any] | None" = None
 
 
-def _peers(database: Database, run_blocking: RunBlocking) -> "Peers | None":
+def _other_servers(database: Database, run_blocking: RunBlocking) -> "OtherServers | None":
     if database.backend.engine.name != "postgresql":
         return None
-    from .peers import Peers  # These need psycopg, which is an extra.
+    from .other_servers import OtherServers  # These need psycopg, which is an extra.
     from .postgres import Postgres
 
     assert isinstance(database.backend, Postgres)
-    return Peers(database.backend, run_blocking)
+    return OtherServers(database.backend, run_blocking)
 
 
 class Store:
@@ -71,13 +71,13 @@ class Store:
         run_blocking: RunBlocking,
         queue: trio.MemorySendChannel[_Write],
         changes: Changes,
-        peers: "Peers | None",
+        others: "OtherServers | None",
     ) -> None:
         self._database = database
         self.run_blocking = run_blocking
         self._readers = trio.Semaphore(READERS)
         self._queue = queue
-        self._peers = peers
+        self._others = others
         self.changes = changes
 
     async def read(
@@ -121,12 +121,12 @@ class Store:
     @asynccontextmanager
     async def leadership(self, name: str) -> AsyncIterator[Leadership]:
         """Try to be the leader of `name` for as long as the block lasts. On SQLite everyone is."""
-        if self._peers is None:
+        if self._others is None:
             yield Leadership(until=math.inf)
             return
         leadership = Leadership()
         async with open_service_nursery() as nursery:
-            await nursery.start(self._peers.campaign, name, leadership)
+            await nursery.start(self._others.campaign, name, leadership)
             yield leadership
 
     def _check_open(self) -> None:
@@ -190,13 +190,13 @@ async def open_store(
     )
     database = await run_blocking(partial(Database, url))
     queue, queued = trio.open_memory_channel[_Write](_QUEUE)
-    changes, peers = Changes(), _peers(database, run_blocking)
+    changes, others = Changes(), _other_servers(database, run_blocking)
     try:
         async with open_service_nursery() as nursery:
             nursery.start_soon(_commit_groups, database, run_blocking, queued, changes)
-            if peers is not None:
-                await nursery.start(peers.listen, changes)
-            yield Store(database, run_blocking, queue, changes, peers)
+            if others is not None:
+                await nursery.start(others.listen, changes)
+            yield Store(database, run_blocking, queue, changes, others)
     finally:
         queued.close()
         with trio.move_on_after(5, shield=True):

@@ -25,7 +25,7 @@ _BEAT = 0.5
 _TRY_LOCK = "SELECT pg_try_advisory_lock(hashtextextended(%s, 0))"
 
 
-class Peers:
+class OtherServers:
     """Both jobs report as started after their first try, and then run until cancelled."""
 
     def __init__(
