@@ -85,10 +85,22 @@ class Client:
         await self._ask(api.NewContainer(container, runner, tuple(labels), agent))
 
     async def start(
-        self, container: str, *, agent: str = "shell", env: Mapping[str, str] | None = None
+        self,
+        container: str,
+        *,
+        agent: str = "shell",
+        env: Mapping[str, str] | None = None,
+        max_peers: int = 0,
+        peer_depth: int = 1,
     ) -> str:
-        """Start a session in a container, and return its id."""
-        return (await self._ask(api.NewSession(container, agent, dict(env or {})))).session_id
+        """Start a session in a container, and return its id.
+
+        Its agent may have `max_peers` live peers, nested `peer_depth` deep.
+        """
+        if max_peers:
+            await self._require_gateway()
+        new = api.NewSession(container, agent, dict(env or {}), max_peers, peer_depth)
+        return (await self._ask(new)).session_id
 
     async def prompt(
         self, session: str, text: str, *, checkpoint: bool = False, request_id: str | None = None
@@ -236,7 +248,9 @@ class Client:
                 plan_id=plan,
                 options=options or plans.PlanOptions(),
             )
-        if "plans-2" not in await self._features():
+        if request.options.max_peers or request.options.allow_questions:
+            await self._require_gateway()
+        elif "plans-2" not in await self._features():
             from .plans.compatibility import first_new_part
 
             if part := await trio.to_thread.run_sync(first_new_part, request):
@@ -244,6 +258,12 @@ class Client:
                     Code.UNIMPLEMENTED, f"the server is too old for {part}; upgrade it"
                 )
         return await self._ask(request)
+
+    async def _require_gateway(self) -> None:
+        if "gateway" not in await self._features():
+            raise CompassError(
+                Code.UNIMPLEMENTED, "the server is too old for peers and questions; upgrade it"
+            )
 
     async def _features(self) -> tuple[str, ...]:
         try:
@@ -318,8 +338,14 @@ class Client:
         await self._ask(plans.ApproveStep(plan, step))
 
     async def reject_step(self, plan: str, step: str, reason: str = "") -> None:
-        """Fail a step that waits for approval. Any work that it has done is kept on a branch."""
+        """Fail a step that waits for a person. Any work that it has done is kept on a branch."""
         await self._ask(plans.RejectStep(plan, step, reason))
+
+    async def answer_step(self, plan: str, step: str, text: str) -> None:
+        """Answer a step's question. Raises `FAILED_PRECONDITION` unless it waits for an answer."""
+        with _checking_arguments():
+            request = plans.AnswerStep(plan, step, text)
+        await self._ask(request)
 
     async def revise_step(self, plan: str, step: str, text: str) -> plans.Requeued:
         """Send feedback to the conversation of a step that is done, or that waits to land.

@@ -19,6 +19,8 @@ from .link import discovery, tls
 from .link.address import Address
 from .link.listen import Answer, HttpRequest, serve_http
 from .link.post import PostUrl
+from .peers.calls import PeerCalls
+from .peers.keeper import open_keeper
 from .plans.api import PlanApi
 from .plans.attempt import Attempts
 from .plans.remover import Remover
@@ -89,8 +91,8 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
     """Run a server for the block. Raises `FAILED_PRECONDITION` for an unusable folder or address.
 
     Leaving the block normally gives running steps a few seconds, and releases the claims of the
-    rest. However it ends, the parts end in this order: the supervisor, the address file, the port,
-    the server, the webhook and the store.
+    rest. However it ends, the parts end in this order: the supervisor, the keeper of peers, the
+    address file, the port, the server, the webhook and the store.
     """
     scope, certificate = options.scope, None
     if options.tls_cert is not None:
@@ -111,6 +113,7 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
                 scope=scope,
                 plans=PlanApi(store, scope.name, supervised=scope != NO_WORK).handle,
                 read_diff=read_page,
+                peers=lambda runners: PeerCalls(store, runners, scope).answer,
             )
         )
         endpoints = Endpoints(server, _web_on_first_use(server, store, scope))
@@ -167,6 +170,7 @@ async def _interrupting(store: Store, scope: Scope) -> AsyncIterator[None]:
 async def _supervising(store: Store, server: Server, options: ServerOptions) -> AsyncIterator[None]:
     async with (
         store.leadership(f"the plans of {options.scope.name or 'the fleet'}") as leadership,
+        open_keeper(store, server.runners, options.scope.name, lambda: leadership.held),
         open_supervisor(
             store,
             Attempts(store, server.runners),

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from .hosting import Hosted, ServerOptions, host_server
 from .link.dial import dial
 from .link.memory import dial_in_memory
 from .link.redial import Dial
+from .peers.keeper import wait_until_removed
 from .plans.api import PlanApi
 from .protocol.errors import Code, CompassError
 from .protocol.frames import RUNNER_PATH
@@ -114,6 +115,8 @@ async def open_local_in(
         ):
             yield Local(client, hosted, runner, runner_id)
             await runner.finish()
+            with suppress(CompassError):  # The next `run` or `prune` removes them.
+                await wait_until_removed(hosted.store, runner_id)
 
 
 async def read_continuation(

@@ -25,7 +25,7 @@ class CommandAgent:
     @asynccontextmanager
     async def launch(self, context: AgentContext) -> AsyncIterator[Conversation]:
         await require_program(context, self.command[0], self.env, self.install_hint)
-        async with open_process_turns(_WithEnv(context, self.env, self.model_env)) as turns:
+        async with open_process_turns(WithEnv(context, self.env, self.model_env)) as turns:
             yield _Command(self.command, turns)
 
 
@@ -46,7 +46,7 @@ def agent_env(
     return {**own, **session, **({model_env: model} if model_env and model else {})}
 
 
-class _WithEnv:
+class WithEnv:
     """An `AgentContext` with the agent's variables added."""
 
     def __init__(self, outer: AgentContext, env: Mapping[str, str], model_env: str | None) -> None:

@@ -32,6 +32,9 @@ from .history import History
 #: The variable of `AgentContext.env` that names the model to run, if one was chosen. An agent that
 #: cannot run that model should raise `CompassError` from `launch`, and not run another.
 MODEL_VARIABLE = "COMPASS_MODEL"
+#: If the session has a gateway, these variables have the URL of that MCP server and its token.
+GATEWAY_URL_VARIABLE, GATEWAY_TOKEN_VARIABLE = "COMPASS_GATEWAY_URL", "COMPASS_GATEWAY_TOKEN"
+GATEWAY_NAME = "compass"
 
 
 @frozen

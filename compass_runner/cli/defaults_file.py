@@ -48,7 +48,7 @@ _FORBIDDEN = {
         "this file cannot grant a permission; pass --allow-commands to `run` or `connect`",
     ),
     **dict.fromkeys(
-        ("allow_host", "allow_hosts", "allow_questions", "max_peers"),
+        ("allow_host", "allow_hosts", "allow_questions", "max_peers", "peer_depth"),
         "this file cannot grant a permission; only the flags of `run` and `connect` can",
     ),
 }

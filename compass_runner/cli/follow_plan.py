@@ -96,4 +96,5 @@ async def show_plan(client: Client, info: PlanInfo, view: View) -> None:
                 turn = (event.session_id, event.turn_id)
                 if turn not in followed:
                     followed.add(turn)
-                    nursery.start_soon(view.turn, client, event.step, *turn)
+                    show = view.peer_turn if event.peer else view.turn
+                    nursery.start_soon(show, client, event.step, *turn)

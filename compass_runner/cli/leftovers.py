@@ -9,7 +9,7 @@ runner again, with no new plan:
    removes their containers, as it does for a cancelled plan.
 3. The removals that are owed are done. Any other container of a step that no claim names has its
    work kept, and is removed.
-4. Closing stores what is in the spool.
+4. Closing stores what is in the spool, and waits until the peers of dead steps are removed.
 
 Any of this may be cut short, and the next call does the rest.
 """
@@ -36,7 +36,7 @@ from ..plans.transactions import stopping
 from ..protocol.errors import Code, CompassError, first_of
 from ..protocol.workspaces import Keep
 from ..runner.folder import claim_folder
-from ..store import leftovers, plans, removals
+from ..store import leftovers, peers, plans, removals
 from ..store.store import open_store
 
 log = logging.getLogger(__name__)
@@ -128,6 +128,7 @@ def _survey(db: Connection, contents: _Contents, give_up_after: float | None) ->
         contents.has_spool
         or plans.running_in(db, scope)
         or removals.due(db, scope)
+        or peers.unfinished(db, scope)
         or stopping.to_abandon(db, scope, give_up_after)
         or contents.containers - leftovers.claimed_containers(db, scope)
     )

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ..link import discovery
+from ..protocol.peers import MAX_PEER_DEPTH, MAX_PEERS
 from ..runner.options import RunnerOptions
 from . import values
 from .env_file import EnvFile
@@ -197,3 +198,29 @@ def env(command: Command) -> Command:
         command(env=from_files | {each.name: each.value for each in env}, **rest)
 
     return with_env
+
+
+def peers(command: Command) -> Command:
+    """Add the limits on peers, passed on as `max_peers` and `peer_depth`."""
+
+    @click.option(
+        "--max-peers",
+        type=click.IntRange(0, MAX_PEERS),
+        default=0,
+        metavar="N",
+        help="Let an agent spawn other agents, and have this many of them at once.",
+    )
+    @click.option(
+        "--peer-depth",
+        type=click.IntRange(1, MAX_PEER_DEPTH),
+        default=1,
+        metavar="N",
+        help="With 2 or more, peers may spawn peers too. All count against --max-peers.",
+    )
+    @functools.wraps(command)
+    def with_peers(**given: Any) -> None:
+        if given["peer_depth"] > 1 and not given["max_peers"]:
+            raise click.UsageError("--peer-depth has no effect without peers; add --max-peers N")
+        command(**given)
+
+    return with_peers

@@ -100,6 +100,12 @@ def plan_flags(command: Command) -> Command:
         metavar="SIZE",
         help="How long the transcript of a step's turn, or of its check, may grow.",
     )
+    @options.peers
+    @click.option(
+        "--allow-questions",
+        is_flag=True,
+        help="Let a step's agent ask you a question. The step then waits for `plan answer`.",
+    )
     @options.env
     @click.option(
         "--label",
@@ -123,6 +129,9 @@ def plan_flags(command: Command) -> Command:
         wait_for_quota: float,
         stall_timeout: float,
         max_output: int,
+        max_peers: int,
+        peer_depth: int,
+        allow_questions: bool,
         env: dict[str, str],
         labels: tuple[str, ...],
         **rest: Any,
@@ -135,6 +144,9 @@ def plan_flags(command: Command) -> Command:
             max_parallel=max_parallel,
             stall_timeout=stall_timeout,
             max_output=max_output,
+            max_peers=max_peers,
+            peer_depth=peer_depth,
+            allow_questions=allow_questions,
             deadline=deadline,
             spend_cap=spend_cap,
             labels=tuple(dict.fromkeys(labels)),

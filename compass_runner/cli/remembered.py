@@ -40,7 +40,16 @@ _TIMES = ("timeout", "deadline", "wait_for_quota", "stall_timeout")
 # The values of these are in the plan's options.
 _OF_PLAN = (
     *("agent", "model", "check", "retries", "dialect", "max_parallel", "spend_cap", *_TIMES),
-    *("max_output", "labels", "repo", "in_place", "copy"),
+    *(
+        "max_output",
+        "max_peers",
+        "peer_depth",
+        "allow_questions",
+        "labels",
+        "repo",
+        "in_place",
+        "copy",
+    ),
 )
 _OF_MACHINE = (*FLAGS, "setup", "provision_timeout", "stop_grace", "notify")
 _COMMANDS = ("check", "setup", "notify")

@@ -80,6 +80,8 @@ def _describe_other(data: Mapping[str, Any]) -> str:
         case {"type": "turn_end", "stop_reason": str(reason)}:
             end = TurnEnd(reason, data.get("exit_code"), data.get("message"))
             return f"[{describe_end(end)}]"
+        case {"type": "gateway_call", "tool": str(tool)}:
+            return f"[gateway: {tool}{f' failed: {why}' if (why := data.get('error')) else ''}]"
         case {"type": "lifetime_start"}:
             return "[session resumed]" if data.get("resumed") else "[session started]"
     kind = "session ended" if data["type"] == "lifetime_end" else data["type"]

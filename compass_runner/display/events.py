@@ -27,7 +27,10 @@ def in_words(event: PlanEvent) -> str:
             return message
         case "step.approved":
             return f"approved {message}{by}"
-        case "step.needs_approval":
+        case "peer.spawned" | "peer.working" | "peer.ended":
+            what = f"peer {event.peer} {event.kind.removeprefix('peer.')}"
+            return f"{what}: {message}" if message else what
+        case "step.needs_approval" | "step.needs_answer":
             return message.removeprefix("it ")
         case "step.renamed":
             return f"renamed from {message}"
@@ -53,7 +56,7 @@ def by_attempt(events: Iterable[PlanEvent]) -> Iterator[tuple[int, PlanEvent]]:
         if event.kind == "step.started" or (event.kind == "step.resumed" and retrying):
             attempt, retrying = attempt + 1, False
         retrying = retrying or event.kind == "step.retrying"
-        if names_a_turn(event):
+        if event.turn_id:
             if (turn := (event.session_id, event.turn_id)) in turns:
                 continue
             turns.add(turn)

@@ -2,7 +2,8 @@
 
 import time
 
-from ..protocol.plans import Landing, StepInfo, StepResult
+from ..protocol.peers import PeerInfo
+from ..protocol.plans import FOR_A_PERSON, Landing, StepInfo, StepResult
 from ..protocol.workspaces import Diffstat
 from .text import duration
 
@@ -68,6 +69,20 @@ def cost(step: StepInfo) -> str:
     """Return the cost that a step's agent has reported, which may be nothing."""
     result = step.result
     return money(result.usage["cost"], result.currency) if result and "cost" in result.usage else ""
+
+
+def describe_peer(peer: PeerInfo) -> str:
+    """Return a peer's agent, runner, state and cost, without its name."""
+    state = f"{peer.state} ({peer.reason})" if peer.reason else peer.state
+    return ", ".join(filter(None, [f"{peer.agent} on {peer.runner_id}", state, peer_cost(peer)]))
+
+
+def peer_cost(peer: PeerInfo) -> str:
+    return "" if peer.cost is None else money(peer.cost, peer.currency)
+
+
+def needs_a_person(step: StepInfo) -> bool:
+    return step.waits_for in FOR_A_PERSON
 
 
 def money(amount: float, currency: str | None) -> str:

@@ -109,6 +109,11 @@ class _ProcessContainer(FolderContainer):
         return [PurePosixPath(folder) for folder in folders]
 
     async def listen(self) -> trio.SocketListener:
+        # The user's proxy could not reach the port, and must not see what is sent to it.
+        for name, other in (("NO_PROXY", "no_proxy"), ("no_proxy", "NO_PROXY")):
+            hosts = self._env.get(name) or self._env.get(other) or "127.0.0.1"
+            is_listed = hosts == "*" or "127.0.0.1" in hosts.split(",")
+            self._env[name] = hosts if is_listed else f"{hosts},127.0.0.1"
         [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
         return listener
 

@@ -18,8 +18,9 @@ import trio
 
 from ..artifacts.unpack import Tracked
 from ..protocol.errors import Code, CompassError
+from ..protocol.peers import PatchChunk
 from ..protocol.workspaces import Keep, Kept, Land, Landed, Merge, Merged, Merging, Reopen, Reopened
-from . import branches, filters, history, kept, notes, reopening, secrets, work
+from . import branches, filters, history, kept, notes, patches, reopening, secrets, work
 from .files import fingerprint
 from .layout import write_git_folder
 from .message import commit_message
@@ -86,6 +87,10 @@ class Clone:
         modes = {line.partition("\t")[2]: line.partition(" ")[0] for line in listed}
         submodules = {path for path, mode in modes.items() if mode == history.SUBMODULE}
         return Tracked(modes.keys() - submodules, folders_of(modes) | submodules)
+
+    async def make_patch(self) -> PatchChunk:
+        """Do as `patches.make`. The record is not saved, so the work can be taken again."""
+        return await patches.make(await self._worktree())
 
     async def merge(self, command: Merge) -> Merged:
         """Make the workspace hold the work merged with the branch's tip, unless they conflict."""

@@ -17,8 +17,9 @@ from ..engines.deletion import delete
 from ..engines.interface import Container, SharesFolders
 from ..protocol.diffs import DiffPage, ReadDiff
 from ..protocol.errors import Code, CompassError
+from ..protocol.peers import PatchChunk
 from ..protocol.workspaces import Keep, Land, Merge, Reopen, ReserveBranch, Reserved, Workspace
-from . import restored, secrets
+from . import patches, restored, secrets
 from .branches import Reservations, check_name
 from .clone import Clone
 from .command import GitFailed
@@ -171,10 +172,7 @@ class Workspaces:
 
     async def act(self, container: Container, command: Merge | Land | Keep | Reopen) -> object:
         """Carry out `command` on a clone. Raises `FAILED_PRECONDITION` for any other workspace."""
-        if container.name not in self._clones:
-            raise CompassError(
-                Code.FAILED_PRECONDITION, f"{container.name} was not provisioned from a repository"
-            )
+        self._require_clone(container)
         match command:
             case Merge():
                 return await self._with_clone(container, lambda clone: clone.merge(command))
@@ -184,6 +182,20 @@ class Workspaces:
                 return await self._with_clone(container, lambda clone: clone.keep(command))
             case Reopen():
                 return await self._with_clone(container, lambda clone: clone.reopen(command))
+
+    async def read_patch(self, container: Container, offset: int) -> PatchChunk:
+        """Return a chunk of a patch with a clone's changes. At `offset` 0, make the patch anew."""
+        self._require_clone(container)
+        if offset == 0:
+            return await self._with_clone(container, Clone.make_patch)
+        folder = self._clone_folder(container.name)
+        return await trio.to_thread.run_sync(patches.read, folder, offset)
+
+    def _require_clone(self, container: Container) -> None:
+        if container.name not in self._clones:
+            raise CompassError(
+                Code.FAILED_PRECONDITION, f"{container.name} was not provisioned from a repository"
+            )
 
     async def read_diff(self, command: ReadDiff) -> DiffPage:
         """Return a page of a diff. A remote repository is read through its mirror."""

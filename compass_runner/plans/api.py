@@ -80,6 +80,8 @@ class PlanApi:
                 await store.write(deciding.approve, who, plan_id, step, seen_seq)
             case asks.RejectStep(plan_id, step, reason):
                 await store.write(deciding.reject, who, plan_id, step, reason)
+            case asks.AnswerStep(plan_id, step, text, seen_seq):
+                await store.write(deciding.answer, who, plan_id, step, text, seen_seq)
             case asks.ReviseStep(plan_id, step, text):
                 return await store.write(deciding.revise, who, plan_id, step, text, scope)
             case asks.RedoStep(plan_id, step, dependents):

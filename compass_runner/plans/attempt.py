@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 from attrs import evolve
 
 from ..protocol.errors import Code, CompassError
-from ..protocol.plans import StepResult
+from ..protocol.plans import Question, StepResult
 from ..protocol.workspaces import Reopened, Workspace
 from ..server.runner_api import RunnerApi
 from ..store.removals import Removal
@@ -102,8 +102,12 @@ class Attempt:
     async def _do_round(self, begun: bool) -> Verdict | Suspension:
         is_empty = False
         if self._stage.phase == Phase.TURN:
-            if not (found := await self._take_turns(begun)).end.ok:
+            found = await self._take_turns(begun)
+            await self._container.end_peers()
+            if not found.end.ok:
                 return await self._wait_or_end(found)
+            if found.question is not None and self._can_go_on:
+                return await self._for_an_answer(found.question)
             is_empty = found.is_empty and self._claim.agent != "shell"
         elif self._stage.phase == Phase.RESTORE:
             await self._restore_for_check()
@@ -164,6 +168,10 @@ class Attempt:
             return await self._for_another_turn(Wait.SLOT, failure.result)
         return Verdict(Ending.FAILED, failure.result)
 
+    async def _for_an_answer(self, question: Question) -> Suspension:
+        result = StepResult(ok=False, message=texts.asks(question))
+        return evolve(await self._for_another_turn(Wait.ANSWER, result), question=question)
+
     async def _for_another_turn(self, waits_for: Wait, result: StepResult) -> Suspension:
         await self._container.stop_sessions()
         result, reason = await self._turns.add_evidence(result), str(result.message)
@@ -181,6 +189,7 @@ class Attempt:
             await self._container.stop_last_session()
         else:
             await self._container.stop_sessions()
+            await self._container.end_peers()
             verdict = await self._keep_work(verdict)
             verdict = evolve(verdict, result=await self._turns.add_evidence(verdict.result))
         if verdict.result.kept_container is not None or claim.runner is None:

@@ -5,12 +5,12 @@ from collections.abc import Container, Sequence
 
 from sqlalchemy import Connection
 
-from ..protocol.plans import StepInfo, StepPage
+from ..protocol.plans import FOR_A_PERSON, Question, StepInfo, StepPage
 from ..protocol.text import span
-from ..store import claims, plans, steps
+from ..store import claims, peers, plans, steps
 from ..store.prepared import Row
 from .policy import providers
-from .stages import TO_START, Wait
+from .stages import TO_START, Wait, read_stage
 from .states import PlanState, StepState
 
 _PAGE = 200
@@ -33,6 +33,7 @@ def describe(
     """
     claim_of = {each.position: each for each in held}
     locks = steps.locks_in_use(db, plan) if any(row.lock for row in rows) else set()
+    spawned = peers.of_steps(db, plan.id, [row.id for row in rows if row.attempts])
     infos = []
     for row in rows:
         claim = claim_of.get(row.position) if row.state == StepState.RUNNING else None
@@ -51,17 +52,24 @@ def describe(
                 wait_message=message,
                 agent=row.agent or row.definition["agent"],
                 check=row.definition["check"] and row.definition["check"][:2000],
+                question=_question(db, claim) if claim and wait == Wait.ANSWER else None,
+                peers=tuple(spawned.get(row.id, ())),
             )
         )
     return tuple(infos)
+
+
+def _question(db: Connection, claim: Row) -> Question | None:
+    whole = claims.find(db, claim.token)
+    return read_stage(whole.stage).question if whole else None
 
 
 def _wait_of(
     plan: Row, step: Row, claim: Row | None, locks: Container[str]
 ) -> tuple[Wait, str] | None:
     if claim is not None and claim.parked is not None and claim.halt is None:
-        if claim.parked == Wait.APPROVAL:
-            return Wait.APPROVAL, claim.reason
+        if claim.parked in FOR_A_PERSON:
+            return Wait(claim.parked), claim.reason
         if plan.state == PlanState.RUNNING:
             wait = Wait(claim.parked)
             return wait, _no_slot(plan) if wait == Wait.SLOT else claim.reason

@@ -9,6 +9,8 @@ from attrs import evolve, frozen
 from sqlalchemy import Connection
 
 from ..protocol.api import TurnEnd
+from ..protocol.peers import QUESTION_FIELD
+from ..protocol.plans import MAX_OPTION_BYTES, MAX_OPTIONS, MAX_QUESTION_BYTES, Question
 from ..protocol.text import replace_surrogates
 from ..store import archive, placement, turns
 from ..store.prepared import Row
@@ -37,6 +39,8 @@ class Evidence:
     retry_after: float | None = None
     # The types of its last entries.
     types: frozenset[str] = frozenset()
+    # What its agent has asked a person.
+    question: Question | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -54,13 +58,27 @@ class Evidence:
             denied=tuple(dict.fromkeys((*earlier.denied, *self.denied))),
             currency=self.currency or earlier.currency,
             types=self.types | earlier.types,
+            question=self.question or earlier.question,
         )
 
     @property
     def reason(self) -> str:
         """Why the turn ended, in words for the user."""
-        how = f"exit code {self.end.exit_code}" if self.end.exit_code else self.end.stop_reason
-        return self.end.message or how
+        return why(self.end)
+
+
+def why(end: TurnEnd) -> str:
+    """Return why a turn ended, in words."""
+    return end.message or (f"exit code {end.exit_code}" if end.exit_code else end.stop_reason)
+
+
+@frozen
+class CostReport:
+    """What a turn has cost so far, or in all if this `is_final`."""
+
+    cost: float | None
+    currency: str | None
+    is_final: bool
 
 
 @frozen
@@ -142,6 +160,15 @@ def cost_so_far(
     return max(filter(None, costs), default=0), session.last_seq
 
 
+def cost_reports(db: Connection, session_id: str, after: int, through: int) -> Iterator[CostReport]:
+    """Yield what these entries say about the cost of their turns."""
+    for entry in _entries(db, session_id, after, through):
+        if entry["type"] == "turn_end":
+            yield CostReport(_usage(entry).get("cost"), _currency(entry), is_final=True)
+        elif entry["type"] == "usage":
+            yield CostReport(_amount(entry.get("turn_cost")), _currency(entry), is_final=False)
+
+
 def last_output(db: Connection, session_id: str) -> str:
     """Return the end of what a session's last turn wrote."""
     turn = turns.last(db, session_id)
@@ -191,22 +218,35 @@ def _gather(end: TurnEnd, entries: Iterable[dict[str, Any]]) -> Evidence:
         types.append(last["type"])
         if last["type"] in ("output", "message") and isinstance(last.get("text"), str):
             output = (output + last["text"])[-_CHARACTERS:]
-    currency = last.get("currency")
     return Evidence(
         end,
         replace_surrogates(output),
         last.get("cause"),
         _usage(last),
         _denied(last),
-        currency=replace_surrogates(currency[:20]) if isinstance(currency, str) else None,
+        currency=_currency(last),
         retry_after=_amount(last.get("retry_after")),
         types=frozenset([*types, _EARLIER] if len(types) >= _ENTRIES else types),
+        question=_question(last),
     )
 
 
 # Any runner may have written the entries, so their types and sizes are checked.
 def _amount(value: Any) -> float | None:
     return value if type(value) in (int, float) and 0 <= value < 1e12 else None
+
+
+def _currency(entry: dict[str, Any]) -> str | None:
+    currency = entry.get("currency")
+    return replace_surrogates(currency[:20]) if isinstance(currency, str) else None
+
+
+def _question(entry: dict[str, Any]) -> Question | None:
+    match entry.get(QUESTION_FIELD):
+        case {"text": str(text), "options": list(options)}:
+            shown = (_as_body(str(each)[:MAX_OPTION_BYTES]) for each in options[:MAX_OPTIONS])
+            return Question(_as_body(text[:MAX_QUESTION_BYTES]), tuple(filter(None, shown)))
+    return None
 
 
 def _usage(entry: dict[str, Any]) -> dict[str, float]:

@@ -23,7 +23,7 @@ def read(db: Connection, tenant: str, asked: overview.ReadOverview) -> overview.
     info, plan = plans.info(db, tenant, asked.plan_id), plans.get(db, asked.plan_id)
     held = claims.of_plan(db, plan.id)
     rows = [] if asked.first is None else steps.page(db, plan.id, asked.first, overview.PAGE_STEPS)
-    notable = {row.id: row for row in steps.awaiting_approval(db, plan.id, MOST_NOTABLE)}
+    notable = {row.id: row for row in steps.awaiting_a_person(db, plan.id, MOST_NOTABLE)}
     for state in (StepState.FAILED, StepState.RUNNING):
         notable |= {row.id: row for row in steps.in_state(db, plan.id, state, MOST_NOTABLE)}
     described = describe(db, plan, held, [*rows, *notable.values()])
@@ -80,7 +80,7 @@ def approvals(db: Connection, tenant: str, first: int) -> overview.ApprovalList:
     end = first + MOST_NOTABLE
     for plan_id in plans.running_of(db, tenant):
         if len(waiting) <= end:
-            waiting += steps.awaiting_approval(db, plan_id, end + 1)
+            waiting += steps.awaiting_a_person(db, plan_id, end + 1)
     found = []
     for plan_id, rows in groupby(waiting[first:end], lambda row: row.plan_id):
         # These rows were chosen by their claims, in one statement, so their results are there.

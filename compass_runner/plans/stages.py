@@ -17,7 +17,7 @@ from typing import Any
 from attrs import frozen
 
 from ..protocol import codec
-from ..protocol.plans import StepResult
+from ..protocol.plans import Question, StepResult
 
 TO_START, TO_LAND = "it needs approval to start", "it needs approval to land"
 
@@ -35,14 +35,21 @@ class Phase(enum.StrEnum):
 
 
 class Wait(enum.StrEnum):
-    """Why a step is not moving. A claim is parked for one of the first four."""
+    """Why a step is not moving. A claim is parked for one of the first five."""
 
     APPROVAL = "approval"
+    ANSWER = "answer"
     PROVIDER = "provider"
     BRANCH = "branch"
     SLOT = "slot"
     LOCK = "lock"
     RUNNER = "runner"
+
+
+@frozen
+class Answer:
+    question: str
+    text: str
 
 
 @frozen(kw_only=True)
@@ -64,6 +71,9 @@ class Stage:
     only_check_failed: bool = False
     # What people have asked to have changed, oldest first.
     feedback: tuple[str, ...] = ()
+    # What its agent waits to have answered, and what it has been told so far, oldest first.
+    question: Question | None = None
+    answers: tuple[Answer, ...] = ()
     # Since when providers have refused its turns.
     refused_since: float | None = None
     # Whether a person has approved this very work for landing.
@@ -87,6 +97,7 @@ class Suspension:
     # The seconds that the provider has asked for, and whether the turn did any work before that.
     retry_after: float | None = None
     progressed: bool = False
+    question: Question | None = None
 
 
 def read_stage(stored: Any) -> Stage:

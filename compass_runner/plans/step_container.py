@@ -16,13 +16,14 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import R, Request
 from ..protocol.workspaces import Workspace
 from ..server.runner_api import RunnerApi
-from ..store import events, placement, sessions
+from ..store import events, peers, placement, sessions
 from ..store.store import Store
 from . import evidence, following
 from .evidence import Progress
 from .metering import CostMeter
-from .policy.features import FOR_REPAIR, names_inputs
+from .policy.features import FOR_REPAIR, gateway, names_inputs
 from .retrying import cause_of, pause_before_retry
+from .transactions import stopping
 from .work import Blocked, Claim, ContainerLost
 
 # How many seconds to wait for a stopped session's place on its runner to be free.
@@ -122,6 +123,7 @@ class StepContainer:
             setup=self._setup if workspace is not None else None,
             restore_artifacts=workspace is not None and claim.restores,
             inputs=claim.inputs.texts if has_inputs else None,
+            gateway=gateway(claim.step, claim.options) if is_own else (),
         )
         if self._has_begin:
             failure = await self._send_begin(begin, turn, has_row=is_first and claim.has_session)
@@ -265,6 +267,17 @@ class StepContainer:
         if not progress.held:
             self._lingering = None
         return progress.next_turn
+
+    async def end_peers(self) -> None:
+        """`peers-are-children`: return once the step's peers are gone, and their cost is counted.
+
+        The step's session has stopped, so it spawns no more.
+        """
+        if self._claim.options.max_peers:
+            root = self._claim.session_id
+            with self._store.changes.watch(peers.topic(root)) as watch:
+                while await self._store.write(stopping.end_peers, root):
+                    await watch.wait()
 
     async def stop_last_session(self) -> None:
         """Stop the session that was followed last, unless it is known to have ended."""

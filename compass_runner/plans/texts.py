@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ..protocol.limits import MAX_PROMPT_BYTES, KiB
+from ..protocol.plans import Question
 from ..protocol.workspaces import Reopened
 from .stages import Phase, Stage
 from .work import Claim, Inputs
@@ -69,6 +70,14 @@ def _news(stage: Stage, reopened: Reopened) -> Iterator[str]:
         yield _CONFLICTS + "".join(f"\n- {path}" for path in reopened.conflicts[:_MOST_CONFLICTS])
     if stage.refused_since is not None:
         yield _REFUSED
+    for answer in stage.answers:
+        yield from ("You asked a person:", answer.question, "The answer is:", answer.text)
+
+
+def asks(question: Question) -> str:
+    """Return why a step waits for an answer, for the user."""
+    options = f" ({' / '.join(question.options)})" if question.options else ""
+    return f"it asks: {question.text}{options}"
 
 
 def how_it_starts(claim: Claim) -> str | None:

@@ -10,6 +10,7 @@ from .commands import Cancel, Prompt, Provisioned, Reload, Remove, Started, Stop
 from .fields import Count, Done, Id, Label, Name, Range, Request, Value, Variable
 from .fleet import FleetRequest
 from .frames import Role
+from .peers import MaxPeers, PeerDepth
 from .plans import PlanRequest
 
 
@@ -33,6 +34,9 @@ class NewSession(Request[Started]):
     container_name: Name
     agent: Name = "shell"
     env: dict[Variable, Value] = Factory(dict)
+    # Its agent may have so many live peers, nested so deep.
+    max_peers: MaxPeers = 0
+    peer_depth: PeerDepth = 1
 
 
 @frozen
@@ -233,7 +237,8 @@ class ListFeatures(Request[Features]):
 
 
 # `plans-2` stands for dialects, approvals, waits, and the fields and options that came with them.
-SERVER_FEATURES = ("plans-2",)
+# `gateway` stands for peers and questions.
+SERVER_FEATURES = ("plans-2", "gateway")
 
 SessionRequest = NewContainer | NewSession | Resume | Prompt | Cancel | Stop | Reload | Remove
 ReadRequest = ListSessions | ReadTranscript | WaitTurn | ReadArtifacts | ListFeatures

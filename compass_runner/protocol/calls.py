@@ -6,6 +6,7 @@ from .artifacts import ArtifactCall
 from .commands import SessionStatus
 from .fields import Count, Done, Id, Key, Label, Name, Request, Seq, Value, Variable
 from .figures import ReportMetrics
+from .peers import PeerCall
 
 
 @frozen
@@ -126,4 +127,5 @@ Call = (
     | FetchConfig
     | ReportMetrics
     | ArtifactCall
+    | PeerCall
 )

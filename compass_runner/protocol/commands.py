@@ -11,6 +11,7 @@ from .artifacts import SaveArtifacts
 from .diffs import ReadDiff
 from .errors import Code, CompassError
 from .fields import Count, Done, Name, PromptText, Request, Signal, Text, Value, Variable
+from .peers import ReadPatch
 from .workspaces import Workspace, WorkspaceCommand
 
 INPUT_NAME = Text(
@@ -118,6 +119,8 @@ class Start(Request[Started]):
     resume_session_id: Name | None = None
     agent: Name = "shell"
     env: dict[Variable, Value] = Factory(dict)
+    # The session gets a gateway with these groups of tools. It needs the `gateway` feature.
+    gateway: tuple[Name, ...] = field(default=(), kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if (self.session_id is None) == (self.resume_session_id is None):
@@ -166,6 +169,8 @@ class Begin(Request[Begun]):
     inputs: dict[InputName, Value] | None = field(default=None, repr=False)
     # If true, the session exists and is resumed with its history. It needs the `repair` feature.
     resume: bool = False
+    # This is as in `Start`.
+    gateway: tuple[Name, ...] = ()
 
     def __attrs_post_init__(self) -> None:
         if self.timeout is not None and not self.timeout > 0:
@@ -245,5 +250,6 @@ Command = (
     | SaveArtifacts
     | Inspect
     | ReadDiff
+    | ReadPatch
 )
 SIGNALS = (ConfigVersion, SecretsVersion)

@@ -8,7 +8,7 @@ from .plans import PlanEvent, PlanInfo
 from .text import without_credentials
 
 ENDED = "plan.ended"
-KINDS = ("step.needs_approval", "step.paused", ENDED)
+KINDS = ("step.needs_approval", "step.needs_answer", "step.paused", ENDED)
 
 
 def notification(plan: PlanInfo, event: PlanEvent) -> bytes:

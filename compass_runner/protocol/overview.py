@@ -42,7 +42,7 @@ class Overview:
     steps: tuple[StepInfo, ...]
     # For each of them, and each join between them, these are the others that it waits for.
     after: dict[str, tuple[str, ...]]
-    # These are the first few steps of the whole plan that need approval, have failed, or run.
+    # These are the first few steps of the whole plan that need a person, have failed, or run.
     notable: tuple[StepInfo, ...]
     spend_cap: float | None
     last_event: int

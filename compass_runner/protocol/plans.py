@@ -20,12 +20,16 @@ from .fields import (
     Variable,
 )
 from .limits import MAX_STEP_OUTPUT
+from .peers import MaxPeers, PeerDepth, PeerInfo
 from .workspaces import Diffstat, Workspace
 
 DIALECTS = ("auto", "compass", "speckit", "numbered", "sections", "sequential", "ralph")
 PLAN_STATES = ("running", "done", "failed", "cancelled", "paused", "interrupted")
 # The name of each attempt's container begins with this.
 STEP_CONTAINER = "step-"
+# A step that waits for one of these needs a person.
+FOR_A_PERSON = ("approval", "answer")
+MAX_QUESTION_BYTES, MAX_OPTION_BYTES, MAX_OPTIONS = 1000, 90, 10
 
 
 @frozen(kw_only=True)
@@ -60,6 +64,11 @@ class PlanOptions:
     fallback_agents: tuple[Name, ...] = ()
     # A step waits this long for a provider that refuses. Then the plan pauses.
     wait_for_quota: float = 900
+    # Each step may have so many live peers, nested so deep.
+    max_peers: MaxPeers = 0
+    peer_depth: PeerDepth = 1
+    # If true, the agent of a step may ask a person.
+    allow_questions: bool = False
     # The server only stores this. `run` keeps its other flags here, for `--continue`.
     remembered: Value | None = field(default=None, repr=False)
 
@@ -153,6 +162,14 @@ class StepResult:
 
 
 @frozen
+class Question:
+    """What an agent has asked a person. The answer need not be one of its `options`."""
+
+    text: str
+    options: tuple[str, ...] = ()
+
+
+@frozen
 class StepInfo:
     """A step as the server sees it.
 
@@ -168,13 +185,18 @@ class StepInfo:
     started_at: float | None
     ended_at: float | None
     result: StepResult | None
-    # This says why it is not moving: `approval`, `provider`, `slot`, `lock`, `runner` or `branch`.
+    # This says why it is not moving: `approval`, `answer`, `provider`, `slot`, `lock`, `runner` or
+    # `branch`.
     waits_for: str | None = None
     # This says the same in a sentence.
     wait_message: str | None = None
     # This is who does the step, or `shell`. A fallback agent is named here once it has taken over.
     agent: str | None = None
     check: str | None = None
+    # This is what it waits to have answered.
+    question: Question | None = None
+    # These are the newest hundred of the peers that it has spawned, oldest first.
+    peers: tuple[PeerInfo, ...] = ()
 
 
 @frozen
@@ -186,13 +208,15 @@ class PlanEvent:
     kind: str
     step: str | None = None
     message: str | None = None
-    # For `step.working` and `step.checking`, these name the turn whose output can be followed.
+    # For `step.working`, `step.checking` and `peer.working`, these name a turn that can be read.
     session_id: str | None = None
     turn_id: str | None = None
     # For a decision, such as `step.approved`, this is the account that made it.
     by: str | None = None
     # For `step.waiting`, this is as in `StepInfo`.
     waits_for: str | None = None
+    # For `peer.spawned`, `peer.working` and `peer.ended`, this is the peer's name.
+    peer: str | None = None
 
 
 @frozen(kw_only=True)
@@ -347,12 +371,28 @@ class ApproveStep(Request[Done]):
 
 @frozen
 class RejectStep(Request[Done]):
-    """Fail a step that waits for approval. It is not tried again, and its work is kept."""
+    """Fail a step that waits for a person. It is not tried again, and its work is kept."""
 
     kind = "reject_step"
     plan_id: Name
     step: Key
     reason: Value = ""
+
+
+@frozen
+class AnswerStep(Request[Done]):
+    """Answer the question that the agent of a step has asked."""
+
+    kind = "answer_step"
+    plan_id: Name
+    step: Key
+    text: Value = field(repr=False)
+    # If this is given, the answer is refused if the step has asked again since this event.
+    seen_seq: Count | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if not self.text.strip():
+            raise ValueError("the answer is empty; say what the agent should do")
 
 
 @frozen
@@ -388,5 +428,5 @@ class RedoStep(Request[Requeued]):
     dependents: bool = False
 
 
-Decision = CancelPlan | KillStep | ApproveStep | RejectStep | ReviseStep | RedoStep
+Decision = CancelPlan | KillStep | ApproveStep | RejectStep | AnswerStep | ReviseStep | RedoStep
 PlanRequest = SubmitPlan | ReadContinuation | ListPlans | ReadSteps | ReadEvents | Decision

@@ -43,7 +43,9 @@ _RULES: dict[str, _Rule] = {
     "source": ("the path of a folder", lambda value: isinstance(value, str | os.PathLike)),
     **dict.fromkeys(["max_provisions", "max_sessions", "spool_limit"], _COUNT),
     **dict.fromkeys(["stop_grace", "linger"], _SECONDS),
-    **dict.fromkeys(["provision_timeout", "keepalive", "enroll_timeout", "timeout"], _TIMEOUT),
+    **dict.fromkeys(
+        ["provision_timeout", "relay_timeout", "keepalive", "enroll_timeout", "timeout"], _TIMEOUT
+    ),
 }
 
 

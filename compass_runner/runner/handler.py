@@ -16,6 +16,7 @@ from ..protocol.diffs import DiffPage, ReadDiff
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.fields import Done, Request, Signal
 from ..protocol.frames import Asked, digest
+from ..protocol.peers import PatchChunk, ReadPatch
 from ..protocol.workspaces import WorkspaceCommand
 from .inspecting import Running
 
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _ONLY_A_NAME = (commands.Cancel, commands.Stop, commands.Reload, commands.Remove)
 # These only read, so a recorded result would be a stale one.
-_READS = (commands.Status, Inspect, ReadDiff)
+_READS = (commands.Status, Inspect, ReadDiff, ReadPatch)
 
 
 class CommandTarget(Protocol):
@@ -36,7 +37,7 @@ class CommandTarget(Protocol):
     in between, the repeat ends as one uninterrupted run would have. Until then, this is all that
     `Cancelled` leaves behind:
 
-    `provision`, `prompt`, `read_diff`
+    `provision`, `prompt`, `read_diff`, `read_patch`
         Nothing. A half-built container is rolled back, and a queued turn is never taken back.
     `start`
         No session, agent, secret or transcript entry. The server may have seen a bind, history and
@@ -67,6 +68,7 @@ class CommandTarget(Protocol):
     async def use_git(self, command: WorkspaceCommand) -> object: ...
     async def save_artifacts(self, command: SaveArtifacts) -> Done: ...
     async def read_diff(self, command: ReadDiff) -> DiffPage: ...
+    async def read_patch(self, command: ReadPatch) -> PatchChunk: ...
 
     # These take no lock and do no I/O, so they are not async.
     def cancel(self, command: commands.Cancel) -> Done: ...
@@ -134,6 +136,8 @@ class CommandHandler:
                     return await self._host.save_artifacts(command)
                 case ReadDiff():
                     return await self._host.read_diff(command)
+                case ReadPatch():
+                    return await self._host.read_patch(command)
                 case _ if isinstance(command, WorkspaceCommand):
                     return await self._host.use_git(command)
                 case _:

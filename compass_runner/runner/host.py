@@ -28,6 +28,7 @@ from ..protocol.commands import State
 from ..protocol.diffs import DiffPage, ReadDiff
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.fields import Done
+from ..protocol.peers import PatchChunk, ReadPatch
 from ..protocol.workspaces import ReserveBranch, WorkspaceCommand
 from . import inspecting
 from .aborts import AbortTable
@@ -137,7 +138,7 @@ class Host:
                 await old.lifetime.stop("error")  # It may not have ended yet.
         self._check_open()
         self._launcher.check(command.agent)
-        session = Session(session_id, container, command.agent, command.env)
+        session = Session(session_id, container, command.agent, command.env, command.gateway)
         session.stops_when_idle, session.awaited_turn = begin is not None, turn_id
         resume, no_secrets = command.resume_session_id is not None, bool(begin and begin.no_secrets)
         if begin is not None and begin.inputs is not None:
@@ -180,7 +181,9 @@ class Host:
         """Provision, start and prompt in one hold of the lock, and return the first failure."""
         name, session_id = command.container_name, command.session_id
         new, resumed = (None, session_id) if command.resume else (session_id, None)
-        start = commands.Start(name, new, resumed, command.agent, command.env)
+        start = commands.Start(
+            name, new, resumed, command.agent, command.env, gateway=command.gateway
+        )
         self._check_not_elsewhere(session_id, name, can_wait=command.resume)
         part = commands.Part.PROVISION
         try:
@@ -342,6 +345,10 @@ class Host:
 
     async def read_diff(self, command: ReadDiff) -> DiffPage:
         return await self._workspaces.read_diff(command)
+
+    async def read_patch(self, command: ReadPatch) -> PatchChunk:
+        async with self._hold_workspace(command.container_name, command.kind) as container:
+            return await self._workspaces.read_patch(container, command.offset)
 
     def inspect(self, running: inspecting.Running) -> Activity:
         return inspecting.activity(running, self.locks, self._provisioner)

@@ -118,7 +118,7 @@ class Launcher:
                 log.begin()
             raise error if isinstance(error, TurnAlreadyTaken) else refusal from None
 
-        agent, grace = self._agents[session.agent], self._options.stop_grace
+        agent, grace = self._agent_for(session), self._options.stop_grace
         lifetime = Lifetime(agent, session.container, new_log, session.masker, env, grace, history)
         self.running[lifetime] = session.id
         self._nursery.start_soon(self._run, lifetime)
@@ -135,6 +135,15 @@ class Launcher:
         lifetime.log.begin()
         session.lifetime, session.config_version = lifetime, config_version
         session.refresh_owed = False
+
+    def _agent_for(self, session: Session) -> Agent:
+        agent = self._agents[session.agent]
+        if not session.gateway:
+            return agent
+        from .gateway.agent import GatewayAgent  # Most runners never need it.
+
+        deadline = self._options.relay_timeout
+        return GatewayAgent(agent, session.gateway, session.id, self._uplink, deadline)
 
     async def _drain(self, session_id: str, transition: Transition) -> None:
         """`drain-before-bind`: an old entry stored after the bind would get the new base."""

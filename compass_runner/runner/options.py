@@ -1,5 +1,6 @@
 """What a runner's operator decides."""
 
+import math
 from pathlib import Path
 
 from attrs import frozen
@@ -28,8 +29,15 @@ class RunnerOptions:
     spool_limit: int = 64 * MiB
     # Seconds that a `lifetime_start` or a `prompt` may wait to share a commit with what follows.
     linger: float = 0.25
+    # Seconds within which each call to a session's gateway is answered.
+    relay_timeout: float = 60
 
     def __attrs_post_init__(self) -> None:
+        if not 0 < self.relay_timeout < math.inf:
+            raise CompassError(
+                Code.INVALID_ARGUMENT,
+                f"relay_timeout must be finite and more than 0, not {self.relay_timeout}",
+            )
         for name in ("max_provisions", "provision_timeout"):
             if not (value := getattr(self, name)) > 0:
                 flag = name.replace("_", "-")

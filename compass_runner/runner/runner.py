@@ -44,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 FEATURES = (
     *("batch", "secrets", "config", "workspaces", "metrics", "begin", "branches"),
-    *("artifacts", "inputs", "setup", "model", "repair", "inspect", "diffs"),
+    *("artifacts", "inputs", "setup", "model", "repair", "inspect", "diffs", "gateway"),
 )
 _LAST_UPLOAD = 5
 # `finish` reports this often, and gives up once nothing has been stored for this long.

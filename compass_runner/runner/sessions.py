@@ -36,6 +36,8 @@ class Session:
     container: Container
     agent: str
     env: dict[str, str] = field(factory=dict, repr=False)
+    # The groups of tools that its gateway has. With none, it has no gateway.
+    gateway: tuple[str, ...] = ()
     masker: Masker = Factory(Masker)
     # It is `None` after a failed reload, or if the last one died with an earlier runner.
     lifetime: Lifetime | None = None

@@ -13,15 +13,17 @@ from ..protocol.fields import R, Request
 from .errors import CallFailed, CallUnanswered
 
 CALL_TIMEOUT = 30
+_RELAY_PAUSE = 0.25
 
 
 class Uplink:
-    """Only a link's own tasks make calls, so a call always goes out on its caller's link."""
+    """Any task may `relay`. Other calls are for a link's own tasks, and go out on that link."""
 
     def __init__(self) -> None:
         self._link: Link | None = None
         self._enrolled = trio.Event()
         self._features: frozenset[str] = frozenset()
+        self._next_enroll = trio.lowlevel.ParkingLot()
 
     @property
     def connected(self) -> bool:
@@ -42,6 +44,7 @@ class Uplink:
         """Let calls through, now that the server has accepted us with these features."""
         self._features = features
         self._enrolled.set()
+        self._next_enroll.unpark_all()
 
     async def wait_enrolled(self) -> None:
         """Wait for the reply to `enroll`. A command can arrive in the same message, or earlier."""
@@ -74,6 +77,21 @@ class Uplink:
                     raise
                 raise CallFailed("transfer artifacts", str(error)) from None
         raise CompassError(Code.UNAVAILABLE, f"no answer to {body.kind} in {CALL_TIMEOUT} s")
+
+    async def relay(self, body: Request[R]) -> R:
+        """Return the server's reply, over whichever link brings one. The caller sets the deadline.
+
+        The call must be safe to repeat: it is sent again after `UNAVAILABLE`, as when a link ends.
+        """
+        while True:
+            while self._link is None or not self._enrolled.is_set():
+                await self._next_enroll.park()
+            try:
+                return await self._link.call(body)
+            except CompassError as error:
+                if error.code != Code.UNAVAILABLE:
+                    raise
+            await trio.sleep(_RELAY_PAUSE)
 
     async def bind(self, container_name: str, session_id: str) -> None:
         """Bind the session's next lifetime, and drop the link if the server does not answer."""

@@ -222,7 +222,7 @@ class ServerApi:
     async def decide(
         self, who: Identity, request: plans.Decision | overview.ContinuePlan, request_id: str
     ) -> object:
-        """Cancel or continue a plan; or kill, approve, reject, revise or redo one of its steps."""
+        """Cancel or continue a plan; or kill, approve, reject, answer, revise or redo a step."""
         work = partial(self._ask_plans, who, cast(Request[object], request))
         return await self._once(work, who, request, request_id)
 

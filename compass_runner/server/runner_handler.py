@@ -1,5 +1,7 @@
 """Answers the calls that arrive on one runner's link."""
 
+from collections.abc import Awaitable, Callable
+
 from sqlalchemy import Connection
 
 from ..protocol import calls
@@ -8,6 +10,7 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
 from ..protocol.figures import ReportMetrics
 from ..protocol.frames import Asked
+from ..protocol.peers import PeerCall
 from ..store import archive, placement, supplies, transcripts
 from ..store.placement import Lease
 from ..store.store import Store
@@ -20,8 +23,11 @@ from .signals import Signals
 
 FEATURES = (
     *("batch", "secrets", "config", "workspaces", "metrics", "begin", "branches"),
-    *("artifacts", "inputs", "setup", "model", "repair", "inspect", "diffs"),
+    *("artifacts", "inputs", "setup", "model", "repair", "inspect", "diffs", "gateway"),
 )
+
+# Answers a call of a session's gateway.
+PeerHandler = Callable[[Lease, PeerCall], Awaitable[object]]
 
 
 class RunnerHandler:
@@ -35,8 +41,10 @@ class RunnerHandler:
         metrics: Metrics,
         server_id: str,
         scope: Scope,
+        answer_gateway: PeerHandler,
         peer: Peer,
     ) -> None:
+        self._answer_gateway = answer_gateway
         self._peer = peer
         self._store = store
         self._router = router
@@ -77,6 +85,8 @@ class RunnerHandler:
                 self._metrics.reported(lease, call)
             case _ if isinstance(call, ArtifactCall):
                 return await artifacts.answer(self._store, lease, call)
+            case _ if isinstance(call, PeerCall):
+                return await self._answer_gateway(lease, call)
         return Done()
 
     async def _enroll(self, asked: Asked, hello: calls.Enroll) -> None:

@@ -1,16 +1,19 @@
 """Assembles a whole server, apart from its sockets, and runs its background tasks."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import NoReturn
 
 import trio
 from attrs import frozen
 
 from .._nursery import open_service_nursery
 from ..link.calls import new_id
-from ..protocol.errors import CompassError
+from ..protocol.errors import Code, CompassError
+from ..protocol.peers import PeerCall
 from ..store import presence, relays, tokens
+from ..store.placement import Lease
 from ..store.store import Store
 from .api import PlanHandler, ServerApi
 from .artifacts import keep_deleting
@@ -25,7 +28,7 @@ from .reading import Reading
 from .relay import Relay
 from .router import Router
 from .runner_api import RunnerApi
-from .runner_handler import RunnerHandler
+from .runner_handler import PeerHandler, RunnerHandler
 from .scope import FLEET, Scope
 from .sessions import Sessions
 from .shared_calls import SharedCalls
@@ -47,6 +50,10 @@ class Server:
     links: ServerLinks
 
 
+async def _no_peers(lease: Lease, call: PeerCall) -> NoReturn:
+    raise CompassError(Code.UNIMPLEMENTED, "this server keeps no peers; do the work yourself")
+
+
 @asynccontextmanager
 async def open_server(
     store: Store,
@@ -55,6 +62,7 @@ async def open_server(
     scope: Scope = FLEET,
     plans: PlanHandler | None = None,
     read_diff: DiffReader | None = None,
+    peers: Callable[[RunnerApi], PeerHandler] = lambda runners: _no_peers,
 ) -> AsyncIterator[Server]:
     """Run a server for the block. A runner that has no link for `lost_after` seconds is lost.
 
@@ -83,7 +91,10 @@ async def open_server(
         diffs=Diffs(store, router, scope, read_diff),
         plans=plans,
     )
-    new_handler = partial(RunnerHandler, store, router, signals, metrics, server_id, scope)
+    runners = RunnerApi(router, sessions, shared)
+    new_handler = partial(
+        RunnerHandler, store, router, signals, metrics, server_id, scope, peers(runners)
+    )
     links = ServerLinks(store, router, api, new_handler)
     await liveness.check()
     try:
@@ -95,7 +106,7 @@ async def open_server(
             nursery.start_soon(keep_deleting, store)
             nursery.start_soon(relay.run)
             nursery.start_soon(shared.run)
-            yield Server(api, RunnerApi(router, sessions, shared), links)
+            yield Server(api, runners, links)
     finally:
         # If this fails, the other servers still notice, but later.
         with trio.move_on_after(_RETIRE_TIMEOUT, shield=True), suppress(CompassError):

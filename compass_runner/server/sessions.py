@@ -13,14 +13,16 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import trio
+from attrs import evolve
 from sqlalchemy import Connection
 
 from ..link.calls import new_id
 from ..protocol import api, commands
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done, R, Request
+from ..protocol.peers import PEER_CONTAINER, PEER_TOOLS
 from ..protocol.plans import STEP_CONTAINER
-from ..store import events, placement, runners, sessions, turns
+from ..store import events, peers, placement, runners, sessions, turns
 from ..store.prepared import Row
 from ..store.runners import RunnerRecord
 from ..store.scheduling import Needs
@@ -55,6 +57,7 @@ class Sessions:
             return commands.Started(session_id)
         start = commands.Start(new.container_name, session_id, agent=new.agent, env=new.env)
         async with self._dropping_if_refused(session_id):
+            start = await self._with_gateway(start, session, session.runner_id)
             started = await self._send(ticket, session.runner_id, start, ticket.request_id)
         if not (session.held and self._router.linked_since(session.runner_id, enrolls)):
             await self._hold_new(session.runner_id, session_id)
@@ -134,6 +137,7 @@ class Sessions:
     ) -> commands.Started:
         session = await self._store.read(sessions.get, who.tenant, resume.session_id)
         await self._refuse_if_in_step(session)
+        await self._refuse_if_peer(session)
         name = resume.container_name or session.container_name
         owner = Identity(session.tenant, session.account)
         needs = Needs(agent=session.agent, labels=tuple(session.labels))
@@ -149,15 +153,46 @@ class Sessions:
         if session.held and (container is None or container.runner_id != session.runner_id):
             await self._wait_for_release(session)
         runner_id = container.runner_id if container else await provision(new_id())
-        start = commands.Start(name, None, session.id, session.agent, session.env)
-        try:
+
+        async def start_on(runner_id: str, command_id: str) -> commands.Started:
+            start = commands.Start(name, None, session.id, session.agent, session.env)
+            start = await self._with_gateway(start, session, runner_id)
             return await self._send(ticket, runner_id, start, command_id)
+
+        try:
+            return await start_on(runner_id, command_id)
         except CompassError as error:
             if error.code != Code.NOT_FOUND:
                 raise
         # The runner refused before it bound, so this one retry binds exactly once.
-        runner_id = await provision(new_id())
-        return await self._send(ticket, runner_id, start, derived_id(command_id, "again"))
+        return await start_on(await provision(new_id()), derived_id(command_id, "again"))
+
+    async def _with_gateway(
+        self, start: commands.Start, session: Row, runner_id: str
+    ) -> commands.Start:
+        """Ask for a gateway if the session may have peers. An older runner would ignore that."""
+        if not session.max_peers:
+            return start
+        found = await self._store.read(runners.of_tenant, session.tenant, runner_id)
+        if not any("gateway" in each.features for each in found):
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                f"runner {runner_id} lacks the `gateway` feature, which peers need; upgrade it",
+            )
+        return evolve(start, gateway=(PEER_TOOLS,))
+
+    async def _refuse_if_peer(self, session: Row) -> None:
+        """A peer is idle once its session has stopped, and its patch is read then."""
+        if session.container_name.startswith(PEER_CONTAINER):
+            peer = await self._store.read(peers.find, session.id)
+            if peer is not None and peer.state != peers.Phase.REMOVED:
+                if session.held:
+                    await self._refuse_if_live(session)
+                raise CompassError(
+                    Code.FAILED_PRECONDITION,
+                    f"session {session.id} is a peer of {peer.parent_id}, which alone can wake it;"
+                    " prompt that session instead",
+                )
 
     async def _refuse_if_in_step(self, session: Row) -> None:
         """Between its turns, a step's workspace is being merged or checked, and must not change."""

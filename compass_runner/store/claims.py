@@ -24,7 +24,7 @@ _COSTS = Prepared(select(claims.c.cost).where(_OF_PLAN, claims.c.cost.is_not(Non
 _SET_COST = Prepared(update(claims).where(_THIS, claims.c.cost.is_not(None)))
 _ANY = Prepared(select(claims.c.token).where(_OF_PLAN).limit(1))
 _IN_CONTAINER = Prepared(
-    select(*claims.c["token", "plan_id", "position", "halt", "runner_id"]).where(
+    select(*claims.c["token", "plan_id", "position", "halt", "runner_id", "session_id"]).where(
         claims.c.container == bindparam("name"),
         claims.c.plan_id == plans.c.id,
         plans.c.tenant == bindparam("tenant"),

@@ -9,8 +9,9 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fleet import RunnerInfo
 from . import runners
 from .database import exclusive
+from .peers import IS_LIVE
 from .prepared import Prepared
-from .schema import claims, containers, plans, steps
+from .schema import claims, containers, peers, plans, steps
 from .schema import sessions as session_rows
 
 
@@ -39,7 +40,7 @@ class NoRunner(CompassError):
 
 
 # A step counts from its claim, before it has a session and between its turn and its check. It does
-# not count while it is parked.
+# not count while it is parked. A peer counts until it is removed, so that it can always be woken.
 _IN_USE = union(
     select(session_rows.c.runner_id, session_rows.c.container_name).where(
         session_rows.c.tenant == bindparam("tenant"), session_rows.c.held == true()
@@ -47,6 +48,9 @@ _IN_USE = union(
     select(containers.c.runner_id, containers.c.name).where(
         containers.c.tenant == bindparam("tenant"),
         containers.c.name.in_(select(claims.c.container).where(claims.c.parked.is_(None))),
+    ),
+    select(peers.c.runner_id, peers.c.container).where(
+        peers.c.tenant == bindparam("tenant"), IS_LIVE
     ),
 ).subquery()
 _LOADS = Prepared(
@@ -65,7 +69,7 @@ def lock(db: Connection) -> None:
 
 
 def loads(db: Connection, tenant: str) -> Counter[str]:
-    """Count each runner's containers that hold a session or belong to a running step."""
+    """Count each runner's containers that hold a session, a running step or a live peer."""
     return Counter({row.runner_id: row.number for row in _LOADS.all(db, tenant=tenant)})
 
 
@@ -109,11 +113,12 @@ def agents_on_offer(db: Connection, tenant: str, runner_id: str | None) -> set[s
 
 
 def stoppable(db: Connection, runner_id: str) -> set[str]:
-    """Return the sessions that a runner holds and that belong to no step."""
+    """Return the sessions that a runner holds and that are no step's and no peer's."""
     query = select(session_rows.c.id).where(
         session_rows.c.runner_id == runner_id,
         session_rows.c.held == true(),
         session_rows.c.container_name.not_in(select(claims.c.container)),
+        session_rows.c.id.not_in(select(peers.c.id).where(IS_LIVE)),
     )
     return set(db.scalars(query))
 

@@ -138,6 +138,9 @@ sessions = Table(
     _has("updated_at", Double),
     # The length of the entries' JSON. Those that were stored before schema 0002 are not counted.
     Column("size", BigInteger, nullable=False, server_default="0"),
+    # A client has let it have so many peers, nested so deep. A step's limits are in its plan.
+    Column("max_peers", BigInteger),
+    Column("peer_depth", BigInteger),
     Index("sessions_by_holder", "runner_id", "held"),
     Index("sessions_by_age", "tenant", "held", "updated_at"),
 )
@@ -302,6 +305,45 @@ claims = Table(
     Column("reason", Json),
     # What its agent has reported in this round, or null if no agent has a turn in it.
     Column("cost", Double),
+)
+
+# An agent that another has spawned. Its `id` is that of its session.
+peers = Table(
+    "peers",
+    metadata,
+    _key("id"),
+    _has("tenant"),
+    _has("account"),
+    # Who keeps it, as for a plan.
+    _has("scope"),
+    # The session at the top of its tree and the one that spawned it. A base names one lifetime.
+    _has("root_id"),
+    _has("root_base", BigInteger),
+    _has("parent_id"),
+    _has("parent_base", BigInteger),
+    # The names from the root down to its own, joined by "/".
+    _has("path"),
+    # The step that the root belongs to, if any. The id is "" once that is no longer in the plan.
+    Column("plan_id", Text),
+    Column("step_id", Text),
+    _has("runner_id"),
+    _has("container"),
+    _has("agent"),
+    # This is equal for two spawns that ask for the same.
+    _has("digest"),
+    # The `begin` that starts it, until it has ended.
+    Column("command", Json),
+    # Its `peers.Phase`, and why it ends.
+    _has("state"),
+    Column("reason", Json),
+    Column("cost", Double),
+    Column("currency", Json),
+    # This rises with each peer.
+    _has("number", BigInteger),
+    Index("peers_by_state", "state"),
+    Index("peers_by_root", "root_id", "path"),
+    Index("peers_by_step", "plan_id", "step_id"),
+    Index("peers_by_number", "number"),
 )
 
 # The archive that an attempt has uploaded. `store.artifacts` describes its states.

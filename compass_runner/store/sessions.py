@@ -9,9 +9,10 @@ from sqlalchemy import Connection, bindparam, delete, desc, false, select, true,
 from ..protocol.api import NewSession
 from ..protocol.errors import Code, CompassError
 from .changes import announce
+from .peers import IS_LIVE, IS_REMOVED
 from .placement import CHANGE_SESSION, find_container, find_session
 from .prepared import Prepared, Row
-from .schema import claims, entries, entry_keys, plans, segments, sessions, steps, turns
+from .schema import claims, entries, entry_keys, peers, plans, segments, sessions, steps, turns
 from .tokens import Identity
 
 _ADD = Prepared.insert_unless_there(sessions)
@@ -79,6 +80,8 @@ def add(
         agent=new.agent,
         env=new.env,
         labels=labels,
+        max_peers=new.max_peers,
+        peer_depth=new.peer_depth,
         updated_at=time.time(),
     )
 
@@ -187,9 +190,11 @@ def prune_some(db: Connection, tenant: str, before: float) -> int:
         ~sessions.c.held,
         sessions.c.updated_at < before,
         sessions.c.id.not_in(select(claims.c.session_id)),
+        sessions.c.id.not_in(select(peers.c.id).where(IS_LIVE)),
     )
     ids = db.scalars(old.limit(16).with_for_update()).all()
     for table in (entries, entry_keys, segments, turns):
         db.execute(delete(table).where(table.c.session_id.in_(ids)))
     db.execute(delete(sessions).where(sessions.c.id.in_(ids)))
+    db.execute(delete(peers).where(peers.c.root_id.in_(ids), peers.c.plan_id.is_(None), IS_REMOVED))
     return len(ids)

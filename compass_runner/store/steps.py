@@ -12,7 +12,7 @@ from sqlalchemy import Connection, bindparam, delete, exists, select, update
 
 from ..protocol import codec
 from ..protocol.errors import Code, CompassError
-from ..protocol.plans import StepResult
+from ..protocol.plans import FOR_A_PERSON, StepResult
 from ..protocol.steps import PlanStep
 from .plans import RUNNING_IN_SCOPE, state_of
 from .prepared import Prepared, Row
@@ -107,14 +107,14 @@ def in_state(db: Connection, plan_id: str, state: str, most: int) -> Sequence[Ro
     return db.execute(query, {"plan": plan_id}).all()
 
 
-def awaiting_approval(db: Connection, plan_id: str, most: int) -> Sequence[Row]:
-    """Return the first so many steps that wait for approval to land, and then to start."""
+def awaiting_a_person(db: Connection, plan_id: str, most: int) -> Sequence[Row]:
+    """Return the first so many steps that wait for a person to go on, and then to start."""
     parked = select(claims.c.position).where(
-        claims.c.plan_id == plan_id, claims.c.parked == "approval", claims.c.halt.is_(None)
+        claims.c.plan_id == plan_id, claims.c.parked.in_(FOR_A_PERSON), claims.c.halt.is_(None)
     )
-    to_land = _WITHOUT_JOINS.where(steps.c.position.in_(parked))
+    to_go_on = _WITHOUT_JOINS.where(steps.c.position.in_(parked))
     to_start = _WITHOUT_JOINS.where(steps.c.state == "ready", steps.c.gated.is_(True))
-    found = (db.execute(each.limit(most), {"plan": plan_id}) for each in (to_land, to_start))
+    found = (db.execute(each.limit(most), {"plan": plan_id}) for each in (to_go_on, to_start))
     return [row for rows in found for row in rows][:most]
 
 

@@ -6,7 +6,7 @@ from ...engines.interface import Process
 from ...protocol.errors import Code, CompassError
 from ..interface import MODEL_VARIABLE, AgentContext, Outcome, Turn
 from ..retry_times import current_time
-from . import models, policy
+from . import gateway, models, policy
 from .failures import Failure, FailureMonitor
 from .rpc import METHOD_NOT_FOUND, Call, RpcEndpoint, RpcError
 from .shapes import Json, as_object, as_text
@@ -55,6 +55,7 @@ class AcpConversation:
         # The agent's own version, if it gives one.
         self.version = ""
         self._id = ""
+        self._servers: list[Json] = []
         # The history goes with each prompt, until one that carried it has been answered.
         self._unsent_history: list[Json] = []
         # These three are about the newest prompt.
@@ -82,9 +83,10 @@ class AcpConversation:
         if auth_method:
             await self._authenticate(auth_method)
         capabilities = as_object(initialized.get("agentCapabilities"))
+        self._offer_gateway(capabilities)
         if (unusable := unusable or await self._restore(capabilities)) is None:
             return
-        made = await self._ask("session/new", cwd=self._cwd, mcpServers=[])
+        made = await self._ask("session/new", cwd=self._cwd, mcpServers=self._servers)
         self._id = as_text(made.get("sessionId"))
         if not 0 < len(self._id) <= 1024:
             raise CompassError(Code.FAILED_PRECONDITION, "the agent gave no usable session id")
@@ -101,6 +103,14 @@ class AcpConversation:
         self._unsent_history = [{"type": "text", "text": preface}, block]
         size = {"characters": len(text), "shortened": history.shortened}
         self.updates.record("agent_session", how="history", reason=unusable, **size)
+
+    def _offer_gateway(self, capabilities: Json) -> None:
+        if not (server := gateway.as_mcp_server(self._context.env)):
+            return
+        if as_object(capabilities.get("mcpCapabilities")).get("http"):
+            self._servers = [server]
+        else:
+            self.updates.record("notice", message=gateway.NOT_OFFERED)
 
     async def _authenticate(self, method: str) -> None:
         try:
@@ -128,7 +138,7 @@ class AcpConversation:
             with trio.fail_after(RESTORE_SECONDS):
                 name = history.agent_session
                 restored = await self._ask(
-                    f"session/{how}", sessionId=name, cwd=self._cwd, mcpServers=[]
+                    f"session/{how}", sessionId=name, cwd=self._cwd, mcpServers=self._servers
                 )
                 heard = -1
                 while self.updates.replaying and heard != self.updates.replayed:
@@ -259,6 +269,8 @@ class AcpConversation:
         tool = self.updates.tool(as_object(params.get("toolCall")))
         if self._allow_commands:
             reason, kinds = None, ["allow_once", "allow_always"]
+        elif self._servers and gateway.is_its_tool(tool):
+            reason, kinds = None, ["allow_once"]
         else:
             # After `allow_always` it would not ask about the next path.
             reason = await policy.objection(tool, self._context.container)

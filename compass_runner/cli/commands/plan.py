@@ -14,14 +14,14 @@ from ..target import Target
 from ..views import tables
 from . import plan_choice
 from .plan_choice import find_plan, plan_where
-from .plan_decisions import approve, redo, reject, revise
+from .plan_decisions import answer, approve, redo, reject, revise
 from .plan_review import diff, logs, read_review, report
 from .plan_wait import wait
 
 
-@click.group(commands=[approve, reject, revise, redo, wait, logs, diff, report])
+@click.group(commands=[approve, reject, answer, revise, redo, wait, logs, diff, report])
 def plan() -> None:
-    """Follow, review and stop plans, and approve their steps or send them back.
+    """Follow, review and stop plans, and approve their steps, answer them or send them back.
 
     \b
     Example:

@@ -8,7 +8,7 @@ import click
 from ...client import Client
 from ...protocol.errors import Code, CompassError
 from ...protocol.limits import MAX_SECRET_BYTES
-from ...protocol.plans import PlanInfo, Requeued
+from ...protocol.plans import FOR_A_PERSON, PlanInfo, Requeued
 from ...protocol.text import abbreviate
 from .. import options, values
 from ..failures import Failed
@@ -20,7 +20,10 @@ from . import plan_choice
 from .plan_choice import find_plan, find_step, plan_where
 from .plan_liveness import missing_process
 
-_WAITING_PLAN = "the plan in which STEP waits for approval"
+_WAITING_PLAN = "the plan in which STEP waits for you"
+# For each verb, what the step must be waiting for if that is to choose the plan.
+_ANSWERS = {"approve": ("approval",), "reject": FOR_A_PERSON, "answer": ("answer",)}
+_DONE = {"approve": "approved", "reject": "rejected", "answer": "answered"}
 _MAX_NAMES = 12
 
 
@@ -46,7 +49,7 @@ def approve(target: Target, step: str, plan_id: str | None, as_json: bool) -> No
 @options.as_json
 @options.target_or_folder
 def reject(target: Target, step: str, reason: str, plan_id: str | None, as_json: bool) -> None:
-    """Fail STEP, which waits for approval. Any work that it has done is kept on a branch.
+    """Fail STEP, which waits for approval or an answer. Its work is kept on a branch.
 
     \b
     Example:
@@ -54,6 +57,26 @@ def reject(target: Target, step: str, reason: str, plan_id: str | None, as_json:
     """
     _decide(
         target, plan_id, step, "reject", as_json, lambda c, plan: c.reject_step(plan, step, reason)
+    )
+
+
+@click.command()
+@plan_choice.step
+@click.argument("text", type=values.text)
+@plan_choice.option(_WAITING_PLAN)
+@options.as_json
+@options.target_or_folder
+def answer(target: Target, step: str, text: str, plan_id: str | None, as_json: bool) -> None:
+    """Answer the question that the agent of STEP has asked. A TEXT of - is read from stdin.
+
+    \b
+    Example:
+      compass-runner plan answer schema 'Use PostgreSQL.'
+    """
+    if text == "-":
+        text = values.read_stdin(MAX_SECRET_BYTES)
+    _decide(
+        target, plan_id, step, "answer", as_json, lambda c, plan: c.answer_step(plan, step, text)
     )
 
 
@@ -112,8 +135,9 @@ def _decide(
 
     async def request(client: Client) -> tuple[PlanInfo, Requeued]:
         info = None
-        if plan_id is None and verb in ("approve", "reject"):
-            info = await plan_where(client, step, lambda s: s.waits_for == "approval", "waiting")
+        if plan_id is None and verb in _ANSWERS:
+            waits = _ANSWERS[verb]
+            info = await plan_where(client, step, lambda s: s.waits_for in waits, "waiting")
         info = info or await find_plan(client, plan_id)
         await find_step(client, info, step)
         try:
@@ -134,7 +158,7 @@ def _decide(
         print_line(json.dumps({**found, "running": sent.running}))
         return
     hints, which = Hints.for_plan(info.plan_id), abbreviate(sent.steps, _MAX_NAMES)
-    done = {"approve": "approved", "reject": "rejected"}.get(verb, "sent back")
+    done = _DONE.get(verb, "sent back")
     print_line(f"{done} {which} in {info.name} ({info.plan_id})")
     if not sent.running:
         how = "start `serve` again" if gone == "serve" else hints.run_continue(info.name)

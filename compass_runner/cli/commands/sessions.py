@@ -48,16 +48,17 @@ def provision(
     metavar="NAME",
     help="What answers the prompts. `shell` runs each as a sh script.",
 )
+@options.peers
 @options.env
 @options.target
-def start(target: Target, container: str, agent: str, env: dict[str, str]) -> None:
+def start(target: Target, container: str, agent: str, env: dict[str, str], **limits: int) -> None:
     """Start a session in CONTAINER, and print its id.
 
     \b
     Example:
       session=$(compass-runner start web --env CI=1)
     """
-    print_line(target.ask(lambda client: client.start(container, agent=agent, env=env)))
+    print_line(target.ask(lambda client: client.start(container, agent=agent, env=env, **limits)))
 
 
 @click.command()

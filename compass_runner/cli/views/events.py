@@ -8,6 +8,7 @@ from .hints import Hints
 NOTICES = (
     "plan.notice",
     "plan.spend_refused",
+    "step.needs_answer",
     "step.needs_approval",
     "step.waiting",
     "worker.dispatch_error",
@@ -19,12 +20,17 @@ def describe(event: PlanEvent, hints: Hints) -> str:
     label = f"[{event.step}] " if event.step else ""
     if event.kind == "step.paused":  # The summary gives the reason, once for all steps.
         return f"{label}paused; the plan stops once its running steps have ended"
-    if event.kind == "step.needs_approval" and event.step:
-        return f"{label}{in_words(event)}; {how_to_approve(event.step, event.message, hints)}"
+    if event.kind.startswith("step.needs_") and event.step:
+        how = how_to_decide(
+            event.step, event.kind.removeprefix("step.needs_"), event.message, hints
+        )
+        return f"{label}{in_words(event)}; {how}"
     return label + in_words(event)
 
 
-def how_to_approve(step: str, why: str | None, hints: Hints) -> str:
-    """Return what to type for a step that waits for approval. `why` is its wait's message."""
+def how_to_decide(step: str, waits_for: str | None, why: str | None, hints: Hints) -> str:
+    """Return what to type for a step that waits for a person. `why` is its wait's message."""
+    if waits_for == "answer":
+        return f"answer it with: {hints.plan('answer', step, 'TEXT')}"
     first = f"read it with `plan diff {step}`, then " if (why or "").endswith("to land") else ""
     return f"{first}approve (or reject) it with: {hints.plan('approve', step)}"

@@ -5,7 +5,8 @@ from collections.abc import AsyncIterable, Container
 from ...protocol.plans import PlanEvent
 
 DECISIONS = tuple(
-    f"step.{kind}" for kind in ("approved", "rejected", "revised", "redone", "steered", "killing")
+    f"step.{kind}"
+    for kind in ("approved", "rejected", "answered", "revised", "redone", "steered", "killing")
 )
 
 

@@ -24,13 +24,15 @@ from rich.text import Text
 from ..._nursery import open_service_nursery
 from ...client import Client
 from ...display.events import in_words
+from ...display.facts import peer_cost
 from ...display.text import duration, strip_colours
 from ...protocol.errors import CompassError
-from ...protocol.plans import PlanEvent, PlanInfo, StepInfo
+from ...protocol.peers import PeerInfo
+from ...protocol.plans import FOR_A_PERSON, PlanEvent, PlanInfo, StepInfo
 from ..log import redirect_logs
 from ..output import STDERR, escape_controls, write_raw
 from . import transcript
-from .events import NOTICES, describe, how_to_approve
+from .events import NOTICES, describe, how_to_decide
 from .progress import View
 
 log = logging.getLogger(__name__)
@@ -38,9 +40,10 @@ log = logging.getLogger(__name__)
 _FRAME_SECONDS = 0.2
 _LAST_DRAW_TIMEOUT = 2
 _TAIL_CHARACTERS = 1000
-_MAX_QUESTIONS = 2
+_MAX_QUESTIONS, _MAX_PEERS = 2, 8
 _STYLES = {
     "approval": "bold magenta",
+    "answer": "bold magenta",
     "running": "cyan",
     "checking": "cyan",
     "retrying": "yellow",
@@ -55,8 +58,9 @@ _STYLES = {
 # The events after which a step waits, and how its row then reads.
 _WAITS = {
     "needs_approval": "approval",
+    "needs_answer": "answer",
     "waiting": "delayed",
-    **dict.fromkeys(("approved", "rejected", "revised", "redone"), "waiting"),
+    **dict.fromkeys(("approved", "rejected", "answered", "revised", "redone"), "waiting"),
 }
 _ENDS = ("done", "failed", "skipped", "cancelled")
 
@@ -71,6 +75,7 @@ class StepRow:
     began: float | None = None
     took: float | None = None
     text: str = ""
+    peers: tuple[PeerInfo, ...] = ()
 
 
 class StepBoard:
@@ -92,8 +97,12 @@ class StepBoard:
     def counts(self) -> Counter[str]:
         return +Counter({state: len(steps) for state, steps in self._by_state.items()})
 
-    def awaiting_approval(self, most: int) -> list[StepRow]:
-        return [self.rows[step] for step in itertools.islice(self._by_state["approval"], most)]
+    def awaiting_a_person(self, most: int) -> list[StepRow]:
+        waiting = (step for state in FOR_A_PERSON for step in self._by_state[state])
+        return [self.rows[step] for step in itertools.islice(waiting, most)]
+
+    def peer_lines(self) -> int:
+        return sum(len(self.rows[step].peers) for step in self._by_state["running"])
 
     def pick(self, room: int) -> list[StepRow]:
         """Return at most `room` rows.
@@ -115,9 +124,10 @@ def draw(
     title: str, counts: Counter[str], rows: list[StepRow], width: int, questions: Sequence[str] = ()
 ) -> rich.console.Group:
     """Lay out one frame. Users' text goes in only as `Text`, in which rich looks for no markup."""
-    names = [_plain(row.step) for row in rows]
+    names = [row.step for row in rows] + [f"  {each.name}" for row in rows for each in row.peers]
+    widest = max((_plain(name).cell_len for name in names), default=1)
     table = Table(
-        Column(width=min(max((n.cell_len for n in names), default=1), width // 3), no_wrap=True),
+        Column(width=min(widest, width // 3), no_wrap=True),
         Column(width=max(map(len, _STYLES)), no_wrap=True),
         Column(width=6, justify="right", no_wrap=True),
         Column(ratio=1, style="dim", no_wrap=True),
@@ -126,10 +136,14 @@ def draw(
         expand=True,
     )
     now = time.monotonic()
-    for name, row in zip(names, rows, strict=True):
+    for row in rows:
         took = row.took if row.began is None else now - row.began
         shown = "" if took is None else duration(took)
-        table.add_row(name, Text(row.state, _STYLES[row.state]), Text(shown), _plain(row.text))
+        state = Text(row.state, _STYLES[row.state])
+        table.add_row(_plain(row.step), state, Text(shown), _plain(row.text))
+        for peer in row.peers:
+            about = ", ".join(filter(None, [f"{peer.agent} on {peer.runner_id}", peer_cost(peer)]))
+            table.add_row(_plain(f"  {peer.name}"), _plain(peer.state), "", _plain(about))
     tally = ", ".join(f"{count} {state}" for state, count in counts.items())
     hidden = counts.total() - len(rows)
     # The last line is there even if it is empty. After a full row, the terminal's echo of ^C would
@@ -137,6 +151,16 @@ def draw(
     foot = Text(f" and {hidden} more" if hidden else "", "dim")
     asked = (Text(escape_controls(each), _STYLES["approval"]) for each in questions)
     return rich.console.Group(_plain(f"{title}  {tally}", "bold"), table, *asked, foot)
+
+
+def _with_peers(rows: Iterable[StepRow], room: int) -> list[StepRow]:
+    """Return the rows with no more than `room` peers in all, and none unless the step runs."""
+    fitted = []
+    for row in rows:
+        peers = row.peers[:room] if row.state == "running" else ()
+        fitted.append(evolve(row, peers=peers))
+        room -= len(peers)
+    return fitted
 
 
 def _plain(text: str, style: str = "") -> Text:
@@ -201,11 +225,13 @@ class LiveView(View):
             while True:
                 title = f"{info.name}  {duration(time.monotonic() - began)}"
                 asked = [
-                    f"{row.step}: {how_to_approve(row.step, row.text, self._hints)}"
-                    for row in self._board.awaiting_approval(_MAX_QUESTIONS)
+                    f"{row.step}: {how_to_decide(row.step, row.state, row.text, self._hints)}"
+                    for row in self._board.awaiting_a_person(_MAX_QUESTIONS)
                 ]
                 wrapped = sum(len(each) // console.width + 2 for each in asked)
-                rows = self._board.pick(max(1, console.height - 3 - wrapped))
+                room = max(1, console.height - 3 - wrapped)
+                for_peers = min(self._board.peer_lines(), room // 2)
+                rows = _with_peers(self._board.pick(room - for_peers), for_peers)
                 await trio.to_thread.run_sync(
                     frame, title, self._board.counts(), rows, asked, abandon_on_cancel=True
                 )
@@ -256,6 +282,9 @@ class LiveView(View):
             row = self._board.rows.get(step.id)
             if row and row.state in ("waiting", "delayed") and step.wait_message:
                 self._board.put(evolve(row, text=step.wait_message))
+            elif row and row.state == "running":
+                live_first = sorted(step.peers, key=lambda peer: peer.state == "ended")
+                self._board.put(evolve(row, peers=tuple(live_first[:_MAX_PEERS])))
 
     async def turn(self, client: Client, step: str, session: str, turn: str) -> None:
         if self._ended or self._board.rows[step].began is None:

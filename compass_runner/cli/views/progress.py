@@ -38,24 +38,27 @@ class View:
             yield
 
     async def _poll_queued(self, client: Client, plan_id: str) -> None:
-        """No event says that a step waits for a slot or a lock, so ask. A large plan asks less."""
+        """Ask what no event says, such as a wait for a lock or a cost. A large plan asks less."""
         took = 0.0
         while True:
             await trio.sleep(max(_POLL_SECONDS, 50 * took))
             began = trio.current_time()
             with suppress(CompassError):  # If the server has gone, reading the events says so.
                 steps = await client.plan_steps(plan_id)
-                await self.queued([step for step in steps if step.waits_for])
+                await self.queued([step for step in steps if step.waits_for or step.peers])
             took = trio.current_time() - began
 
     async def event(self, event: PlanEvent) -> None:
         """Show one of the plan's events."""
 
     async def queued(self, steps: list[StepInfo]) -> None:
-        """Show the steps that have a `waits_for` now. This is called every few seconds."""
+        """Show the steps that have a `waits_for` or peers. This is called every few seconds."""
 
     async def turn(self, client: Client, step: str, session: str, turn: str) -> None:
         """Show one turn. Each call has its own task, and the plan's summary waits for it."""
+
+    async def peer_turn(self, client: Client, step: str, session: str, turn: str) -> None:
+        """Do as `turn`, for a turn of one of the step's peers."""
 
     def cancelling(self) -> None:
         """Say that the plan is being cancelled."""
@@ -70,7 +73,7 @@ class EventLinesView(View):
         self._locked_out: set[str] = set()
 
     async def event(self, event: PlanEvent) -> None:
-        if event.kind not in ("step.working", "step.set_up", "plan.ended"):
+        if event.kind not in ("step.working", "peer.working", "step.set_up", "plan.ended"):
             await self._console.write(STDERR, describe(event, self._hints) + "\n")
 
     async def queued(self, steps: list[StepInfo]) -> None:
@@ -92,6 +95,10 @@ class StreamView(EventLinesView):
 
     async def event(self, event: PlanEvent) -> None:
         step, turn = event.step or "", (event.session_id or "", event.turn_id or "")
+        if event.peer:  # Peers work beside the step's own turn, so neither waits for the other.
+            if event.turn_id:
+                self._turns.setdefault(turn, (f"[{step} peer {event.peer}] ", trio.Event()))
+            return await super().event(event)
         is_new_turn = event.kind in TURNS and turn not in self._turns
         is_mid_turn = event.kind in (*TURNS, "plan.notice", "step.set_up", "step.killing")
         if (is_new_turn or not is_mid_turn) and step in self._unfinished:
@@ -121,6 +128,8 @@ class StreamView(EventLinesView):
             await self._console.write(STDERR, f"{label}its output has been pruned\n")
         await self._console.write(self._stdout, lines.finish())
         shown.set()
+
+    peer_turn = turn
 
 
 class PromptOutputView(View):

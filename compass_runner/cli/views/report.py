@@ -12,6 +12,7 @@ from attrs import evolve
 from ...display import facts
 from ...display.events import in_words
 from ...display.text import duration, timestamp
+from ...protocol.peers import PeerInfo
 from ...protocol.plans import PlanEvent, StepInfo
 from .markdown import Quoting
 from .review import PlanReview
@@ -48,7 +49,7 @@ def _urgency(step: StepInfo) -> int:
         step.waits_for in ("provider", "runner", "branch")
         or bool(result and (result.kept_branch or result.kept_container)),
         step.state == "failed",
-        step.waits_for == "approval",
+        facts.needs_a_person(step),
     )
     return max((level for level, holds in enumerate(levels, 1) if holds), default=0)
 
@@ -132,6 +133,7 @@ class _Writer:
             lines.append(f"Check: {quote(step.check)}")
         if tokens := facts.tokens(step):
             lines.append(f"Tokens: {tokens}")
+        lines += _first([self._peer(each) for each in step.peers])
         lines += _first(list(map(self._decision, self._review.decisions.get(step.id, ()))))
         parts = [f"#### {quote(step.id)}: {quote(step.title)}", _bullets(lines)]
         if result and result.final_message and result.final_message.strip():
@@ -140,6 +142,12 @@ class _Writer:
                 self._quote.block(result.final_message, _LAST_WORDS),
             ]
         return "\n\n".join(parts)
+
+    def _peer(self, peer: PeerInfo) -> str:
+        quote, cost = self._quote.inline, facts.peer_cost(peer)
+        what = f"Peer {quote(peer.name)} ({quote(peer.agent)}): {self._plain(peer.state)}"
+        what += f", {quote(peer.reason, 300)}" if peer.reason else ""
+        return what + (f"; cost {self._plain(cost)}" if cost else "")
 
     def _decision(self, event: PlanEvent) -> str:
         what = in_words(evolve(event, message=None, by=None)).strip().capitalize()

@@ -56,6 +56,7 @@ class PlanReview:
         yield "check", f"{outcome}: {step.check}".removeprefix("-: ") if step.check else outcome
         yield "tokens", facts.tokens(step)
         yield "cost", facts.cost(step)
+        yield from (("peer", f"{each.name}: {facts.describe_peer(each)}") for each in step.peers)
         for event in self.decisions.get(step.id, ()):
             yield "decision", f"{timestamp(event.time)} {in_words(event)}"
         if result is None:

@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Iterable
 from attrs import asdict, evolve, frozen
 
 from ...client import Client, Entry
-from ...display.events import by_attempt, in_words, names_a_turn
+from ...display.events import by_attempt, in_words
 from ...display.text import timestamp
 from ...protocol.errors import Code, CompassError
 from ...protocol.plans import PlanEvent
 from .transcript import TranscriptFormatter
 
-_PARTS = {"step.working": "turn", "step.checking": "check"}
+_PARTS = {"step.working": "turn", "step.checking": "check", "peer.working": "peer"}
 
 
 @frozen
@@ -30,7 +30,7 @@ async def read(client: Client, events: Iterable[PlanEvent]) -> AsyncIterator[Log
     """Yield what is stored of a step, given its events, in order."""
     for attempt, event in by_attempt(events):
         yield LogItem(attempt, event)
-        if not names_a_turn(event):
+        if not (event.kind in _PARTS and event.turn_id):
             continue
         gap: str | None = "it has not ended, or its end is not stored"
         try:
@@ -50,6 +50,7 @@ def as_json(item: LogItem) -> str:
     if item.entry is None and item.gap is None:
         return json.dumps({"attempt": item.attempt, "event": asdict(item.event)}) + "\n"
     turn = {"part": _PARTS[item.event.kind], "session_id": item.event.session_id}
+    turn |= {"peer": item.event.peer} if item.event.peer else {}
     entry = item.entry and {**item.entry.data, "entry_seq": item.entry.seq}
     what = {"entry": entry} if entry else {"gap": item.gap}
     return json.dumps({"attempt": item.attempt, **turn, **what}) + "\n"
@@ -77,7 +78,8 @@ class Formatter:
 def _heading(item: LogItem) -> str:
     event, below = item.event, ""
     if event.kind in _PARTS:
-        what = f"{_PARTS[event.kind]}, in session {event.session_id}"
+        part = f"turn of the peer {event.peer}" if event.peer else _PARTS[event.kind]
+        what = f"{part}, in session {event.session_id}"
     elif event.kind == "step.set_up":
         what, below = "set-up", event.message or ""
     else:  # A failed set-up's output is in the message, and keeps its lines.

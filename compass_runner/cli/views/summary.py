@@ -10,11 +10,11 @@ import attrs
 from attrs import frozen
 
 from ...client import Client
-from ...display.facts import describe_state, money
+from ...display.facts import describe_state, money, needs_a_person
 from ...display.text import strip_colours
 from ...protocol.plans import PlanInfo, StepInfo
 from ...protocol.text import abbreviate, without_credentials
-from .events import how_to_approve
+from .events import how_to_decide
 from .hints import Hints
 
 _MAX_NAMES, _MAX_FAILURES, _LAST_LINES, _MAX_LINE_LENGTH = 12, 20, 15, 400
@@ -43,9 +43,7 @@ class PlanSummary:
         reason = f"its `{command}` is not running" + "; start that again" * (command == "serve")
         info = attrs.evolve(self.info, state="interrupted", reason=reason)
         steps = [
-            step
-            if step.waits_for == "approval"
-            else attrs.evolve(step, waits_for=None, wait_message=None)
+            step if needs_a_person(step) else attrs.evolve(step, waits_for=None, wait_message=None)
             for step in self.steps
         ]
         return attrs.evolve(self, info=info, steps=steps, awaits_server=command == "serve")
@@ -71,11 +69,11 @@ class PlanSummary:
         width = max(map(len, groups), default=0)
         for name, ids in sorted(groups.items(), key=lambda group: not group[0].startswith("done")):
             lines.append(f"  {name:{width}}  {len(ids)}: {abbreviate(ids, _MAX_NAMES)}")
-        troubled = [step for step in self.steps if step.waits_for == "approval"]
+        troubled = [step for step in self.steps if needs_a_person(step)]
         troubled += [
             step
             for step in self.steps
-            if step.waits_for != "approval"
+            if not needs_a_person(step)
             and (step.state == "failed" or step.waits_for in _STUCK or any(self._kept(step)))
         ]
         for step in troubled[:_MAX_FAILURES]:
@@ -120,8 +118,8 @@ class PlanSummary:
 
     def _wait_details(self, step: StepInfo) -> Iterator[str]:
         yield f"{step.id} waits: {step.wait_message}"
-        if step.waits_for == "approval":
-            yield f"  {how_to_approve(step.id, step.wait_message, self.hints)}"
+        if needs_a_person(step):
+            yield f"  {how_to_decide(step.id, step.waits_for, step.wait_message, self.hints)}"
 
     def _failure_details(self, step: StepInfo) -> Iterator[str]:
         tries = f" after {step.attempts} attempts" if step.attempts > 1 else ""

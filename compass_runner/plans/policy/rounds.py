@@ -4,11 +4,11 @@ from attrs import evolve
 
 from ...protocol.plans import StepResult
 from ...protocol.steps import PlanStep
-from ..stages import Phase, Stage, Suspension, Wait
+from ..stages import Answer, Phase, Stage, Suspension, Wait
 from ..work import Ending
 
-# A prompt repeats only so many pieces of feedback.
-_FEEDBACK = 5
+# A prompt repeats only so many pieces of feedback, and so many answers.
+_FEEDBACK, _ANSWERS = 5, 10
 
 
 def after_suspension(stage: Stage, suspension: Suspension, now: float) -> Stage:
@@ -20,6 +20,8 @@ def after_suspension(stage: Stage, suspension: Suspension, now: float) -> Stage:
             return evolve(_next_turn(stage), refused_since=now if is_first else stage.refused_since)
         case Wait.SLOT:
             return evolve(_next_turn(stage), failure=suspension.result, has_work=True)
+        case Wait.ANSWER:
+            return evolve(_next_turn(stage), question=suspension.question)
         case Wait.BRANCH:
             return evolve(stage, phase=suspension.phase, branch_tries=stage.branch_tries + 1)
         case _:
@@ -30,6 +32,13 @@ def after_feedback(stage: Stage, text: str) -> Stage:
     """Return the stage in which work that waits for approval goes back to its agent."""
     feedback = (*stage.feedback, text)[-_FEEDBACK:]
     return evolve(_next_turn(stage), failure=None, feedback=feedback)
+
+
+def after_answer(stage: Stage, text: str) -> Stage:
+    """Return the stage in which an agent that has asked a question goes on."""
+    assert stage.question is not None
+    answers = (*stage.answers, Answer(stage.question.text, text))[-_ANSWERS:]
+    return evolve(stage, question=None, answers=answers)
 
 
 def _next_turn(stage: Stage) -> Stage:
@@ -55,7 +64,7 @@ def next_opening(
     is_fault = ending in (Ending.FAILED, Ending.KILLED)
     failure = result if is_fault else stage.failure
     if again and is_fault:
-        return Stage(feedback=stage.feedback, failure=failure)
+        return Stage(feedback=stage.feedback, answers=stage.answers, failure=failure)
     kept = result.kept_branch or stage.kept_branch
     was_checked = stage.phase == Phase.LAND and not is_fault
     return Stage(
@@ -65,6 +74,7 @@ def next_opening(
         failure=failure,
         only_check_failed=ending == Ending.FAILED and result.check_failed,
         feedback=stage.feedback,
+        answers=stage.answers,
     )
 
 
@@ -84,7 +94,10 @@ def first_stage(
     """Return as much of `opening` as the step and its runner can use."""
     if not can_repair or (step.agent == "shell" and opening.phase == Phase.TURN):
         opening = Stage(
-            fallback=opening.fallback, failure=opening.failure, feedback=opening.feedback
+            fallback=opening.fallback,
+            failure=opening.failure,
+            feedback=opening.feedback,
+            answers=opening.answers,
         )
     return evolve(
         opening,

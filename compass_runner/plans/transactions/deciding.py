@@ -39,11 +39,9 @@ def approve(
     db: Connection, who: Identity, plan_id: str, step_id: str, seen_seq: int | None = None
 ) -> None:
     """Let a step start or land. Raises `FAILED_PRECONDITION` unless it waits for approval."""
-    step, claim = _asking_for_approval(db, who, plan_id, step_id)
-    if seen_seq is not None:
-        later = events.of_step(db, plan_id, step_id, after=seen_seq)
-        if any(each.kind == "step.needs_approval" for each in later):
-            raise _refusal(f"step {step_id} has changed since you saw it; look at it again")
+    step = find_step(db, who.tenant, plan_id, step_id)
+    claim = _asking_for_approval(db, step)
+    _require_current(db, step, "step.needs_approval", seen_seq)
     if read_stage(claim.stage).approved if claim else not step.gated:
         raise _refusal(f"step {step_id} is approved already, and does not ask for approval now")
     if claim is None:
@@ -56,9 +54,32 @@ def approve(
     announce(db, plans.WORK)
 
 
+def answer(
+    db: Connection, who: Identity, plan_id: str, step_id: str, text: str, seen_seq: int | None
+) -> None:
+    """Answer a step's question. Raises `FAILED_PRECONDITION` unless it waits for an answer."""
+    step = find_step(db, who.tenant, plan_id, step_id)
+    if (claim := _waiting_for_answer(db, step)) is None:
+        raise _refusal(f"step {step_id} is {step.state}, and has no open question; see `plan show`")
+    _require_current(db, step, "step.needs_answer", seen_seq)
+    stage = rounds.after_answer(read_stage(claim.stage), text)
+    claims.change(db, claim.token, stage=stored_stage(stage), parked=Wait.SLOT, reason=None)
+    events.add(db, plan_id, event("step.answered", step_id, text, by=who.account))
+    announce(db, plans.WORK)
+
+
+def _require_current(db: Connection, step: Row, kind: str, seen_seq: int | None) -> None:
+    """Raise if the step has asked again, by an event of this kind, since the person looked."""
+    if seen_seq is not None:
+        later = events.of_step(db, step.plan_id, step.id, after=seen_seq)
+        if any(each.kind == kind for each in later):
+            raise _refusal(f"step {step.id} has changed since you saw it; look at it again")
+
+
 def reject(db: Connection, who: Identity, plan_id: str, step_id: str, reason: str) -> None:
-    """Fail a step that waits for approval. If it has work, a worker first keeps that."""
-    step, claim = _asking_for_approval(db, who, plan_id, step_id)
+    """Fail a step that waits for a person. If it has work, a worker first keeps that."""
+    step = find_step(db, who.tenant, plan_id, step_id)
+    claim = _waiting_for_answer(db, step) or _asking_for_approval(db, step)
     events.add(db, plan_id, event("step.rejected", step_id, reason or None, by=who.account))
     message = f"it was rejected by {who.account}" + (f": {reason[:2000]}" if reason else "")
     if (before := steps.result(step)) and before.earlier:
@@ -80,22 +101,30 @@ def reject(db: Connection, who: Identity, plan_id: str, step_id: str, reason: st
     end_if_over(db, plan_id)
 
 
-def _asking_for_approval(
-    db: Connection, who: Identity, plan_id: str, step_id: str
-) -> tuple[Row, Row | None]:
-    """Return the step, and its claim if it waits to land and not to start.
+def _asking_for_approval(db: Connection, step: Row) -> Row | None:
+    """Return the step's claim if it waits to land, or None if it waits to start.
 
     An approval that nothing has acted on yet counts too, so that it can be taken back.
     """
-    step = find_step(db, who.tenant, plan_id, step_id)
+    _require_no_question(db, step)
     claim = _waiting_to_land(db, step)
     waits_to_start = step.definition.get("approve") == "start" and step.state == StepState.READY
     if claim is None and not waits_to_start:
         state = "still waits for other steps" if step.state == "waiting" else f"is {step.state}"
         raise _refusal(
-            f"step {step_id} {state}, and does not ask for approval now; see `plan show`"
+            f"step {step.id} {state}, and does not ask for approval now; see `plan show`"
         )
-    return step, claim
+    return claim
+
+
+def _waiting_for_answer(db: Connection, step: Row) -> Row | None:
+    claim = claims.of_step(db, step.plan_id, step.position)
+    return claim if claim and claim.parked == Wait.ANSWER and claim.halt is None else None
+
+
+def _require_no_question(db: Connection, step: Row) -> None:
+    if _waiting_for_answer(db, step):
+        raise _refusal(f"step {step.id} has asked a question; use `plan answer {step.id} TEXT`")
 
 
 def _waiting_to_land(db: Connection, step: Row) -> Row | None:
@@ -117,6 +146,7 @@ def revise(
     _require_runnable(step)
     if step.definition["agent"] == "shell":
         raise _refusal(f"step {step_id} is a command, which takes no feedback; use `plan redo`")
+    _require_no_question(db, step)
     if claim := _waiting_to_land(db, step):
         stage = stored_stage(rounds.after_feedback(read_stage(claim.stage), text))
         claims.change(db, claim.token, stage=stage, parked=Wait.SLOT, reason=None)

@@ -44,6 +44,8 @@ def park(db: Connection, claim: Claim, owner: str, suspension: Suspension, now: 
                 )
         case Wait.APPROVAL:
             events.add(db, claim.plan_id, event("step.needs_approval", step.id, reason))
+        case Wait.ANSWER:
+            events.add(db, claim.plan_id, event("step.needs_answer", step.id, reason))
         case _:
             _use_a_retry(db, step, reason)
     # The count of beats rises, so that a reaper that has just read this claim cannot take it.

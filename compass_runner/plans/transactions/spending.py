@@ -1,6 +1,7 @@
 """Adds up what a plan's agents report, and holds it against the plan's spend cap.
 
-The cost of a running round is on its claim. It moves to the plan when that round ends.
+The cost of a running round is on its claim. It moves to the plan when that round ends. The cost
+of a peer is added to the plan as it is reported.
 """
 
 from sqlalchemy import Connection
@@ -25,15 +26,16 @@ def count(db: Connection, claim: Row, result: StepResult, *, is_whole: bool) -> 
     if plan.spend_cap is not None and plan.turn_cost is None and "cost" not in result.usage:
         notice = "an agent has reported no cost, so --spend-cap cannot count its turns"
         events.add(db, plan.id, event("plan.notice", None, notice))
+    add(db, plan, cost, result.currency, turn_cost=max(cost, plan.turn_cost or 0))
+
+
+def add(db: Connection, plan: Row, cost: float, currency: str | None, **columns: object) -> None:
+    """Add to what the plan has spent, and change its other `columns` too."""
     plans.change(
-        db,
-        plan.id,
-        spent=plan.spent + cost,
-        turn_cost=max(cost, plan.turn_cost or 0),
-        currency=plan.currency or result.currency,
+        db, plan.id, spent=plan.spent + cost, currency=plan.currency or currency, **columns
     )
-    if result.currency and plan.currency not in (None, result.currency):
-        notice = f"a cost in {result.currency} is added to a total in {plan.currency} as it is"
+    if currency and plan.currency not in (None, currency):
+        notice = f"a cost in {currency} is added to a total in {plan.currency} as it is"
         events.add(db, plan.id, event("plan.notice", None, notice))
 
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from sqlalchemy import Connection
 
 from ...protocol.errors import Code, CompassError
-from ...store import claims, events, leftovers, plans, removals, steps
+from ...protocol.plans import FOR_A_PERSON
+from ...store import claims, events, leftovers, peers, plans, removals, steps
 from ...store.changes import announce
 from ...store.events import event
 from ...store.prepared import Row
 from ...store.tokens import Identity
 from ..policy import scheduling
-from ..stages import Wait
 from ..states import (
     HALT,
     PLAN,
@@ -47,6 +47,13 @@ def kill(db: Connection, who: Identity, plan_id: str, step_id: str) -> None:
     _halt_claims(db, plan_id, HaltChange.KILL, step.position)
     events.add(db, plan_id, event("step.killing", step_id, by=who.account))
     announce(db, plans.WORK)
+
+
+def end_peers(db: Connection, session_id: str) -> bool:
+    """Have the peers of a step's session removed, and return whether any is still live."""
+    plans.lock(db)
+    peers.end(db, live := peers.live_under(db, session_id), peers.PARENT_ENDED)
+    return bool(live)
 
 
 def cancel(db: Connection, who: Identity, plan_id: str) -> None:
@@ -127,8 +134,8 @@ def halt(db: Connection, plan_id: str, change: PlanChange, reason: str) -> None:
     plans.change(db, plan_id, halt=status.halt, reason=reason)
     if status.stops_steps:
         _halt_claims(db, plan_id, HaltChange.CANCEL)
-    elif any(each.parked == Wait.APPROVAL for each in claims.of_plan(db, plan_id)):
-        notice = f"the plan pauses once its approvals are answered: {reason}"
+    elif any(each.parked in FOR_A_PERSON for each in claims.of_plan(db, plan_id)):
+        notice = f"the plan pauses once its approvals and questions are answered: {reason}"
         events.add(db, plan_id, event("plan.notice", None, notice))
     end_if_over(db, plan_id)
 

@@ -10,10 +10,17 @@ from sqlalchemy import Connection
 from ...protocol import codec
 from ...protocol.errors import Code, CompassError
 from ...protocol.overview import ContinuePlan
-from ...protocol.plans import Continuation, PlanInfo, PlanOptions, ReadContinuation, SubmitPlan
+from ...protocol.plans import (
+    FOR_A_PERSON,
+    Continuation,
+    PlanInfo,
+    PlanOptions,
+    ReadContinuation,
+    SubmitPlan,
+)
 from ...protocol.steps import Plan, PlanStep
 from ...protocol.workspaces import Reserved
-from ...store import claims, events, plans, steps
+from ...store import claims, events, peers, plans, steps
 from ...store.changes import announce
 from ...store.events import event
 from ...store.prepared import Row
@@ -218,6 +225,7 @@ def _carry_over(
     # Events name a step by the id that it had at the time.
     if renamed := {new: rows[at].id for new, at in matches.items() if rows[at].id != new}:
         events.add(db, old.id, *(event("step.renamed", *ids) for ids in renamed.items()))
+    peers.keep_steps(db, old.id, {rows[at].id: new for new, at in matches.items()})
     for position, step in enumerate(plan.steps):
         if (at := matches.get(step.id)) is None:
             continue
@@ -271,7 +279,7 @@ def _resume(
     claims.add(db, **claim._asdict() | changed)
     if halt is not None or claim.parked in (None, Wait.SLOT):
         return []
-    kind = "step.needs_approval" if claim.parked == Wait.APPROVAL else "step.waiting"
+    kind = f"step.needs_{claim.parked}" if claim.parked in FOR_A_PERSON else "step.waiting"
     return [event(kind, new.id, claim.reason, waits_for=claim.parked)]
 
 

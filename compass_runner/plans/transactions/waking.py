@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from attrs import evolve
 from sqlalchemy import Connection
 
+from ...protocol.plans import FOR_A_PERSON
 from ...store import claims, events, plans, runners, scheduling, steps
 from ...store.events import event
 from ...store.prepared import Row
 from ..policy import providers
-from ..stages import Phase, Wait, read_stage, stored_stage
+from ..stages import Phase, read_stage, stored_stage
 from ..states import HALT, HaltChange
 from ..work import Claim
 from . import spending
@@ -27,7 +28,7 @@ def wake(db: Connection, held: Sequence[Row], owner: str, cap: int, now: float) 
     idle = (each for each in held if each.parked is not None and each.owner is None)
     for claim in sorted(idle, key=lambda each: each.wake_at):
         if claim.halt is None:
-            if claim.parked == Wait.APPROVAL or (claim.wake_at > now and not claim.plan_halt):
+            if claim.parked in FOR_A_PERSON or (claim.wake_at > now and not claim.plan_halt):
                 continue
             plan, row = plans.get(db, claim.plan_id), claims.get(db, claim.token)
             has_slot = running.total() < cap and running[plan.id] < (plan.max_parallel or cap)

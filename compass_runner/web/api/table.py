@@ -83,6 +83,7 @@ DECISIONS = (
     Operation("POST", f"{_PLAN}/continue", overview.ContinuePlan),
     Operation("POST", f"{_STEP}/approve", plans.ApproveStep),
     Operation("POST", f"{_STEP}/reject", plans.RejectStep),
+    Operation("POST", f"{_STEP}/answer", plans.AnswerStep),
     Operation("POST", f"{_STEP}/revise", plans.ReviseStep),
     Operation("POST", f"{_STEP}/redo", plans.RedoStep),
     Operation("POST", f"{_STEP}/kill", plans.KillStep),

@@ -10,6 +10,7 @@ from ...protocol import api, codec, commands, overview
 from ...protocol.errors import Code, CompassError
 from ...protocol.limits import KiB
 from ...protocol.plans import PlanEvent
+from ...store import peers
 from ..api import decoding
 from ..calls import Call, call_of
 from . import conversation
@@ -28,7 +29,8 @@ async def _history(request: Request) -> overview.StepHistory:
 
 def _is_in_a_turn(found: overview.StepHistory) -> bool:
     """Return whether the step's agent is working now, so that a prompt would steer it."""
-    last = next((e.kind for e in reversed(found.events) if e.kind != "step.steered"), None)
+    own = (e.kind for e in reversed(found.events) if e.kind != "step.steered" and not e.peer)
+    last = next(own, None)
     is_working = found.step.state == "running" and last == "step.working"
     return is_working and found.plan.state == "running" and found.step.agent != "shell"
 
@@ -36,7 +38,7 @@ def _is_in_a_turn(found: overview.StepHistory) -> bool:
 async def _heading(request: Request) -> Loaded:
     found = await _history(request)
     step, result = found.step, found.step.result
-    asked = (event.seq for event in found.events if event.kind == "step.needs_approval")
+    asked = (event.seq for event in found.events if event.kind.startswith("step.needs_"))
     last_asked = max(asked, default=None)
     waits_to_land = step.state == "running" and step.waits_for == "approval"
     has_work = result is not None and (waits_to_land or step.state in ("done", "failed"))
@@ -65,6 +67,9 @@ async def _activity(request: Request) -> Loaded:
     parts = await _read_turns(call_of(request), turns[-_TURNS_SHOWN:])
     context = loaded.context | {"attempts": attempts, "chosen": chosen, "parts": parts}
     sessions = [f"session:{event.session_id}" for event in turns[-1:]]
+    step = loaded.context["step"]
+    if live := [each.session_id for each in step.peers if each.state != "ended"]:
+        sessions += [peers.topic(step.session_id), *(f"end:{each}" for each in live)]
     return Loaded(context, (*(loaded.topics or ()), *sessions))
 
 

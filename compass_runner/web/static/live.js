@@ -112,7 +112,7 @@ function mergeChildren(old, fresh) {
 function removeAndAdvance(node) {
   const next = node.nextSibling;
   // A form that someone is typing in stays, though its moment has passed. The server then says so.
-  const isInUse = node.matches?.(".asking[open]") && node.querySelector("textarea, [name=reason]")?.value;
+  const isInUse = node.matches?.(".asking[open], .question") && node.querySelector("textarea, [name=reason]")?.value;
   if (!isInUse) node.remove();
   return next;
 }

@@ -1,0 +1,194 @@
+"""The tools with which an agent spawns peers. The server decides, and these only relay and wait."""
+
+import base64
+import hashlib
+import shlex
+from typing import Any
+
+import trio
+
+from ...agents.interface import AgentContext
+from ...core import ContainerLocks
+from ...link.calls import new_id
+from ...protocol import codec, peers
+from ...protocol.errors import Code, CompassError
+from ...protocol.fields import NAME, Name, PromptText
+from ..uplink import Uplink
+from .mcp import Argument, Json, Tool
+
+# A tool waits for a peer for this part of the deadline. The rest is for a patch, and lets the
+# answer reach an agent that gives up after a minute itself.
+_PATIENCE = 0.75
+# The server waits at most this many seconds for one call, since it cannot be told to stop.
+_POLL = 5
+
+
+def _text(type_: Any, description: str, *, required: bool = True) -> Argument:
+    return Argument(type_, {"type": "string", "description": description}, required)
+
+
+class PeerTools:
+    def __init__(
+        self,
+        session_id: str,
+        context: AgentContext,
+        uplink: Uplink,
+        deadline: float,
+        runs_commands: bool,
+    ) -> None:
+        self._me = session_id
+        self._container = context.container
+        self._ask = uplink.relay
+        self._patience = _PATIENCE * deadline
+        self._runs_commands = runs_commands
+        self._locks = ContainerLocks()
+
+    def tools(self) -> list[Tool]:
+        name = {"name": _text(peers.PeerPath, "The peer's name.")}
+        seconds = {"type": "number", "description": f"At most {self._patience:g}, the default."}
+        return [
+            Tool(
+                self.spawn_peer,
+                "Start another coding agent on a task, side by side with you. It works in its own"
+                " copy of the repository's branch, and sees neither your conversation nor your"
+                " changes. Get its answer and its changes with wait_peer before you end your turn,"
+                " because your peers and their files may be deleted then.",
+                {
+                    "name": _text(Name, f"A name for it: {NAME.expected}."),
+                    "prompt": _text(PromptText, "The whole task, with all that it needs to know."),
+                    "agent": _text(Name, "Which agent; by default your own.", required=False),
+                },
+                "The peer may exist. Repeat this very call, which starts no second peer.",
+            ),
+            Tool(
+                self.message_peer,
+                "Give a peer a further prompt, after those that it has. It keeps its conversation"
+                " and its files. Get the answer with wait_peer.",
+                name | {"text": _text(PromptText, "The prompt.")},
+                "The peer may still get the message. See wait_peer before you send it again.",
+            ),
+            Tool(
+                self.wait_peer,
+                "Wait until a peer is idle, and return its final message and the path of a patch"
+                " with its changes. They count only if you apply that patch. If it is still"
+                " working when the time is up, call this again.",
+                name | {"timeout_seconds": Argument(float, seconds, required=False)},
+            ),
+            Tool(self.list_peers, "List your live peers, with their states and costs.", {}),
+            Tool(
+                self.despawn_peer,
+                "Stop a peer and any of its own, and delete their files. This frees its place.",
+                name,
+            ),
+        ]
+
+    async def spawn_peer(self, name: str, prompt: str, agent: str | None = None) -> Json:
+        if not prompt.strip():
+            raise CompassError(Code.INVALID_ARGUMENT, "the prompt is empty")
+        if agent == "shell" and not self._runs_commands:
+            raise CompassError(
+                Code.PERMISSION_DENIED, "you may not run commands, so nor may you spawn a shell"
+            )
+        give_up = trio.current_time() + self._patience
+        report = await self._ask(peers.SpawnPeer(self._me, new_id(), name, prompt, agent))
+        if report.peer.state == "starting":
+            report = await self._wait(name, ("starting",), give_up)
+        if report.peer.state == "starting":
+            raise CompassError(
+                Code.ABORTED,
+                f"{name} has not started in {self._patience:g} s, as its container is still being"
+                " made. It keeps its place and may yet start: use wait_peer, or despawn_peer",
+            )
+        notes = [] if report.in_git else [_NO_REPOSITORY]
+        return _describe(_unless_ended(report).peer) | _notes(notes)
+
+    async def message_peer(self, name: str, text: str) -> Json:
+        if not text.strip():
+            raise CompassError(Code.INVALID_ARGUMENT, "the text is empty")
+        async with self._locks.hold(name):  # Only the first of two messages may resume the peer.
+            await self._ask(peers.MessagePeer(self._me, new_id(), name, text))
+        return {"name": name, "state": "working"}
+
+    async def wait_peer(self, name: str, timeout_seconds: float | None = None) -> Json:
+        wanted = self._patience if timeout_seconds is None else timeout_seconds
+        if wanted < 0:
+            raise CompassError(Code.INVALID_ARGUMENT, "timeout_seconds must be 0 or more")
+        seconds = min(wanted, self._patience)
+        give_up = trio.current_time() + seconds
+        report = _unless_ended(await self._wait(name, ("starting", "working"), give_up))
+        found = _describe(report.peer)
+        if report.peer.state != "idle":
+            limit = ", which is the longest wait" if wanted > seconds else ""
+            return found | _notes([f"It is not idle after {seconds:g} s{limit}. Call this again."])
+        patch, notes = await self._fetch_patch(name) if report.in_git else (None, [_NO_REPOSITORY])
+        found |= {"final_message": report.final_message, "patch": patch}
+        return found | ({"failure": report.failure} if report.failure else {}) | _notes(notes)
+
+    async def list_peers(self) -> Json:
+        found = await self._ask(peers.ListPeers(self._me))
+        return {"peers": [_describe(each) for each in found.peers]}
+
+    async def despawn_peer(self, name: str) -> Json:
+        report = await self._wait(name, (), trio.current_time())
+        await self._ask(peers.DespawnPeer(self._me, report.peer.session_id))
+        return {"name": name, "state": "ended"}
+
+    async def _wait(self, name: str, states: tuple[str, ...], give_up: float) -> peers.PeerReport:
+        """Return a report once the peer is in none of these states, or else at `give_up`."""
+        while True:
+            seconds = min(max(give_up - trio.current_time(), 0), _POLL)
+            report = await self._ask(peers.WaitPeer(self._me, name, states, int(1000 * seconds)))
+            if report.peer.state not in states or trio.current_time() >= give_up:
+                return report
+
+    async def _fetch_patch(self, name: str) -> tuple[str | None, list[str]]:
+        """Copy the peer's patch into our container. Return its path there, and notes on it."""
+        async with self._locks.hold(name):  # Two copies at once would mix in one file.
+            try:
+                first = await self._ask(peers.FetchPatch(self._me, name))
+                if first.size == 0:
+                    return None, [*first.notes, "It has no changes to apply."]
+                path = await self._copy_patch(name, first)
+            except CompassError as error:
+                return None, [f"Its changes could not be read: {error.message}"]
+        how = (
+            f"To take its changes, run `git apply --3way {shlex.quote(path)}`. The patch has all"
+            " that it has changed since it began, so first undo any earlier patch of this peer."
+        )
+        return path, [*first.notes, how]
+
+    async def _copy_patch(self, name: str, chunk: peers.PatchChunk) -> str:
+        # An earlier patch stays, so that it can be reversed.
+        file = f"{name.rpartition('/')[2]}-{chunk.sha256[:8]}.patch"
+        whole, size = bytearray(), chunk.size
+        while data := base64.b64decode(chunk.data):
+            whole += data
+            if len(whole) >= size:
+                break
+            chunk = await self._ask(peers.FetchPatch(self._me, name, len(whole)))
+        digest = await trio.to_thread.run_sync(hashlib.sha256, whole)
+        if digest.hexdigest() != chunk.sha256:
+            raise CompassError(Code.ABORTED, "they changed meanwhile; call wait_peer again")
+        await self._container.put(file, bytes(whole))
+        return str(self._container.paths.files / file)
+
+
+_NO_REPOSITORY = (
+    "There is no git repository here, so the peer does not have your files, and only its final"
+    " message comes back."
+)
+
+
+def _unless_ended(report: peers.PeerReport) -> peers.PeerReport:
+    if (peer := report.peer).state == "ended":
+        raise CompassError(Code.FAILED_PRECONDITION, f"{peer.name} has ended: {peer.reason}")
+    return report
+
+
+def _describe(peer: peers.PeerInfo) -> Json:
+    fields: Json = codec.unstructure(peer)
+    return fields
+
+
+def _notes(notes: list[str]) -> Json:
+    return {"notes": notes} if notes else {}
