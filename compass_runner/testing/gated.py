@@ -9,7 +9,7 @@ import trio
 from attrs import frozen
 
 from ..agents.interface import Agent, AgentContext, Conversation, Outcome, Turn
-from ..engines.interface import Container, Engine, Process, SharesFolders
+from ..engines.interface import Container, Engine, OpensPorts, Process, SharesFolders
 from ..protocol.bundle import File
 from ..protocol.errors import Code, CompassError
 from .gates import Gates
@@ -64,9 +64,11 @@ class _GatedContainer:
         self._container = container
         self._engine = engine
         self._around = engine.around
+        # Since Python 3.12, `isinstance` with a protocol does not consult `__getattr__`.
         if isinstance(container, SharesFolders):
-            # Since Python 3.12, `isinstance` with a protocol does not consult `__getattr__`.
             self.share = container.share
+        if isinstance(container, OpensPorts):
+            self.listen = container.listen
 
     def __getattr__(self, name: str) -> Any:
         # This covers the properties, and whatever an engine adds for its own agents.

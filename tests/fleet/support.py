@@ -13,6 +13,8 @@ from compass_runner._nursery import open_service_nursery
 from compass_runner.client import client_over
 from compass_runner.link.errors import LinkError
 from compass_runner.link.memory import memory_pair
+from compass_runner.peers.calls import PeerCalls
+from compass_runner.peers.keeper import open_keeper
 from compass_runner.plans.api import PlanApi
 from compass_runner.plans.attempt import Attempts
 from compass_runner.plans.remover import Remover
@@ -89,6 +91,7 @@ class Node:
         self.alive = True
 
     async def live(self, task_status):
+        scope = Scope.of_run(self._scope) if self._scope else FLEET
         with self._life:
             async with AsyncExitStack() as stack:
                 enter = stack.enter_async_context
@@ -96,9 +99,13 @@ class Node:
                     open_server(
                         self.store,
                         lost_after=LOST_AFTER,
-                        scope=Scope.of_run(self._scope) if self._scope else FLEET,
+                        scope=scope,
                         plans=PlanApi(self.store, self._scope).handle,
+                        peers=lambda runners: PeerCalls(self.store, runners, scope).answer,
                     )
+                )
+                await enter(
+                    open_keeper(self.store, server.runners, self._scope, lambda: self.leads)
                 )
                 await enter(
                     open_supervisor(

@@ -98,7 +98,8 @@ class StreamView(EventLinesView):
         if event.peer:  # Peers work beside the step's own turn, so neither waits for the other.
             if event.turn_id:
                 self._turns.setdefault(turn, (f"[{step} peer {event.peer}] ", trio.Event()))
-            return await super().event(event)
+            await super().event(event)
+            return
         is_new_turn = event.kind in TURNS and turn not in self._turns
         is_mid_turn = event.kind in (*TURNS, "plan.notice", "step.set_up", "step.killing")
         if (is_new_turn or not is_mid_turn) and step in self._unfinished:
