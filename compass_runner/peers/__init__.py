@@ -10,5 +10,6 @@ a crash, so the tree is kept in the store, and each server turns it back into ta
   then removes it. Whatever ends a parent also ends its lifetime in the store, so the task needs no
   message from the parent. After a crash, another task goes on from the row.
 
-`parents` decides who may touch whom, and `transactions` holds the writes.
+`parents` decides who may touch whom, and `transactions` holds the writes. The end of a step, a
+`stop` and a `remove` wait for the peers, in `server.joining`.
 """

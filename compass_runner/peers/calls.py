@@ -13,7 +13,7 @@ from ..protocol.fields import Done
 from ..server.polling import long_poll
 from ..server.runner_api import RunnerApi
 from ..server.scope import Scope
-from ..store import peers, turns
+from ..store import peers, placement, turns
 from ..store.peers import Phase
 from ..store.placement import Lease
 from ..store.prepared import Row
@@ -117,11 +117,11 @@ class PeerCalls:
             if begun.failure is not None:
                 raise begun.failure.error
         except CompassError as error:
-            if error.code != Code.NOT_FOUND:
-                raise
-            raise CompassError(
-                error.code, "the peer's container is gone; despawn it, and spawn another"
-            ) from None
+            raise _gone() if error.code == Code.NOT_FOUND else error from None
+
+
+def _gone() -> CompassError:
+    return CompassError(Code.NOT_FOUND, "its container is gone; despawn it, and spawn another")
 
 
 _NamesAPeer = asks.MessagePeer | asks.WaitPeer | asks.FetchPatch
@@ -138,6 +138,8 @@ def _find_started(db: Connection, lease: Lease, call: _NamesAPeer) -> tuple[pare
         raise CompassError(Code.FAILED_PRECONDITION, f"{call.name} is starting; use wait_peer")
     if peer.state != Phase.STARTED:
         raise CompassError(Code.FAILED_PRECONDITION, f"{call.name} has ended: {peer.reason}")
+    if placement.find_container(db, peer.tenant, peer.container) is None:
+        raise _gone()
     return parent, peer
 
 

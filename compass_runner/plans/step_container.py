@@ -15,15 +15,15 @@ from ..protocol.commands import Begin, Failure, Part, PlanSetup
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import R, Request
 from ..protocol.workspaces import Workspace
+from ..server import joining
 from ..server.runner_api import RunnerApi
-from ..store import events, peers, placement, sessions
+from ..store import events, placement, sessions
 from ..store.store import Store
 from . import evidence, following
 from .evidence import Progress
 from .metering import CostMeter
 from .policy.features import FOR_REPAIR, gateway, names_inputs
 from .retrying import cause_of, pause_before_retry
-from .transactions import stopping
 from .work import Blocked, Claim, ContainerLost
 
 # How many seconds to wait for a stopped session's place on its runner to be free.
@@ -269,15 +269,9 @@ class StepContainer:
         return progress.next_turn
 
     async def end_peers(self) -> None:
-        """`peers-are-children`: return once the step's peers are gone, and their cost is counted.
-
-        The step's session has stopped, so it spawns no more.
-        """
+        """Do as `joining.end_peers`, once the step's session has stopped."""
         if self._claim.options.max_peers:
-            root = self._claim.session_id
-            with self._store.changes.watch(peers.topic(root)) as watch:
-                while await self._store.write(stopping.end_peers, root):
-                    await watch.wait()
+            await joining.end_peers(self._store, self._claim.session_id)
 
     async def stop_last_session(self) -> None:
         """Stop the session that was followed last, unless it is known to have ended."""

@@ -1,19 +1,22 @@
 """Provisions and removes containers for clients, and keeps their rows in the store up to date."""
 
 import logging
+from collections.abc import Sequence
 
 import trio
 from attrs import evolve
+from sqlalchemy import Connection
 
 from ..protocol.api import NewContainer
 from ..protocol.commands import Provision, Provisioned, Remove
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
-from ..store import placement
+from ..store import peers, placement
+from ..store.prepared import Row
 from ..store.scheduling import Needs, NoRunner
 from ..store.store import Store
 from ..store.tokens import Identity
-from . import transactions
+from . import joining, transactions
 from .ordering import RequestTicket
 from .router import Router
 from .scope import Scope
@@ -78,10 +81,12 @@ class Containers:
 
     async def remove(self, who: Identity, command: Remove, ticket: RequestTicket) -> Done:
         """Have a container deleted, and drop its row. An unknown container counts as removed."""
-        row = await self._store.read(placement.find_container, who.tenant, command.container_name)
+        row, parents = await self._store.read(_with_parents, who.tenant, command.container_name)
         if row is not None:
             await self._router.call(row.runner_id, command, ticket.request_id)
             await self._drop(who, row.name, row.runner_id)
+            for session in parents:
+                await joining.end_peers_for_client(self._store, session)
         return Done()
 
     async def _drop(self, who: Identity, name: str, runner_id: str) -> None:
@@ -89,3 +94,7 @@ class Containers:
             await self._store.write(placement.drop_container, who.tenant, name, runner_id)
         except CompassError as error:  # A stale row is harmless; on a full disk, remove must work.
             log.warning("container %s keeps its row: %s", name, error)
+
+
+def _with_parents(db: Connection, tenant: str, name: str) -> tuple[Row | None, Sequence[Row]]:
+    return placement.find_container(db, tenant, name), peers.roots_in(db, tenant, name)

@@ -29,7 +29,7 @@ from ..store.scheduling import Needs
 from ..store.sessions import derived_id
 from ..store.store import Store
 from ..store.tokens import Identity
-from . import transactions
+from . import joining, transactions
 from .containers import Containers
 from .ordering import RequestTicket
 from .router import SESSION_ENDED, Router
@@ -318,6 +318,8 @@ class Sessions:
         if session.errored:
             with suppress(CompassError):  # It is stopped, whatever the store says.
                 await self._store.write(sessions.clear_error, session.id)
+        if session.max_peers:
+            await joining.end_peers_for_client(self._store, session)
         return Done()
 
     async def reload(

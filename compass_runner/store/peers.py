@@ -41,6 +41,13 @@ _GET = Prepared(_PEERS.where(peers.c.id == bindparam("peer")))
 _LIVE_UNDER = Prepared(
     _PEERS.where(peers.c.root_id == bindparam("root"), IS_LIVE).order_by(peers.c.number)
 )
+_ROOTS_IN = Prepared(
+    select(*sessions.c["id", "base"]).where(
+        sessions.c.id.in_(select(peers.c.root_id).where(IS_LIVE)),
+        sessions.c.tenant == bindparam("tenant"),
+        sessions.c.container_name == bindparam("container"),
+    )
+)
 _IS_LINKED = peers.c.runner_id.in_(select(runners.c.id).where(runners.c.server_id.is_not(None)))
 _UNFINISHED = Prepared(
     select(peers.c.id, (IS_LIVE | _IS_LINKED).label("is_due")).where(
@@ -85,6 +92,11 @@ def newest_at(db: Connection, root: Row, path: str) -> Row | None:
 def live_under(db: Connection, root_id: str) -> Sequence[Row]:
     """Return the live peers that descend from this session, oldest first."""
     return _LIVE_UNDER.all(db, root=root_id)
+
+
+def roots_in(db: Connection, tenant: str, container: str) -> Sequence[Row]:
+    """Return the `id` and `base` of each session in this container that has live peers."""
+    return _ROOTS_IN.all(db, tenant=tenant, container=container)
 
 
 def live_tree(db: Connection, peer: Row) -> list[Row]:

@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from ...protocol.errors import Code, CompassError
 from ...protocol.plans import FOR_A_PERSON
-from ...store import claims, events, leftovers, peers, plans, removals, steps
+from ...store import claims, events, leftovers, plans, removals, steps
 from ...store.changes import announce
 from ...store.events import event
 from ...store.prepared import Row
@@ -47,13 +47,6 @@ def kill(db: Connection, who: Identity, plan_id: str, step_id: str) -> None:
     _halt_claims(db, plan_id, HaltChange.KILL, step.position)
     events.add(db, plan_id, event("step.killing", step_id, by=who.account))
     announce(db, plans.WORK)
-
-
-def end_peers(db: Connection, session_id: str) -> bool:
-    """Have the peers of a step's session removed, and return whether any is still live."""
-    plans.lock(db)
-    peers.end(db, live := peers.live_under(db, session_id), peers.PARENT_ENDED)
-    return bool(live)
 
 
 def cancel(db: Connection, who: Identity, plan_id: str) -> None:

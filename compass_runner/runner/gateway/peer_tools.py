@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 import shlex
 from typing import Any
 
@@ -21,6 +22,7 @@ from .mcp import Argument, Json, Tool
 _PATIENCE = 0.75
 # The server waits at most this many seconds for one call, since it cannot be told to stop.
 _POLL = 5
+_PAUSE_AFTER_REFUSAL = 0.25
 
 
 def _text(type_: Any, description: str, *, required: bool = True) -> Argument:
@@ -42,6 +44,8 @@ class PeerTools:
         self._patience = _PATIENCE * deadline
         self._runs_commands = runs_commands
         self._locks = ContainerLocks()
+        self._spawning = trio.Lock()
+        self._next_spawn = -math.inf
 
     def tools(self) -> list[Tool]:
         name = {"name": _text(peers.PeerPath, "The peer's name.")}
@@ -90,7 +94,7 @@ class PeerTools:
                 Code.PERMISSION_DENIED, "you may not run commands, so nor may you spawn a shell"
             )
         give_up = trio.current_time() + self._patience
-        report = await self._ask(peers.SpawnPeer(self._me, new_id(), name, prompt, agent))
+        report = await self._ask_to_spawn(peers.SpawnPeer(self._me, new_id(), name, prompt, agent))
         if report.peer.state == "starting":
             report = await self._wait(name, ("starting",), give_up)
         if report.peer.state == "starting":
@@ -101,6 +105,16 @@ class PeerTools:
             )
         notes = [] if report.in_git else [_NO_REPOSITORY]
         return _describe(_unless_ended(report).peer) | _notes(notes)
+
+    async def _ask_to_spawn(self, call: peers.SpawnPeer) -> peers.PeerReport:
+        """Each such call is a write to the store, so an agent that loops is slowed down."""
+        async with self._spawning:
+            await trio.sleep_until(self._next_spawn)
+            try:
+                return await self._ask(call)
+            except CompassError:
+                self._next_spawn = trio.current_time() + _PAUSE_AFTER_REFUSAL
+                raise
 
     async def message_peer(self, name: str, text: str) -> Json:
         if not text.strip():
@@ -136,8 +150,8 @@ class PeerTools:
     async def _wait(self, name: str, states: tuple[str, ...], give_up: float) -> peers.PeerReport:
         """Return a report once the peer is in none of these states, or else at `give_up`."""
         while True:
-            seconds = min(max(give_up - trio.current_time(), 0), _POLL)
-            report = await self._ask(peers.WaitPeer(self._me, name, states, int(1000 * seconds)))
+            milliseconds = math.ceil(1000 * min(max(give_up - trio.current_time(), 0), _POLL))
+            report = await self._ask(peers.WaitPeer(self._me, name, states, milliseconds))
             if report.peer.state not in states or trio.current_time() >= give_up:
                 return report
 

@@ -1,0 +1,41 @@
+"""`peers-are-children`: whoever ends a session waits for its peers, as a nursery's block does.
+
+This only orders the answer after their end. The keeper in `peers` would end them anyway.
+"""
+
+import math
+from contextlib import suppress
+
+import trio
+from sqlalchemy import Connection
+
+from ..protocol.errors import CompassError
+from ..store import peers, scheduling
+from ..store.prepared import Row
+from ..store.store import Store
+
+# A client waits at most this many seconds, since a peer's runner may be away.
+_CLIENT_PATIENCE = 20
+
+
+async def end_peers(store: Store, root_id: str, base: float = math.inf) -> None:
+    """Return once the peers of a session that has stopped are gone, and their cost is counted.
+
+    Those of a lifetime after the one with this `base` are left alone.
+    """
+    with store.changes.watch(peers.topic(root_id)) as watch:
+        while await store.write(_end_all, root_id, base):
+            await watch.wait()
+
+
+async def end_peers_for_client(store: Store, session: Row) -> None:
+    """Do as `end_peers`, but give up soon. The session is stopped, whatever the store says."""
+    with trio.move_on_after(_CLIENT_PATIENCE), suppress(CompassError):
+        await end_peers(store, session.id, session.base)
+
+
+def _end_all(db: Connection, root_id: str, base: float) -> bool:
+    scheduling.lock(db)
+    live = [each for each in peers.live_under(db, root_id) if each.root_base <= base]
+    peers.end(db, live, peers.PARENT_ENDED)
+    return bool(live)
