@@ -21,7 +21,15 @@ if TYPE_CHECKING:
     from .agents.scripted import ScriptedAgent, ScriptedTurn
     from .client import Client, Entry, open_client
     from .embedding import RunnerHandle, open_runner
-    from .engines.interface import Container, Engine, Output, Paths, Process, SharesFolders
+    from .engines.interface import (
+        Container,
+        Engine,
+        OpensPorts,
+        Output,
+        Paths,
+        Process,
+        SharesFolders,
+    )
     from .engines.podman import PodmanEngine, PodmanOptions
     from .engines.process import ProcessEngine
     from .link.errors import (
@@ -38,12 +46,14 @@ if TYPE_CHECKING:
     from .protocol.bundle import File
     from .protocol.errors import Code, CompassError
     from .protocol.fleet import RunnerInfo
+    from .protocol.peers import PeerInfo
     from .protocol.plans import (
         Continuation,
         Landing,
         PlanEvent,
         PlanInfo,
         PlanOptions,
+        Question,
         Requeued,
         StepInfo,
         StepResult,
@@ -69,10 +79,12 @@ __all__ = [
     "History",
     "Landing",
     "LinkError",
+    "OpensPorts",
     "Outcome",
     "Output",
     "Overloaded",
     "Paths",
+    "PeerInfo",
     "PeerSilent",
     "PlanEvent",
     "PlanInfo",
@@ -81,6 +93,7 @@ __all__ = [
     "PodmanOptions",
     "Process",
     "ProcessEngine",
+    "Question",
     "Recorder",
     "Replaced",
     "Requeued",
@@ -119,7 +132,15 @@ _MODULES = {
     "agents.scripted": ["ScriptedAgent", "ScriptedTurn"],
     "client": ["Client", "Entry", "open_client"],
     "embedding": ["RunnerHandle", "open_runner"],
-    "engines.interface": ["Container", "Engine", "Output", "Paths", "Process", "SharesFolders"],
+    "engines.interface": [
+        "Container",
+        "Engine",
+        "OpensPorts",
+        "Output",
+        "Paths",
+        "Process",
+        "SharesFolders",
+    ],
     "engines.podman": ["PodmanEngine", "PodmanOptions"],
     "engines.process": ["ProcessEngine"],
     "link.errors": [
@@ -136,12 +157,14 @@ _MODULES = {
     "protocol.bundle": ["File"],
     "protocol.errors": ["Code", "CompassError"],
     "protocol.fleet": ["RunnerInfo"],
+    "protocol.peers": ["PeerInfo"],
     "protocol.plans": [
         "Continuation",
         "Landing",
         "PlanEvent",
         "PlanInfo",
         "PlanOptions",
+        "Question",
         "Requeued",
         "StepInfo",
         "StepResult",

@@ -9,7 +9,7 @@ from ..protocol.errors import Code, CompassError
 from .schema import metadata
 
 # Every revision in `migrations/versions`, oldest first.
-REVISIONS = ("0001", "0002", "0003", "0004", "0005", "0006")
+REVISIONS = ("0001", "0002", "0003", "0004", "0005", "0006", "0007")
 
 # Alembic keeps the migration under way in module globals.
 _ALEMBIC = threading.Lock()

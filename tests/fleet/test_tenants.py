@@ -48,6 +48,7 @@ CLIENT_REQUESTS = {
     "kill_step": [PLAN | {"step": "a"}],
     "approve_step": [PLAN | {"step": "a"}],
     "reject_step": [PLAN | {"step": "a"}],
+    "answer_step": [PLAN | {"step": "a", "text": "yes"}],
     "revise_step": [PLAN | {"step": "a", "text": "again"}],
     "redo_step": [PLAN | {"step": "a"}],
     "read_continuation": [PLAN, {"origins": ["ORIGIN"]}],
@@ -71,6 +72,12 @@ RUNNER_CALLS = {
     "put_artifacts": [CONTAINER | {"upload_id": "u", "seq": 0, "data": ""}],
     "list_artifacts": [CONTAINER],
     "fetch_artifacts": [CONTAINER | {"archive_id": "a", "seq": 0}],
+    "spawn_peer": [SESSION | {"key": "k", "name": "a", "prompt": "true"}],
+    "message_peer": [SESSION | {"key": "k", "name": "a", "text": "true"}],
+    "wait_peer": [SESSION | {"name": "a", "states": [], "milliseconds": 0}],
+    "list_peers": [SESSION],
+    "despawn_peer": [SESSION | {"peer_id": "SESSION"}],
+    "fetch_patch": [SESSION | {"name": "a"}],
     "report_metrics": [{"unsent_entries": 1, "lock_waits": NO_WAITS, "slot_waits": NO_WAITS}],
 }
 # Their answers count versions, which go up with each call whoever's id it has.

@@ -15,7 +15,7 @@ MUTATIONS = load()
 
 def test_the_page_and_the_mutations_have_the_same_invariants():
     assert set(SECTIONS) == {each.invariant for each in MUTATIONS}
-    assert len(SECTIONS) == 26
+    assert len(SECTIONS) == 27
 
 
 @pytest.mark.parametrize("invariant", SECTIONS)

@@ -19,6 +19,7 @@ from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.limits import MAX_PROMPT_BYTES
 from compass_runner.protocol.plans import PlanOptions
 from tests.engines.repos import BRANCH, repo  # noqa: F401
+from tests.peers.script import call
 from tests.waiting import eventually
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -102,6 +103,13 @@ async def converse(local, repository, heard):
     assert (await ask(begin(workspace=workspace, agent="none", no_secrets=True))).failure
     steps = "1. Make\n   run: `touch built`\n   artifacts: built\n2. run: cat built"
     plan = await client.submit_plan("p", markdown=steps, options=PlanOptions(setup="true"))
+    async for _ in client.plan_events(plan.plan_id, follow=True):
+        pass
+    script = [call("spawn_peer", name="a", prompt="touch a"), call("wait_peer", name="a")]
+    script += [call("message_peer", name="a", text="true"), call("list_peers")]
+    script += [call("despawn_peer", name="a")]
+    options = PlanOptions(agent="shell", workspace=workspace, max_peers=1)
+    plan = await client.submit_plan("p", prompts=[" && ".join(script)], options=options)
     async for _ in client.plan_events(plan.plan_id, follow=True):
         pass
     await eventually(lambda: any("config_version" in frame for _, frame in heard))

@@ -12,7 +12,9 @@ from trio.testing import wait_all_tasks_blocked
 from compass_runner.client import client_over
 from compass_runner.link.errors import LinkError
 from compass_runner.link.memory import memory_pair
+from compass_runner.peers.calls import PeerCalls
 from compass_runner.plans.api import PlanApi
+from compass_runner.server.scope import FLEET
 from compass_runner.server.server import open_server
 from compass_runner.store.tokens import Identity
 
@@ -135,7 +137,11 @@ class World:
 async def world(store):
     """Tests ask for `autojump_clock` themselves: pytest-trio looks only at their arguments."""
     async with (
-        open_server(store, plans=PlanApi(store).handle) as server,
+        open_server(
+            store,
+            plans=PlanApi(store).handle,
+            peers=lambda runners: PeerCalls(store, runners, FLEET).answer,
+        ) as server,
         trio.open_nursery() as nursery,
     ):
         made = World(server, store, nursery)
