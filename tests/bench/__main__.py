@@ -14,7 +14,7 @@ from compass_runner.cli.this_process import collect_less_often
 from .harness import Figure
 
 # Each is a module here with `measure(scale) -> list[Figure]`.
-ROWS = ("latency", "commands", "steps", "transcript", "memory", "startup", "web")
+ROWS = ("latency", "spawning", "commands", "steps", "transcript", "memory", "startup", "web")
 VERDICTS = {True: "met", False: "**missed**", None: ""}
 
 
