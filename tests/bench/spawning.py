@@ -83,24 +83,33 @@ async def wait_for(condition):
             await trio.sleep(0.01)
 
 
+async def count_peers(client, busy, marks):
+    """Return how many live sessions, processes and containers the peers have."""
+    live = [each for each in await client.status() if each.state != "STOPPED"]
+    sessions = sum(each.container_name.startswith("peer-") for each in live)
+    return sessions, len(hanging(marks)), len(peer_folders(busy))
+
+
 async def stop_parent(client, parent, busy, marks):
     """Stop the parent while its peers hang, and say what is left of them."""
     await wait_for(lambda: len(hanging(marks)) == len(peer_folders(busy)) == CAP)
-    if not (hanging(marks) and peer_folders(busy)):
+    if not all(await count_peers(client, busy, marks)):
         raise RuntimeError("no peer's provision is hanging, so there is nothing to remove")
     began = time.perf_counter()
     await client.stop(parent)
     stopped = time.perf_counter() - began
-    await wait_for(lambda: not (hanging(marks) or peer_folders(busy)))
+    while any(left := await count_peers(client, busy, marks)):
+        if time.perf_counter() - began > PATIENCE:
+            break
+        await trio.sleep(0.01)
     removed = time.perf_counter() - began
-    processes, containers = len(hanging(marks)), len(peer_folders(busy))
     return Figure(
         f"what is left of {CAP} such peers once their parent is stopped",
-        f"{processes} processes and {containers} containers after {removed * 1000:,.0f} ms",
+        "{} sessions, {} processes and {} containers after {:,.0f} ms".format(*left, removed * 1e3),
         f"the parent's `stop`: {stopped * 1000:,.0f} ms",
         "",
         "nothing",
-        processes == containers == 0,
+        not any(left),
     )
 
 
