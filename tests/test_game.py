@@ -35,14 +35,14 @@ def follow_hints(screen):
     return "h"
 
 
-@pytest.mark.parametrize("lesson", range(1, 10))
+@pytest.mark.parametrize("lesson", range(1, 11))
 def test_the_hints_lead_to_a_win(play, lesson):
     code, screen = play(follow_hints, lesson)
     assert (code, screen.split(",")[0]) == (0, "\nYou win")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lesson", range(1, 10))
+@pytest.mark.parametrize("lesson", range(1, 11))
 def test_no_player_breaks_the_real_code(play, lesson):
     chance = random.Random(lesson)
 

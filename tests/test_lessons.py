@@ -51,7 +51,7 @@ def test_a_lesson_runs_as_a_script():
 def test_the_index_lists_all_lessons_in_order():
     listed = re.findall(r"(?m)^\| .*?\]\((\d\w+)\.md\)", page(FOLDER / "README"))
     assert listed == [lesson.stem for lesson in LESSONS]
-    assert len(listed) == 10
+    assert len(listed) == 11
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.md")), ids=lambda path: path.stem)
@@ -70,7 +70,7 @@ def scenarios(monkeypatch):
     return import_module("scenarios").LESSONS
 
 
-@pytest.mark.parametrize("number", range(1, 10))
+@pytest.mark.parametrize("number", range(1, 11))
 def test_the_wrong_scenario_fails_in_some_orders_and_not_in_all(number, scenarios):
     passed = []
 
@@ -88,14 +88,14 @@ def test_the_wrong_scenario_fails_in_some_orders_and_not_in_all(number, scenario
     assert passed
 
 
-@pytest.mark.parametrize("number", range(1, 10))
+@pytest.mark.parametrize("number", range(1, 11))
 def test_the_real_scenario_fails_in_no_order(number, scenarios):
     explored = explore(scenarios[number].real, seeds=1)
     assert explored.complete
     assert explored.orders > 1
 
 
-@pytest.mark.parametrize("number", range(1, 10))
+@pytest.mark.parametrize("number", range(1, 11))
 def test_the_asyncio_program_prints_what_its_page_shows(number):
     program = IN_ASYNCIO[number - 1]
     done = run_as_script(program)
@@ -154,6 +154,7 @@ UNTOUCHED = {
     7: "Deadlock: every task waits, and nothing is left to wake one. 07_no_self_deadlock.py, line",
     8: "resume 2 was refused, and yet it has bound.",
     9: "dispatch has not returned: it waits for a step.",
+    10: "The spawn of a has had no answer for over 60 s.",
 }
 
 POOL = """import trio
@@ -209,6 +210,28 @@ LOCK = "async with locks[command.container]:"
 SLOT = "async with self.slots:"
 INNER_RELOAD = "write_config()\n            await self.reload_locked()"
 WORKER = "self.nursery.start_soon(self.work, step)"
+PEER = "nursery.start_soon(run_peer, name, started)"
+SESSION_THAT_RESERVES = """import trio
+async def run_session(agent, connect, run_peer, server_nursery):
+    places = trio.Semaphore(2)
+    async def spawn_peer(name):
+        if not places.value:
+            return "FULL"
+        places.acquire_nowait()
+        deadline, started = trio.current_time() + 60, trio.Event()
+        with trio.move_on_at(deadline) as connecting:
+            await connect()
+        if connecting.cancelled_caught:
+            {}
+            return "LATE"
+        nursery.start_soon(run_peer, name, started)
+        with trio.move_on_at(deadline):
+            await started.wait()
+        return "OK" if started.is_set() else "LATE"
+    async with trio.open_nursery() as nursery:
+        await agent(spawn_peer)
+        nursery.cancel_scope.cancel()
+"""
 
 # Each has the lesson, the answer, and what its verdict must say.
 WRONG = {
@@ -332,6 +355,26 @@ WRONG = {
         solution(9, "async with self.dispatching:", "if True:"),
         "Two calls to claim overlap",
     ),
+    "a timeout for each wait": (
+        10,
+        SESSION_THAT_RESERVES.format("places.release()").replace("at(deadline)", "after(60)"),
+        "has had no answer for over 60 s.",
+    ),
+    "raises when late": (10, solution(10, "move_on_after", "fail_after"), "raised TooSlowError"),
+    "gives up early": (10, solution(10, "(60)", "(30)"), "returned 'LATE' after 30 s"),
+    "counts only started peers": (
+        10,
+        solution(10, "peers.add(name)", "pass", 'return "OK"', 'peers.add(name); return "OK"'),
+        "c is a third live peer.",
+    ),
+    "keeps a place with no peer": (10, SESSION_THAT_RESERVES.format("pass"), "returned 'FULL'"),
+    "awaits the peer": (
+        10,
+        solution(10, PEER, "await run_peer(name, started)"),
+        "The peer a ended with the call that spawned it.",
+    ),
+    "the server's nursery": (10, solution(10, PEER, f"server_{PEER}"), "are left behind: a."),
+    "waits for its peers": (10, solution(10, "nursery.cancel_scope.cancel()", "pass"), "Deadlock"),
 }
 
 # Right answers that work differently from ours.
@@ -412,10 +455,11 @@ class Supervisor:
         self.wake.send_nowait(None)
 """,
     ),
+    "reserves a place first": (10, SESSION_THAT_RESERVES.format("places.release()")),
 }
 
 
-@pytest.mark.parametrize("number", range(1, 10))
+@pytest.mark.parametrize("number", range(1, 11))
 def test_the_solution_passes_and_the_untouched_exercise_fails(number, check):
     code, text = check(number, "--solution")
     assert (code, text.startswith(f"PASSED: exercise {number}, ")) == (0, True), text

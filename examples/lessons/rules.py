@@ -4,6 +4,7 @@ A case calls the learner's code, and plays everything around it. Whatever would 
 a gate, so `explore` can try every order. A case looks only at what the code does, never at how.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -647,6 +648,104 @@ async def never_block(trial, answer, *, batches):
         nursery.cancel_scope.cancel()  # An answer may keep workers that wait for more steps.
 
 
+async def bounded_relay(trial, answer, *, link, provision, together=False):
+    calling, begun, started, live = set(), set(), set(), set()
+    connections, agent_has_ended = 0, False
+
+    async def connect():
+        nonlocal connections
+        trial.note("the link is down" + f" for {link} s" * (link < math.inf))
+        await trio.sleep(link)
+        connections += 1
+
+    async def run_peer(name, has_started):
+        how_long = f"takes {provision} s" if provision < math.inf else "hangs"
+        trial.note(f"the provision of {name} begins, and {how_long}")
+        begun.add(name)
+        live.add(name)
+        trial.require(
+            len(begun) <= connections, f"{name} was spawned with no link.", "Await connect first."
+        )
+        trial.require(
+            len(live) <= 2,
+            f"{name} is a third live peer.",
+            "Count a peer from before its provision, with no await between the check and the "
+            "count. Its place must stay taken when the call gives up.",
+        )
+        try:
+            await trio.sleep(provision)
+            started.add(name)
+            has_started.set()
+            await trio.sleep_forever()
+        finally:
+            live.remove(name)
+
+    async def call(spawn_peer, name):
+        calling.add(name)
+        began, code = trio.current_time(), None
+        with trio.move_on_after(61) as patience, suppress(trio.TooSlowError):
+            code = await spawn_peer(name)
+        calling.remove(name)
+        took = trio.current_time() - began
+        trial.require(
+            not patience.cancel_called,
+            f"The spawn of {name} has had no answer for over 60 s.",
+            "Put one scope around all the waits. Timeouts for each wait add up.",
+        )
+        trial.note(f"the spawn of {name} ends after {took:g} s")
+        trial.require(
+            code in ("OK", "LATE", "FULL"),
+            f'The spawn of {name} raised TooSlowError, or did not return "OK", "LATE" or "FULL".',
+            'A failure is an answer too. Use move_on_after, and return "LATE" after its block.',
+        )
+        trial.require(
+            name in live or name not in begun,
+            f"The peer {name} ended with the call that spawned it.",
+            "Start it in a nursery that lasts as long as the agent, and wait only for `started`.",
+        )
+        if code == "FULL":
+            is_right = name not in begun and len(live | calling) >= 2
+        elif code == "LATE":
+            is_right = took >= 60 and link + provision > 60 and (name in begun or link > 60)
+        else:
+            is_right = name in started
+        trial.require(
+            is_right,
+            f"The spawn of {name} returned {code!r} after {took:g} s, which is not what happened.",
+            'Return "OK" once it has started, "LATE" at 60 s, and "FULL" without waiting for a '
+            "place. A call that has started no peer must leave no place taken.",
+        )
+
+    async def agent(spawn_peer):
+        nonlocal agent_has_ended
+        async with trio.open_nursery() as calls:
+            for name in "abc":
+                await trial.gate(f"the agent spawns {name}")
+                if together:
+                    calls.start_soon(call, spawn_peer, name)
+                else:
+                    await call(spawn_peer, name)
+        trial.note("the agent ends")
+        agent_has_ended = True
+
+    async with trio.open_nursery() as server_nursery:
+        with trio.CancelScope() as session:
+            trial.scheduler.may("the session is stopped", session.cancel)
+            await answer.run_session(agent, connect, run_peer, server_nursery)
+        trial.require(
+            agent_has_ended or session.cancel_called,
+            "run_session returned before the agent had ended.",
+            "Await the agent, and cancel the peers after that.",
+        )
+        trial.require(
+            not live,
+            f"run_session has ended, and these peers are left behind: {', '.join(sorted(live))}.",
+            "Open a nursery in run_session, and start the peers there. It waits until they have "
+            "ended, however the agent ends.",
+        )
+        server_nursery.cancel_scope.cancel()
+
+
 def cases(case, argument: str, *values: object) -> list[Callable]:
     return [partial(case, **{argument: value}) for value in values]
 
@@ -697,5 +796,16 @@ EXERCISES = {
     9: Exercise(
         "never-block",
         cases(never_block, "batches", [["build"], ["lint"], ["docs"]], [["build", "lint", "docs"]]),
+    ),
+    10: Exercise(
+        "bounded-relay and peers-are-children",
+        [
+            partial(bounded_relay, link=math.inf, provision=5),
+            partial(bounded_relay, link=40, provision=40),
+            partial(bounded_relay, link=1, provision=math.inf),
+            partial(bounded_relay, link=1, provision=58, together=True),
+        ],
+        "A nursery waits for its tasks, and a peer never ends by itself. Cancel the nursery when "
+        "the agent has ended.",
     ),
 }

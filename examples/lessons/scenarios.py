@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import trio
+from memory_engine import MemoryEngine, call_tool
 from trio.testing import wait_all_tasks_blocked
 
 from compass_runner import SendFailed
@@ -397,6 +398,61 @@ async def never_block_real(scheduler):
         await two_plans(scheduler, submit, begun)
 
 
+# 10. bounded-relay
+
+
+async def call_on_a_dead_link(scheduler, spawn_peer, drop_link):
+    async def notice():
+        await scheduler.gate("the runner notices that its link is dead")
+        await drop_link()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(notice, name="keepalive")
+        await scheduler.gate("the agent calls spawn_peer")
+        with trio.move_on_after(61) as waiting:  # The clock moves only when no gate is left.
+            await spawn_peer()
+        assert not waiting.cancelled_caught, "The call has had no answer for over 60 s."
+
+
+async def bounded_relay_wrong(scheduler):
+    linked, reply = trio.Event(), trio.Event()
+    linked.set()
+
+    async def drop_link():
+        nonlocal linked
+        linked = trio.Event()
+
+    async def spawn_peer():
+        await linked.wait()
+        with trio.move_on_after(60):
+            await reply.wait()
+
+    await call_on_a_dead_link(scheduler, spawn_peer, drop_link)
+
+
+async def bounded_relay_real(scheduler):
+    begun, turns = trio.open_memory_channel(1)
+
+    async def agent(turn):
+        await begun.send(turn)
+        await trio.sleep_forever()
+
+    async def spawn_peer():
+        assert await call_tool(turn, "spawn_peer", name="a", prompt="go") == "tool error"
+
+    async with open_rig(engine=lambda _: MemoryEngine()) as rig:
+        rig.agent("coder", agent)
+        await rig.send("provision", container_name="web")
+        await rig.send(
+            "start", container_name="web", session_id="s1", agent="coder", gateway=["peers"]
+        )
+        await rig.send("prompt", session_id="s1", text="go")
+        turn = await turns.receive()
+        await rig.settle()
+        rig.break_send()
+        await call_on_a_dead_link(scheduler, spawn_peer, rig.cut)
+
+
 LESSONS = {
     1: Lesson(
         "no-head-of-line",
@@ -451,5 +507,11 @@ LESSONS = {
         "Make one step wait for another, though there is room for both.",
         never_block_wrong,
         never_block_real,
+    ),
+    10: Lesson(
+        "bounded-relay",
+        "Make a call to spawn_peer wait for longer than its deadline of 60 s.",
+        bounded_relay_wrong,
+        bounded_relay_real,
     ),
 }
