@@ -10,6 +10,7 @@ import trio
 
 from compass_runner.engines.process import ProcessEngine
 from compass_runner.runner.gateway import http, mcp
+from compass_runner.runner.gateway.turns import TurnTracker
 
 from ..waiting import eventually
 
@@ -23,7 +24,9 @@ def call(name, **params):
 @asynccontextmanager
 async def open_gateway(*tools):
     recorder = SimpleNamespace(room=trio.lowlevel.checkpoint, record=lambda *_, **__: None)
-    answer = partial(mcp.answer, [mcp.Tool(each, "", {}) for each in tools], 60, recorder)
+    answer = partial(
+        mcp.answer, [mcp.Tool(each, "", {}) for each in tools], 60, TurnTracker(recorder)
+    )
     [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
     async with (
         listener,

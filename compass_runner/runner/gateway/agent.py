@@ -23,6 +23,7 @@ from ..uplink import Uplink
 from . import http, mcp
 from .peer_tools import PeerTools
 from .questions import Questions
+from .turns import TurnTracker
 
 
 @frozen
@@ -44,16 +45,16 @@ class GatewayAgent:
                 "this runner's engine cannot open a port in a container, which --max-peers and"
                 " --allow-questions need; give its containers a `listen` method",
             )
-        questions, tools = Questions(), []
+        turns, tools = TurnTracker(context.recorder), []
         if PEER_TOOLS in self.groups:
             runs_commands = getattr(self.agent, "runs_commands", True)
             peers = PeerTools(self.session_id, context, self.uplink, self.deadline, runs_commands)
             tools += peers.tools()
         if QUESTION_TOOLS in self.groups:
-            tools += questions.tools()
+            tools += Questions(turns).tools()
         token = secrets.token_urlsafe(32)
         context.recorder.hide([token])
-        answer = partial(mcp.answer, tools, self.deadline, context.recorder)
+        answer = partial(mcp.answer, tools, self.deadline, turns)
         async with (
             await container.listen() as listener,
             open_service_nursery(shield=False) as nursery,
@@ -61,5 +62,5 @@ class GatewayAgent:
             nursery.start_soon(http.serve, listener, token, answer)
             url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}{http.PATH}"
             env = {GATEWAY_URL_VARIABLE: url, GATEWAY_TOKEN_VARIABLE: token}
-            async with self.agent.launch(WithEnv(context, env, None)) as conversation:
-                yield questions.around(conversation)
+            async with self.agent.launch(WithEnv(context, env, None)) as turns.conversation:
+                yield turns

@@ -9,9 +9,10 @@ import trio
 from attrs import frozen
 
 from ...agents.acp.rpc import INVALID_REQUEST, METHOD_NOT_FOUND
-from ...agents.interface import GATEWAY_NAME, Recorder
+from ...agents.interface import GATEWAY_NAME
 from ...protocol import codec
 from ...protocol.errors import Code, CompassError, as_refusal
+from .turns import TurnTracker
 
 _VERSIONS = ("2025-03-26", "2025-06-18", "2025-11-25")
 _PARSE_ERROR, _INVALID_PARAMS = -32700, -32602
@@ -67,7 +68,7 @@ class Tool:
 
 
 async def answer(
-    tools: Sequence[Tool], deadline: float, recorder: Recorder, body: bytes
+    tools: Sequence[Tool], deadline: float, turns: TurnTracker, body: bytes
 ) -> Json | None:
     """Return the response to one JSON-RPC message, or None if it needs none."""
     try:
@@ -97,7 +98,7 @@ async def answer(
             if tool is None or not isinstance(arguments := params.get("arguments") or {}, dict):
                 names = ", ".join(each.name for each in tools)
                 return _error(id_, _INVALID_PARAMS, f"call one of {names}, with an object")
-            result = await _call(tool, arguments, deadline, recorder)
+            result = await _call(tool, arguments, deadline, turns)
         case "initialize" | "tools/call", _:
             return _error(id_, _INVALID_PARAMS, f"{method} lacks a parameter")
         case _:
@@ -105,19 +106,17 @@ async def answer(
     return {"jsonrpc": "2.0", "id": id_, "result": result}
 
 
-async def _call(tool: Tool, arguments: Json, deadline: float, recorder: Recorder) -> Json:
+async def _call(tool: Tool, arguments: Json, deadline: float, turns: TurnTracker) -> Json:
     """`bounded-relay`: return by the deadline, with a result that says how the call went."""
     problem = f"no answer came in {deadline:g} s, as a runner or the server is away. {tool.if_late}"
     found = None
     with trio.move_on_after(deadline):
         try:
-            await recorder.room()
+            await turns.recorder.room()
             found = await tool.run(**tool.read_arguments(arguments))
         except Exception as error:
             problem = as_refusal(error, tool.name).message
-    # This also shows that an agent which only waits for its peers has not stalled.
-    failure = {"error": problem[:2000]} if found is None else {}
-    recorder.record("gateway_call", checkpoint=False, tool=tool.name, **failure)
+    turns.record_call(tool.name, problem if found is None else None)
     if found is None:
         return {"content": [{"type": "text", "text": problem}], "isError": True}
     text = json.dumps(found, ensure_ascii=False)

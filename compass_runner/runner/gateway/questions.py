@@ -2,27 +2,22 @@
 
 from typing import Annotated
 
-from attrs import frozen
-
-from ...agents.interface import Conversation, Outcome, Turn
 from ...protocol.errors import Code, CompassError
 from ...protocol.fields import Text
 from ...protocol.peers import QUESTION_FIELD
 from ...protocol.plans import MAX_OPTION_BYTES, MAX_OPTIONS, MAX_QUESTION_BYTES
 from .mcp import Argument, Json, Tool
+from .turns import TurnTracker
 
 _Question = Annotated[str, Text(f"at most {MAX_QUESTION_BYTES} bytes", None, MAX_QUESTION_BYTES)]
 _Option = Annotated[str, Text(f"at most {MAX_OPTION_BYTES} bytes", None, MAX_OPTION_BYTES)]
 
 
 class Questions:
-    """Takes one question in each turn of the conversation that it is put `around`."""
+    """Takes one question in each turn."""
 
-    def __init__(self) -> None:
-        self.turn: Turn | None = None
-
-    def around(self, conversation: Conversation) -> Conversation:
-        return _Asking(conversation, self)
+    def __init__(self, turns: TurnTracker) -> None:
+        self._turns = turns
 
     def tools(self) -> list[Tool]:
         options = {"type": "array", "items": {"type": "string"}, "maxItems": MAX_OPTIONS}
@@ -44,26 +39,13 @@ class Questions:
             raise CompassError(Code.INVALID_ARGUMENT, "the question is empty")
         if len(options) > MAX_OPTIONS:
             raise CompassError(Code.INVALID_ARGUMENT, f"give at most {MAX_OPTIONS} options")
-        if self.turn is None:
+        if (turn := self._turns.turn) is None:
             raise CompassError(Code.FAILED_PRECONDITION, "you can ask only during a turn")
         asked = {"text": question, "options": list(options)}
-        if self.turn.extra.setdefault(QUESTION_FIELD, asked) != asked:
+        if turn.extra.setdefault(QUESTION_FIELD, asked) != asked:
             raise CompassError(
                 Code.FAILED_PRECONDITION,
                 "you have already asked a question, and this one is not sent; end your turn, and"
                 " ask it once you have the first answer",
             )
         return {"next": "End your turn now. The answer will be in your next prompt."}
-
-
-@frozen
-class _Asking:
-    conversation: Conversation
-    questions: Questions
-
-    async def take_turn(self, turn: Turn) -> Outcome:
-        self.questions.turn = turn
-        try:
-            return await self.conversation.take_turn(turn)
-        finally:
-            self.questions.turn = None
