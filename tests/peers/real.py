@@ -23,14 +23,22 @@ class Site:
         self.folder, self.puppet, self.runners = folder, Puppet(), {}
         self.repo = make_repository(folder / "repo")
 
-    async def submit(self, markdown="- Lead\n", **options):
+    async def submit(self, markdown="- Lead\n", continued=False, **options):
         options = {"agent": "puppet", "workspace": clone_of(self.repo), **options}
-        submit = self.client.submit_plan("p.md", markdown=markdown, options=PlanOptions(**options))
-        self.plan = (await submit).plan_id
+        info = await self.client.submit_plan(
+            "p.md",
+            markdown=markdown,
+            options=PlanOptions(**options),
+            origin="p",
+            continued=continued,
+        )
+        self.plan, self._before = info.plan_id, info.first_event - 1
 
     async def event(self, kind):
         with trio.fail_after(30):
-            async with aclosing(self.client.plan_events(self.plan, follow=True)) as events:
+            async with aclosing(
+                self.client.plan_events(self.plan, after=self._before, follow=True)
+            ) as events:
                 async for event in events:
                     if event.kind == kind:
                         return event
@@ -45,12 +53,12 @@ class Site:
 
 
 @asynccontextmanager
-async def open_site(folder, **options):
+async def open_site(folder, db=None):
     """Steps go to the runner `one`, which then has no room, so that their peers go to `two`."""
     site = Site(folder)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        hosted = await enter(host_server(ServerOptions(state_dir=folder / "state")))
+        hosted = await enter(host_server(ServerOptions(state_dir=folder / "state", db=db)))
         site.client = await enter(open_client(hosted.url, hosted.endpoints.invite(Identity())))
         for name, places in (("one", 1), ("two", 3)):
             site.runners[name] = await enter(
@@ -62,7 +70,6 @@ async def open_site(folder, **options):
                     runner_id=name,
                     max_sessions=places,
                     stop_grace=1,
-                    **options,
                 )
             )
         yield site

@@ -11,6 +11,7 @@ from compass_runner.protocol.workspaces import Workspace
 
 from ..cli.repos import git
 from ..engines.repos import BRANCH
+from ..postgres import new_database
 from .real import official_client, open_site
 
 
@@ -26,8 +27,13 @@ async def spawn(site, tools, name):
     return await site.puppet.turn(f"Task {name}")
 
 
-async def test_the_official_client_drives_every_tool(tmp_path):
-    async with open_site(tmp_path) as site:
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+def db(request):
+    return None if request.param == "sqlite" else new_database(request)
+
+
+async def test_the_official_client_drives_every_tool(tmp_path, db):
+    async with open_site(tmp_path, db) as site:
         parent = await lead(site, allow_questions=True)
         async with official_client(parent) as tools:
             assert [each.name for each in (await tools.client.list_tools()).tools] == [
@@ -162,8 +168,22 @@ async def test_a_peer_whose_set_up_fails_gives_its_place_back(tmp_path):
         assert len((await site.finish()).peers) == 2
 
 
-async def test_a_plain_session_has_peers_in_each_lifetime(tmp_path):
-    async with open_site(tmp_path) as site:
+async def test_peers_stay_with_a_step_that_is_given_another_id(tmp_path, db):
+    async with open_site(tmp_path, db) as site:
+        parent = await lead(site)
+        async with official_client(parent) as tools:
+            await spawn(site, tools, "a")
+        parent.end(stop_reason="error")
+        await site.finish()
+        (await lead(site, markdown="- Lead\n  id: chief\n", continued=True)).end()
+        step = await site.finish()
+        assert (step.id, [each.name for each in step.peers]) == ("chief", ["a"])
+        await site.client.prune(0)
+        assert await site.client.list_plans() == []
+
+
+async def test_a_plain_session_has_peers_in_each_lifetime(tmp_path, db):
+    async with open_site(tmp_path, db) as site:
         client = site.client
         await client.provision("box", runner="one")
         session = await client.start("box", agent="lead", env={"COLOUR": "red"}, max_peers=1)
