@@ -31,7 +31,7 @@ def released_python(tmp_path_factory):
     python = folder / "venv/bin/python"
     for argv in (
         (sys.executable, "-m", "venv", folder / "venv"),
-        (python, "-m", "pip", "install", "--quiet", f"{folder / 'source.tar'}[testing]"),
+        (python, "-m", "pip", "install", "-q", "--no-compile", f"{folder / 'source.tar'}[testing]"),
     ):
         done = call(*argv)
         assert done.returncode == 0, done.stderr
