@@ -16,6 +16,9 @@ from .catalog import CheckFailed
 
 _OPTIONS = (
     *("-p", "tests.mutations.witness", "-p", "no:cacheprovider", "-q", "--slow", "--timeout=60"),
+    # Importing the other installed plugins would take longer than most tests.
+    "--disable-plugin-autoload",
+    *("-p", "pytest_trio.plugin", "-p", "pytest_timeout", "-p", "_hypothesis_pytestplugin"),
     # The plugins are imported before pytest starts, so it cannot rewrite their assertions.
     "-Wignore::pytest.PytestAssertRewriteWarning",
 )
@@ -23,17 +26,24 @@ _OPTIONS = (
 _LIBRARIES = """
     alembic.command alembic.config cattrs hypothesis.stateful markdown_it pytest pytest_timeout
     pytest_trio sqlalchemy.dialects.postgresql sqlalchemy.dialects.sqlite trio.testing
-    trio_websocket xdist
+    trio_websocket
 """
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(_LIBRARIES.split())
 
 
+def _link_or_copy(source, target):
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
 @contextmanager
-def copy_of(root):
+def copy_of(root, copy_file=shutil.copy2):
     with tempfile.TemporaryDirectory(prefix="compass-mutation-") as folder:
         for name in ("compass_runner", "tests"):
-            shutil.copytree(root / name, Path(folder, name))
+            shutil.copytree(root / name, Path(folder, name), copy_function=copy_file)
         shutil.copy(root / "pyproject.toml", folder)
         yield Path(folder)
 
@@ -41,6 +51,7 @@ def copy_of(root):
 def _pytest_in(copy, log, arguments):
     """The whole life of a forked process."""
     gc.freeze()
+    gc.set_threshold(10_000)
     os.chdir(copy)
     sys.path.insert(0, str(copy))
     os.environ["PYTHONPATH"] = str(copy)  # For a test's own child processes.
@@ -79,8 +90,9 @@ def check(mutation, root, unmutated):
         mine = mutation.test in (record["test"], record["test"].partition("[")[0])
         if mine and record["outcome"] != "passed":
             raise CheckFailed(f"{record['outcome']} with no mutation: {record['why']}")
-    with copy_of(root) as copy:
+    with copy_of(root, _link_or_copy) as copy:
         file = copy / mutation.file
+        file.unlink()  # Writing through the link would change the original too.
         file.write_text(source)
         for stale in file.parent.glob(f"__pycache__/{file.stem}.*"):
             stale.unlink()
