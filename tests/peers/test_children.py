@@ -191,6 +191,18 @@ async def test_a_peer_that_is_being_removed_still_counts(tmp_path, monkeypatch, 
         await world.peer(parent, "a")
 
 
+async def test_a_spawn_that_has_failed_has_given_its_place_back(
+    tmp_path, monkeypatch, autojump_clock
+):
+    async with open_world(tmp_path, monkeypatch) as world:
+        parent = await world.parent(max_peers=1)
+        (launch := world.away.hold("launch")).fail(OSError("no luck"))
+        world.away.hold("destroy").open(delay=5)
+        assert "could not start" in await world.spawn(parent, "a")
+        launch.open()
+        await world.peer(parent, "a")
+
+
 async def test_a_spawn_is_refused_when_parents_hold_every_place(
     tmp_path, monkeypatch, autojump_clock
 ):

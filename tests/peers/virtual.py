@@ -8,11 +8,16 @@ import trio
 
 from compass_runner.runner.gateway import http
 from compass_runner.store import schema
-from compass_runner.testing.fake_engine import FakeContainer
+from compass_runner.testing import fake_engine
 from compass_runner.testing.gated import GatedAgent
 
 from ..fleet.support import open_fleet, until
 from .puppet import Puppet
+
+
+class ListeningContainer(fake_engine.FakeContainer):
+    async def listen(self):
+        return nullcontext(SimpleNamespace(socket=SimpleNamespace(getsockname=lambda: ("", 1))))
 
 
 class World:
@@ -96,15 +101,12 @@ class World:
 
 @asynccontextmanager
 async def open_world(folder, monkeypatch, **away):
-    async def listen(container):
-        return nullcontext(SimpleNamespace(socket=SimpleNamespace(getsockname=lambda: ("", 1))))
-
     async def serve(listener, token, answer):
         async with trio.open_nursery() as nursery:
             world.gateways[token] = nursery, answer
             await trio.sleep_forever()
 
-    monkeypatch.setattr(FakeContainer, "listen", listen, raising=False)
+    monkeypatch.setattr(fake_engine, "FakeContainer", ListeningContainer)
     monkeypatch.setattr(http, "serve", serve)
     async with open_fleet(folder) as servers:
         world = World(*servers)

@@ -103,8 +103,8 @@ class PeerTools:
                 f"{name} has not started in {self._patience:g} s, as its container is still being"
                 " made. It keeps its place and may yet start: use wait_peer, or despawn_peer",
             )
-        notes = [] if report.in_git else [_NO_REPOSITORY]
-        return _describe(_unless_ended(report).peer) | _notes(notes)
+        await self._raise_if_ended(report.peer)
+        return _describe(report.peer) | _notes([] if report.in_git else [_NO_REPOSITORY])
 
     async def _ask_to_spawn(self, call: peers.SpawnPeer) -> peers.PeerReport:
         """Each such call is a write to the store, so an agent that loops is slowed down."""
@@ -129,7 +129,8 @@ class PeerTools:
             raise CompassError(Code.INVALID_ARGUMENT, "timeout_seconds must be 0 or more")
         seconds = min(wanted, self._patience)
         give_up = trio.current_time() + seconds
-        report = _unless_ended(await self._wait(name, ("starting", "working"), give_up))
+        report = await self._wait(name, ("starting", "working"), give_up)
+        await self._raise_if_ended(report.peer)
         found = _describe(report.peer)
         if report.peer.state != "idle":
             limit = ", which is the longest wait" if wanted > seconds else ""
@@ -146,6 +147,12 @@ class PeerTools:
         report = await self._wait(name, (), trio.current_time())
         await self._ask(peers.DespawnPeer(self._me, report.peer.session_id))
         return {"name": name, "state": "ended"}
+
+    async def _raise_if_ended(self, peer: peers.PeerInfo) -> None:
+        """First wait for its place to be free, as the agent may well spawn another at once."""
+        if peer.state == "ended":
+            await self._ask(peers.DespawnPeer(self._me, peer.session_id))
+            raise CompassError(Code.FAILED_PRECONDITION, f"{peer.name} has ended: {peer.reason}")
 
     async def _wait(self, name: str, states: tuple[str, ...], give_up: float) -> peers.PeerReport:
         """Return a report once the peer is in none of these states, or else at `give_up`."""
@@ -191,12 +198,6 @@ _NO_REPOSITORY = (
     "There is no git repository here, so the peer does not have your files, and only its final"
     " message comes back."
 )
-
-
-def _unless_ended(report: peers.PeerReport) -> peers.PeerReport:
-    if (peer := report.peer).state == "ended":
-        raise CompassError(Code.FAILED_PRECONDITION, f"{peer.name} has ended: {peer.reason}")
-    return report
 
 
 def _describe(peer: peers.PeerInfo) -> Json:
