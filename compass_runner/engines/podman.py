@@ -19,7 +19,7 @@ from pathlib import Path, PurePosixPath
 import trio
 
 from ..protocol.errors import Code, CompassError
-from . import tags
+from . import netns, tags
 from .folder import Folder
 from .folder_container import FolderContainer, Folders
 from .interface import Container, Paths, Process
@@ -258,11 +258,27 @@ class _PodmanContainer(FolderContainer):
                 stdin=lock,
             )
 
+    def _require_present(self) -> None:
+        if self._destroyed:
+            raise CompassError(Code.NOT_FOUND, f"the container {self.name} was removed")
+
+    async def _pid(self) -> int:
+        """Return the runner's id for the container's process 1, or 0 if it is not running."""
+        ours = f"--filter=name={self._podman_name}"
+        return int((await podman("list containers", "ps", ours, "--format={{.Pid}}")).stdout or 0)
+
+    async def listen(self) -> trio.SocketListener:
+        async with self._lock:
+            self._require_present()
+            if not (self._may_exist and (pid := await self._pid())):
+                await self._start()
+                pid = await self._pid()
+            return await netns.listen(pid)
+
     async def spawn(self, argv: Sequence[str], env: Mapping[str, str]) -> Process:
         line = command_line(argv, {**self._env, **env})
         async with self._lock:
-            if self._destroyed:
-                raise CompassError(Code.NOT_FOUND, f"the container {self.name} was removed")
+            self._require_present()
             process = await self._open()
             self._processes = {old for old in self._processes if not old.exited} | {process}
             try:
@@ -283,8 +299,7 @@ class _PodmanContainer(FolderContainer):
             try:
                 return await Exec.open(self._podman_name, tag, self._owner)
             except CompassError:
-                running = ("ps", "--quiet", f"--filter=name={self._podman_name}")
-                if (await podman("list containers", *running)).stdout.strip():
+                if await self._pid():
                     raise
         await self._start()
         return await Exec.open(self._podman_name, tag, self._owner)
