@@ -1,13 +1,15 @@
 """The agents that need no definitions file.
 
-Each has the keys of a table in that file, and may have three more, which are explained at the
-fields of `Definition`: `pass_env_if`, `derive_env` and `versions`.
+Each has the keys of a table in that file, and may have four more, which are explained at the
+fields of `Definition`: `pass_env_if`, `derive_env`, `providers` and `versions`.
 """
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
+from . import providers
+from .providers import is_on
 from .versions import Versions
 
 _AWS = (
@@ -26,11 +28,6 @@ _AWS = (
     "AWS_WEB_IDENTITY_TOKEN_FILE",
 )
 _GOOGLE_CLOUD = ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_CLOUD_LOCATION", "GOOGLE_CLOUD_PROJECT")
-
-
-def is_on(value: str | None) -> bool:
-    """Return whether a variable that is a switch is set, and not to a word for off."""
-    return (value or "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def _codex_env(env: Mapping[str, str]) -> dict[str, str]:
@@ -55,6 +52,7 @@ def _gemini_env(env: Mapping[str, str]) -> dict[str, str]:
 BUILT_IN: dict[str, dict[str, Any]] = {
     "claude": {
         "acp": ["claude-agent-acp"],
+        "providers": providers.claude,
         "pass_env": [
             "ANTHROPIC_API_KEY",
             "ANTHROPIC_AUTH_TOKEN",
@@ -107,6 +105,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     },
     "codex": {
         "acp": ["codex-acp"],
+        "providers": providers.codex,
         "auth_method": "api-key",
         "pass_env": ["CODEX_API_KEY", "CODEX_CONFIG", "OPENAI_API_KEY", "OPENAI_BASE_URL"],
         "derive_env": _codex_env,
@@ -126,6 +125,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     },
     "gemini": {
         "acp": ["gemini", "--acp"],
+        "providers": providers.gemini,
         "pass_env": [
             "GEMINI_API_KEY",
             "GEMINI_MODEL",
@@ -157,6 +157,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     },
     "opencode": {
         "acp": ["opencode", "acp"],
+        "providers": providers.opencode,
         "pass_env": [
             "OPENCODE_API_KEY",
             "OPENCODE_CONFIG_CONTENT",

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 
 from ..protocol.errors import Code, CompassError
-from .built_in import is_on
 from .command import CommandAgent, require_program
 from .definitions import Definition
 from .interface import Agent, AgentContext, Conversation
+from .providers import is_on
 from .script import run_script
 
 
@@ -40,6 +40,12 @@ class DefinedAgent:
         await self._write_home(context)
         async with (await self._choose(context, env)).launch(context) as conversation:
             yield conversation
+
+    def provider_urls(self, session_env: Mapping[str, str]) -> list[str]:
+        """Only the runner's own variables can give a URL. A session may bring its key."""
+        keys = {name: value for name, value in session_env.items() if name.endswith("_API_KEY")}
+        find = self.definition.providers
+        return find(self._own_env({}) | keys) if find else []
 
     def _own_env(self, session: Mapping[str, str]) -> dict[str, str]:
         """Return the definition's fixed variables, and those of the runner that it passes on."""

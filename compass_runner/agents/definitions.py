@@ -46,6 +46,8 @@ class Definition:
     pass_env_if: Mapping[str, tuple[str, ...]] = Factory(dict)
     # Given all its variables, this returns those that the program needs in order to obey them.
     derive_env: Callable[[Mapping[str, str]], dict[str, str]] | None = None
+    # Given its variables, this returns the URLs of its models, which `--allow-host` allows too.
+    providers: Callable[[Mapping[str, str]], list[str]] | None = None
     # The id that is sent in ACP's `authenticate`.
     auth_method: str | None = None
     # What `doctor` compares the installed versions with.
@@ -154,6 +156,7 @@ def _define(name: str, table: dict[str, Any] | None, folder: Path) -> Definition
         pass_env=(*base.get("pass_env", ()), *passed),
         pass_env_if=base.get("pass_env_if", {}),
         derive_env=base.get("derive_env"),
+        providers=base.get("providers"),
         auth_method=auth_method or None,
         versions=None if "acp" in own else base.get("versions"),
         model_env=model_env,

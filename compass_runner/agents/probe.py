@@ -13,6 +13,7 @@ from .command import NotInstalled
 from .history import History
 from .interface import Agent, Recorder, TextSink
 from .masking import Masker
+from .network import Refusals, open_network
 
 _READY_SECONDS, _CLEAN_UP = 90, 30
 
@@ -76,11 +77,12 @@ async def probe(engine: Engine, agent: Agent, env: Mapping[str, str]) -> Compass
 
 
 async def _start_once(engine: Engine, agent: Agent, env: Mapping[str, str]) -> CompassError | str:
-    recorder = _NullRecorder()
+    recorder, refusals = _NullRecorder(), Refusals()
     try:
         with trio.move_on_after(_READY_SECONDS):
             async with (
                 scratch_container(engine) as container,
+                open_network(container, refusals, agent, env),
                 agent.launch(_ProbeContext(container, recorder, env)) as conversation,
             ):
                 return str(getattr(conversation, "version", ""))
@@ -88,11 +90,11 @@ async def _start_once(engine: Engine, agent: Agent, env: Mapping[str, str]) -> C
         return missing
     except Exception as error:
         refusal = as_refusal(error, "starting it")
-        return CompassError(refusal.code, recorder.mask(refusal.message))
+        return CompassError(refusal.code, recorder.mask(refusals.added_to(refusal.message)))
+    fix = "run its command yourself to see what it waits for"
     return CompassError(
         Code.FAILED_PRECONDITION,
-        f"it was not ready in {_READY_SECONDS} s;"
-        " run its command yourself to see what it waits for",
+        recorder.mask(refusals.added_to(f"it was not ready in {_READY_SECONDS} s; {fix}")),
     )
 
 

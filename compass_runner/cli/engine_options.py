@@ -21,13 +21,14 @@ from ..agents.probe import scratch_container
 from ..agents.shell import ShellAgent
 from ..engines.interface import Engine
 from ..engines.process import ProcessEngine
+from ..protocol.errors import CompassError
 from . import values
 from .options import Command, setting
 
 if TYPE_CHECKING:
     from ..engines.podman import PodmanEngine
 
-PODMAN_ONLY = ("image", "network", "memory", "cpus", "pids_limit")
+PODMAN_ONLY = ("image", "network", "allow_host", "memory", "cpus", "pids_limit")
 FLAGS = ("agents", "allow_commands", "engine", *PODMAN_ONLY)
 
 
@@ -93,6 +94,30 @@ def _default_agents_file() -> Path:
     return platformdirs.user_config_path("compass-runner") / "agents.toml"
 
 
+def _hosts(value: str) -> str:
+    """Accept a host, or several with commas between them."""
+    from ..engines.allowed_hosts import parse_allowed
+
+    try:
+        hosts = (parse_allowed(each.strip()) for each in values.non_empty(value).split(","))
+        return ",".join(map(str, hosts))
+    except CompassError as error:
+        raise click.BadParameter(error.message) from None
+
+
+def _podman_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Turn the values of flags into fields of `PodmanOptions`."""
+    fields = {name.removesuffix("_limit"): value for name, value in given.items()}
+    if hosts := fields.pop("allow_host", None):
+        if (network := fields.get("network", "none")) != "none":
+            raise click.UsageError(
+                f"--network {network} would be a way around --allow-host; give only one of them"
+                " (with --continue, --forget drops the other)"
+            )
+        fields["allow_hosts"] = ",".join(hosts).split(",")
+    return fields
+
+
 def flags(command: Command) -> Command:
     """Add the options that choose the engine and the agents, passed on as `engine_options`."""
 
@@ -118,6 +143,14 @@ def flags(command: Command) -> Command:
         "--network", type=values.word, metavar="NAME", help="Podman: their network, such as none."
     )
     @setting(
+        "--allow-host",
+        type=_hosts,
+        multiple=True,
+        metavar="HOST",
+        help="Podman: the only hosts that they can reach, besides a built-in agent's provider."
+        " *.example.com works too. Ports are 80 and 443, unless you add :PORT. Repeatable.",
+    )
+    @setting(
         "--memory",
         type=values.memory,
         metavar="SIZE",
@@ -136,15 +169,20 @@ def flags(command: Command) -> Command:
     def with_engine_options(
         agents: Path | None, allow_commands: bool, engine: str, **rest: Any
     ) -> None:
-        given = {name: value for name in PODMAN_ONLY if (value := rest.pop(name)) is not None}
+        given = {name: value for name in PODMAN_ONLY if (value := rest.pop(name)) not in (None, ())}
         if engine == "podman" and "image" not in given:
             raise click.UsageError("--engine podman needs --image; `podman images` lists yours")
+        if engine != "podman" and "allow_host" in given:
+            raise click.UsageError(
+                "--allow-host cannot be enforced on a folder, whose processes have the machine's"
+                " network; add --engine podman"
+            )
         if engine != "podman" and given:
             flag = "--" + next(iter(given)).replace("_", "-")
             raise click.UsageError(f"{flag} has no effect on a folder; add --engine podman")
         engine_options = EngineOptions(
             image=given.pop("image", None),
-            limits={name.removesuffix("_limit"): value for name, value in given.items()},
+            limits=_podman_options(given),
             agents_file=agents,
             allow_commands=allow_commands or engine == "podman",
         )

@@ -4,7 +4,8 @@ An engine refuses a request by raising `CompassError`. It may also let an `OSErr
 the runner translates.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path, PurePosixPath
 from typing import Protocol, runtime_checkable
 
@@ -120,6 +121,20 @@ class OpensPorts(Protocol):
         """Listen on a free port of 127.0.0.1, as the container's processes see that address.
 
         It is reachable until the next `end_processes`. The caller must close it.
+        """
+
+
+@runtime_checkable
+class LimitsHosts(Protocol):
+    """A container may implement this too, if a proxy is its way to the network."""
+
+    def open_proxy(
+        self, providers: Sequence[str], on_refusal: Callable[[str], None]
+    ) -> AbstractAsyncContextManager[None]:
+        """Serve the processes that are spawned during the block. One block is open at a time.
+
+        The hosts of the URLs in `providers` are allowed too. For each connection that is refused,
+        `on_refusal` gets a phrase that names the host and the fix.
         """
 
 

@@ -21,6 +21,7 @@ async def listen(pid: int, port: int = 0) -> trio.SocketListener:
     """Listen on 127.0.0.1 as the process `pid` sees it. Port 0 means any free one."""
     made = trio.socket.from_stdlib_socket(await _make_socket(pid))
     try:
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         await made.bind(("127.0.0.1", port))
         made.listen()
         return trio.SocketListener(made)

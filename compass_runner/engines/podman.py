@@ -12,9 +12,10 @@ whether it can start.
 import hashlib
 import logging
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -26,6 +27,9 @@ from .interface import Container, Paths, Process
 from .linux import require_linux
 from .podman_cli import TIMEOUT, PodmanOptions, confinement, mount, podman, remove, require_image
 from .podman_exec import Exec, command_line
+
+if TYPE_CHECKING:
+    from .host_proxy import HostProxy
 
 with suppress(ImportError):  # Without it, `require_linux` refuses to make an engine.
     import fcntl
@@ -64,6 +68,10 @@ class PodmanEngine:
 
     async def check(self) -> None:
         """Run a trial container. Raises `FAILED_PRECONDITION`, with the fix, if that fails."""
+        if self._options.allow_hosts:
+            from .host_proxy import check_hosts
+
+            check_hosts(self._options.allow_hosts)
         await require_image(self._options.image)
         flags = confinement(self._options, (0, 0) if os.geteuid() == 0 else None)
         trial = ("--", self._options.image, "-c", "sleep 0")
@@ -193,6 +201,7 @@ class _PodmanContainer(FolderContainer):
         # This is held to start a process or to end them all, so that no new process is missed.
         self._lock = trio.Lock()
         self._may_exist = False
+        self._proxy: HostProxy | None = None
 
     async def prepare(self) -> None:
         """Check the workspace. If we are root, its owner becomes the container's user."""
@@ -241,6 +250,8 @@ class _PodmanContainer(FolderContainer):
         folder = self._folder
         await self.prepare()
         shared = await self._shared_mounts()
+        if self._proxy:
+            self._proxy.stop()  # Its listener is in the old container's network.
         async with _start_lock(folder) as lock:
             self._may_exist = True
             await podman(
@@ -275,13 +286,31 @@ class _PodmanContainer(FolderContainer):
                 pid = await self._pid()
             return await netns.listen(pid)
 
+    @asynccontextmanager
+    async def open_proxy(
+        self, providers: Sequence[str], on_refusal: Callable[[str], None]
+    ) -> AsyncIterator[None]:
+        if self._options.allow_hosts is None:
+            yield
+            return
+        from .host_proxy import open_proxy
+
+        try:
+            async with open_proxy(self._options.allow_hosts, providers, on_refusal) as self._proxy:
+                yield
+        finally:
+            self._proxy = None
+
     async def spawn(self, argv: Sequence[str], env: Mapping[str, str]) -> Process:
-        line = command_line(argv, {**self._env, **env})
+        proxy = self._proxy
+        line = command_line(argv, {**self._env, **(proxy.variables if proxy else {}), **env})
         async with self._lock:
             self._require_present()
             process = await self._open()
             self._processes = {old for old in self._processes if not old.exited} | {process}
             try:
+                if proxy and not proxy.is_serving:
+                    proxy.start(await netns.listen(await self._pid(), proxy.port))
                 await process.stdin.send_all(line)
             except BaseException as error:
                 process.close()

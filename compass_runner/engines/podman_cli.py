@@ -3,11 +3,11 @@
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
 
 import trio
-from attrs import frozen
+from attrs import field, frozen
 
 from ..protocol.errors import Code, CompassError, code_of_failure
 
@@ -31,6 +31,16 @@ _HARDENING = (
 )
 
 
+def _checked_hosts(hosts: Iterable[str] | None) -> tuple[str, ...] | None:
+    if hosts is None:
+        return None
+    from .allowed_hosts import parse_allowed
+
+    return tuple(
+        str(parse_allowed(each)) for each in ([hosts] if isinstance(hosts, str) else hosts)
+    )
+
+
 @frozen
 class PodmanOptions:
     """The image that a `PodmanEngine` runs, and the limits of each of its containers.
@@ -38,6 +48,10 @@ class PodmanOptions:
     `image` must be on the machine already, and have `/bin/sh` and `sleep`. `network` is the name
     of a Podman network, such as "none", or None for Podman's default. `memory` is a size in
     Podman's notation, and `pids` counts processes and threads. A limit of None or 0 is not set.
+
+    With `allow_hosts`, a container has no network, and a proxy connects it to these hosts and to
+    its built-in agent's provider. Each is written as for `--allow-host`. An empty list allows only
+    the provider. Raises `CompassError` for a malformed host, or if `network` names a network too.
     """
 
     image: str
@@ -45,6 +59,14 @@ class PodmanOptions:
     memory: str | None = "4g"
     cpus: float | None = 2.0
     pids: int | None = 2048
+    allow_hosts: tuple[str, ...] | None = field(default=None, converter=_checked_hosts)
+
+    def __attrs_post_init__(self) -> None:
+        if self.allow_hosts is not None and self.network not in (None, "none"):
+            raise CompassError(
+                Code.INVALID_ARGUMENT,
+                f"the network {self.network} would be a way around `allow_hosts`; give only one",
+            )
 
 
 def confinement(options: PodmanOptions, owner: tuple[int, int] | None) -> list[str]:
@@ -61,7 +83,8 @@ def confinement(options: PodmanOptions, owner: tuple[int, int] | None) -> list[s
             ranges = id_ranges(outside, _count_ids(kind))
             arguments += [f"--{kind}map={inner}:{outer}:{size}" for inner, outer, size in ranges]
     memory = None if options.memory == "0" else options.memory
-    chosen = {"network": options.network, "memory": memory, "cpus": options.cpus}
+    network = options.network if options.allow_hosts is None else "none"
+    chosen = {"network": network, "memory": memory, "cpus": options.cpus}
     arguments += [f"--{name}={value}" for name, value in chosen.items() if value]
     # Without the flag Podman has a limit of its own, and runc 1.4 takes 0 for one process.
     return [*arguments, f"--pids-limit={options.pids or -1}"]

@@ -27,6 +27,7 @@ from .._clock import timed_wait
 from ..agents.history import History
 from ..agents.interface import Agent, Conversation, Outcome, Turn
 from ..agents.masking import Masker
+from ..agents.network import Refusals, open_network
 from ..engines.interface import Container
 from ..protocol.commands import Prompt, SecretsVersion, State
 from ..protocol.errors import Code, CompassError, as_refusal
@@ -108,6 +109,7 @@ class Lifetime:
         self.history = history
         self._agent = agent
         self._masker = masker
+        self._refusals = Refusals(self._note_refusal)
         # The running turn comes first.
         self._turns: deque[_Queued] = deque()
         self._changed = trio.lowlevel.ParkingLot()
@@ -234,7 +236,10 @@ class Lifetime:
         processes_ended = False
         try:
             with self._scope:
-                async with self._launch() as conversation:
+                async with (
+                    open_network(self.container, self._refusals, self._agent, self.env),
+                    self._launch() as conversation,
+                ):
                     if not hasattr(conversation, "take_turn"):
                         raise self._misuse(
                             f"gave {conversation!r:.80} from `launch`;"
@@ -269,6 +274,9 @@ class Lifetime:
         name = self.log.header.agent
         return CompassError(Code.FAILED_PRECONDITION, f"the agent {name!r} {problem}")
 
+    def _note_refusal(self, phrase: str) -> None:
+        self.recorder.record("notice", message=f"the proxy refused {phrase}")
+
     def _abandon(self, why: str) -> None:
         logger.warning("stopping session %s: %s", self.log.header.session_id, why)
         self._on(_Change.FAIL, CompassError(Code.PERMISSION_DENIED, why))
@@ -279,7 +287,8 @@ class Lifetime:
             refusal = as_refusal(error, f"launching the agent {header.agent!r}")
         else:
             refusal = as_refusal(error, f"the agent of session {header.session_id}")
-        self._on(_Change.FAIL, CompassError(refusal.code, self._masker.mask(refusal.message)))
+        message = self._masker.mask(self._refusals.added_to(refusal.message))
+        self._on(_Change.FAIL, CompassError(refusal.code, message))
 
     async def _take_turns(self, conversation: Conversation) -> None:
         while self._turns or not self.stopping:
@@ -329,6 +338,9 @@ class Lifetime:
     def _write_turn_end(self, turn_id: str, outcome: Outcome, extra: Mapping[str, object]) -> None:
         message = outcome.message and self._masker.mask(outcome.message)
         fields = {**extra, **outcome.extra}
+        if refused := self._refusals.take():
+            denied = fields.get("denied")
+            fields["denied"] = [*refused, *(denied if isinstance(denied, list | tuple) else ())]
         fields = {name: self._masker.mask_all(value) for name, value in fields.items()}
         if self._cause == "shutdown" and outcome.stop_reason == "cancelled":
             fields["cause"] = "runner"

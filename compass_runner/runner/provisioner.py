@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 import trio
 from attrs import Factory, define
 
+from ..agents.network import Refusals, open_network
 from ..agents.script import run_script
 from ..core import ProvisionLimit
 from ..engines.interface import Container, Engine
@@ -112,7 +113,7 @@ class Provisioner:
     async def _make(self, command: Provision | Begin) -> Container:
         wanted, limit = command.workspace or Workspace(), self._options.provision_timeout
         plans_setup, restores, outputs = command.setup, command.restore_artifacts, []
-        waiting_for = "the engine"
+        waiting_for, refusals = "the engine", Refusals()
         with trio.move_on_after(limit):
             needs_source = wanted.in_place or wanted.copy
             source = await find_source(self._options.source) if needs_source else None
@@ -123,11 +124,12 @@ class Provisioner:
                 await self._workspaces.fill(container, wanted, source)
                 if self._options.setup:
                     waiting_for = "the --setup command"
-                    outputs += [await self._set_up(container, waiting_for, self._options.setup, {})]
+                    script = self._options.setup
+                    outputs += [await self._set_up(container, waiting_for, script, {}, refusals)]
                 if plans_setup:
                     waiting_for = "the plan's set-up (the `setup` of compass.toml)"
-                    script = f"set -e; {plans_setup.script}"
-                    outputs += [await self._set_up(container, waiting_for, script, plans_setup.env)]
+                    script, env = f"set -e; {plans_setup.script}", plans_setup.env
+                    outputs += [await self._set_up(container, waiting_for, script, env, refusals)]
                 if restores:  # This comes last, since a set-up may clean the folders of a build.
                     waiting_for = "its artifacts to be restored"
                     await self._artifacts.restore(container)
@@ -140,25 +142,30 @@ class Provisioner:
                 await self._roll_back(container)
                 raise
             if outputs:
+                outputs += [f"The proxy refused {phrase}\n" for phrase in refusals.take()]
                 self._setup_outputs[container.name] = "".join(outputs)[-_MAX_SETUP_OUTPUT:]
             return container
-        raise CompassError(
-            Code.FAILED_PRECONDITION,
+        problem = (
             f"after {limit:g} s, the provision of {command.container_name} was still waiting for"
-            f" {waiting_for}; fix what hangs, or raise --provision-timeout",
+            f" {waiting_for}; fix what hangs, or raise --provision-timeout"
         )
+        raise CompassError(Code.FAILED_PRECONDITION, refusals.added_to(problem))
 
     async def _set_up(
-        self, container: Container, name: str, script: str, env: Mapping[str, str]
+        self,
+        container: Container,
+        name: str,
+        script: str,
+        env: Mapping[str, str],
+        refusals: Refusals,
     ) -> str:
         if source := self._options.source:
             env = {**env, "COMPASS_SOURCE": str(source.absolute())}
-        code, output = await run_script(container, script, env, grace=0)
+        async with open_network(container, refusals):
+            code, output = await run_script(container, script, env, grace=0)
         if code != 0:
-            raise CompassError(
-                Code.FAILED_PRECONDITION,
-                f"{name} exited with status {code}: {output.strip() or 'it printed nothing'}",
-            )
+            problem = f"{name} exited with status {code}: {output.strip() or 'it printed nothing'}"
+            raise CompassError(Code.FAILED_PRECONDITION, refusals.added_to(problem))
         return output
 
     async def _roll_back(self, container: Container) -> None:

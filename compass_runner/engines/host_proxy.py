@@ -1,0 +1,215 @@
+"""An HTTP proxy that connects only to allowed hosts, for a container with no network.
+
+The runner serves it on a socket that is on the container's loopback, so it is the only way out. A
+connection has one destination. The proxy looks that up once, and connects to an address that it has
+checked, so a second answer from the DNS cannot lead elsewhere.
+"""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
+import h11
+import trio
+
+from .._nursery import open_service_nursery
+from ..protocol.errors import Code, CompassError
+from . import relay
+from .allowed_hosts import AllowedHosts, Host, Ip, parse_allowed, parse_host, parse_ip
+from .relay import HttpPeer
+
+logger = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 256
+# Each look-up takes one of the threads that the whole runner shares.
+_MAX_LOOKUPS = 4
+# Seconds for a client's head, for reaching its host, and for one of that host's addresses.
+HEAD_TIMEOUT, CONNECT_TIMEOUT, _ADDRESS_TIMEOUT = 30, 60, 10
+_OWN_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class _Failure(Exception):
+    """An answer of the proxy's own."""
+
+    def __init__(self, status: int, text: str) -> None:
+        self.status = status
+        self.text = text
+
+
+class HostProxy:
+    """Serves one listener at a time, in `nursery`. `on_refusal` gets a phrase for each refusal."""
+
+    # It never changes, so a set-up may write it into a tool's settings.
+    port = 31280
+
+    def __init__(
+        self, allowed: AllowedHosts, on_refusal: Callable[[str], None], nursery: trio.Nursery
+    ) -> None:
+        self._allowed = allowed
+        self._on_refusal = on_refusal
+        self._nursery = nursery
+        self._serving: trio.CancelScope | None = None
+        self._connections = trio.CapacityLimiter(MAX_CONNECTIONS)
+        self._lookups = trio.CapacityLimiter(_MAX_LOOKUPS)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The variables that make programs use it."""
+        url = f"http://127.0.0.1:{self.port}"
+        lower = {"http_proxy": url, "https_proxy": url, "no_proxy": ",".join(_OWN_LOOPBACK)}
+        upper = {name.upper(): value for name, value in lower.items()}
+        return {**lower, **upper, "NODE_USE_ENV_PROXY": "1"}
+
+    @property
+    def is_serving(self) -> bool:
+        return self._serving is not None
+
+    def start(self, listener: trio.SocketListener) -> None:
+        """Serve the listener until `stop`, and then close it."""
+
+        async def serve(scope: trio.CancelScope) -> None:
+            with scope:
+                await trio.serve_listeners(self._handle, [listener])
+
+        self._serving = trio.CancelScope()
+        self._nursery.start_soon(serve, self._serving)
+
+    def stop(self) -> None:
+        if self._serving is not None:
+            self._serving.cancel()
+            self._serving = None
+
+    async def _handle(self, stream: trio.SocketStream) -> None:
+        client = HttpPeer(stream, h11.SERVER)
+        # Once relaying has begun, closing the connection is the only way to report a failure.
+        try:
+            try:
+                if not self._connections.available_tokens:
+                    raise _Failure(503, f"a container may have {MAX_CONNECTIONS} connections")
+                self._connections.acquire_nowait()
+                try:
+                    await self._relay(client)
+                finally:
+                    self._connections.release()
+            except _Failure as failure:
+                await _answer(client, failure)
+        except* (trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError) as errors:
+            logger.debug("a connection through the proxy broke: %r", errors.exceptions[0])
+
+    async def _relay(self, client: HttpPeer) -> None:
+        request, host = await _read_request(client)
+        async with await self._connect(host) as server:
+            if request.method == b"CONNECT":
+                await relay.tunnel(client, server)
+            else:
+                await relay.forward(client, request, server)
+
+    async def _connect(self, host: Host) -> trio.SocketStream:
+        if not self._allowed.lists(host):
+            raise self._refuse(host.short, fix=host)
+        problem: object = "no answer"
+        with trio.move_on_after(CONNECT_TIMEOUT):
+            found = await self._look_up(host)
+            if not (usable := self._allowed.usable(found, host.port)):
+                what = f"{host.short}, whose address is not public"
+                raise self._refuse(what, fix=Host(found[0], host.port))
+            for address in usable:
+                try:
+                    with trio.move_on_after(_ADDRESS_TIMEOUT):
+                        return await trio.open_tcp_stream(str(address), host.port or 0)
+                except OSError as error:
+                    problem = error.__cause__ or error
+        raise _Failure(502, f"cannot connect to {host}: {problem}")
+
+    async def _look_up(self, host: Host) -> list[Ip]:
+        if not isinstance(host.name, str):
+            return [host.name]
+        try:
+            async with self._lookups:
+                found = await trio.socket.getaddrinfo(host.name, 0, type=trio.socket.SOCK_STREAM)
+        except OSError as error:
+            raise _Failure(502, f"cannot look up {host.name}: {error.strerror}") from None
+        return [parse_ip(str(address[0])) for *_, address in found]
+
+    def _refuse(self, what: str, fix: Host) -> _Failure:
+        self._on_refusal(phrase := f"connecting to {what} (needs --allow-host {fix.short})")
+        return _Failure(403, f"refused {phrase}")
+
+
+async def _read_request(client: HttpPeer) -> tuple[h11.Request, Host]:
+    try:
+        with trio.fail_after(HEAD_TIMEOUT):
+            request = await client.receive()
+            if isinstance(request, h11.Request) and request.method == b"CONNECT":
+                await client.receive()  # h11 switches protocols only after the request's end.
+    except h11.RemoteProtocolError as error:
+        raise _Failure(error.error_status_hint, "the request is malformed or too long") from None
+    if isinstance(request, h11.Request):
+        target = request.target.decode()
+        if ("://" not in target) if request.method == b"CONNECT" else target.startswith("http://"):
+            with suppress(ValueError):
+                if (host := parse_host(target)).port and "*" not in str(host):
+                    return request, host
+    raise _Failure(400, "send CONNECT HOST:PORT, or a request for an http:// URL")
+
+
+async def _answer(client: HttpPeer, failure: _Failure) -> None:
+    body = f"compass-runner's proxy: {failure.text}\n".encode()
+    headers = {
+        "Content-Type": "text/plain",
+        "Content-Length": str(len(body)),
+        "Connection": "close",
+    }
+    reason = HTTPStatus(failure.status).phrase
+    with trio.fail_after(HEAD_TIMEOUT):
+        await client.send(
+            h11.Response(status_code=failure.status, reason=reason, headers=[*headers.items()])
+        )
+        await client.send(h11.Data(body))  # After a HEAD, h11 refuses this.
+
+
+def check_hosts(listed: Sequence[str], providers: Sequence[str] = ()) -> AllowedHosts:
+    """Return what these values of `--allow-host` allow, with the hosts of these URLs.
+
+    Raises `FAILED_PRECONDITION` if the runner should use a proxy of its own for one of them.
+    """
+    hosts = (*map(parse_allowed, listed), *filter(None, map(_provider, providers)))
+    proxies = getproxies_environment()
+    schemes = sorted(proxies.keys() & {"http", "https", "all"})
+    for host in hosts if schemes else ():
+        if not any(proxy_bypass_environment(each, proxies) for each in (str(host), str(host.name))):
+            raise CompassError(
+                Code.FAILED_PRECONDITION,
+                f"the runner has {schemes[-1].upper()}_PROXY set, and --allow-host cannot check"
+                f" addresses through another proxy; if the runner can reach {host} directly, add"
+                f" {str(host.name).removeprefix('*')} to NO_PROXY",
+            )
+    return AllowedHosts(hosts)
+
+
+@asynccontextmanager
+async def open_proxy(
+    listed: Sequence[str], providers: Sequence[str], on_refusal: Callable[[str], None]
+) -> AsyncIterator[HostProxy]:
+    """Give a proxy for these values of `--allow-host`, and for the hosts of these URLs."""
+    allowed = check_hosts(listed, providers)
+    async with open_service_nursery() as nursery:
+        yield HostProxy(allowed, on_refusal, nursery)
+
+
+def _provider(url: str) -> Host | None:
+    try:
+        host = parse_host(url)
+    except ValueError:  # The URL is not repeated: it may hold a key.
+        logger.warning("an agent's base URL is malformed, so its provider is not allowed")
+        return None
+    if str(host.name) in _OWN_LOOPBACK:
+        logger.warning(
+            "an agent's base URL leads to %s, which is the container's own; for a server on the"
+            " runner's machine, use another of its addresses, such as 127.0.0.2",
+            host,
+        )
+        return None
+    return host

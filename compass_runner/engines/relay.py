@@ -1,0 +1,96 @@
+"""Copies a tunnel's bytes, or one HTTP exchange, between a proxy's client and a server.
+
+Nothing is queued: each piece is sent on before the next is read.
+"""
+
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+import h11
+import trio
+
+from ..protocol.limits import KiB
+
+MAX_HEAD_BYTES = 64 * KiB
+# A connection ends after so many seconds of silence both ways. A model may think for a long time.
+IDLE_TIMEOUT = 3600
+_FOR_ONE_HOP = {
+    *(b"connection", b"keep-alive", b"upgrade"),
+    *(b"proxy-connection", b"proxy-authorization"),
+}
+
+
+class HttpPeer:
+    """A stream, and the state of the HTTP that is spoken on it."""
+
+    def __init__(self, stream: trio.SocketStream, role: type[h11.CLIENT | h11.SERVER]) -> None:
+        self.stream = stream
+        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
+
+    async def receive(self) -> h11.Event:
+        while not isinstance(event := self.http.next_event(), h11.Event):
+            self.http.receive_data(bytes(await self.stream.receive_some(16 * KiB)))
+        return event
+
+    async def send(self, *events: h11.Event) -> None:
+        await self.stream.send_all(b"".join(self.http.send(each) or b"" for each in events))
+
+
+async def tunnel(client: HttpPeer, server: trio.SocketStream) -> None:
+    """Accept the client's CONNECT, and copy both ways until both sides have finished."""
+
+    async def copy(source: trio.SocketStream, sink: trio.SocketStream, early: bytes) -> None:
+        await sink.send_all(early)
+        async for data in source:
+            nursery.cancel_scope.relative_deadline = IDLE_TIMEOUT
+            await sink.send_all(data)
+        await sink.send_eof()
+
+    async with trio.open_nursery() as nursery:
+        nursery.cancel_scope.relative_deadline = IDLE_TIMEOUT
+        await client.send(h11.Response(status_code=200, reason="OK", headers=[]))
+        nursery.start_soon(copy, client.stream, server, client.http.trailing_data[0])
+        nursery.start_soon(copy, server, client.stream, b"")
+
+
+async def forward(client: HttpPeer, request: h11.Request, stream: trio.SocketStream) -> None:
+    """Send a request for a whole URL on to its server, and the response back.
+
+    The connection serves no second request, since that could be meant for another host.
+    """
+
+    async def copy(source: HttpPeer, sink: HttpPeer) -> None:
+        event = None
+        while not isinstance(event, h11.EndOfMessage):
+            event = await source.receive()
+            nursery.cancel_scope.relative_deadline = IDLE_TIMEOUT
+            if isinstance(event, h11.Response):
+                headers = _passed_on(event.headers.raw_items())
+                event = h11.Response(
+                    status_code=event.status_code, reason=event.reason, headers=headers
+                )
+            await sink.send(event)
+
+    server = HttpPeer(stream, h11.CLIENT)
+    async with trio.open_nursery() as nursery:
+        nursery.cancel_scope.relative_deadline = IDLE_TIMEOUT
+        await server.send(_for_server(request))
+        nursery.start_soon(copy, client, server)
+        await copy(server, client)
+        nursery.cancel_scope.cancel()
+
+
+def _for_server(request: h11.Request) -> h11.Request:
+    """Move the URL's host into the `Host` header, so that the server sees the one we checked."""
+    url = urlsplit(request.target)
+    others = (each for each in request.headers.raw_items() if each[0].lower() != b"host")
+    return h11.Request(
+        method=request.method,
+        target=(url.path or b"/") + (b"?" + url.query if url.query else b""),
+        headers=[(b"Host", url.netloc.rpartition(b"@")[2]), *_passed_on(others)],
+    )
+
+
+def _passed_on(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    kept = [(name, value) for name, value in headers if name.lower() not in _FOR_ONE_HOP]
+    return [*kept, (b"Connection", b"close")]
