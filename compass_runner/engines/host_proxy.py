@@ -6,8 +6,8 @@ checked, so a second answer from the DNS cannot lead elsewhere.
 """
 
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from http import HTTPStatus
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
@@ -51,7 +51,7 @@ class HostProxy:
         self._on_refusal = on_refusal
         self._nursery = nursery
         self._serving: trio.CancelScope | None = None
-        self._connections = trio.CapacityLimiter(MAX_CONNECTIONS)
+        self._connections = 0
         self._lookups = trio.CapacityLimiter(_MAX_LOOKUPS)
 
     @property
@@ -86,17 +86,22 @@ class HostProxy:
         # Once relaying has begun, closing the connection is the only way to report a failure.
         try:
             try:
-                if not self._connections.available_tokens:
-                    raise _Failure(503, f"a container may have {MAX_CONNECTIONS} connections")
-                self._connections.acquire_nowait()
-                try:
+                with self._count_connection():
                     await self._relay(client)
-                finally:
-                    self._connections.release()
             except _Failure as failure:
                 await _answer(client, failure)
         except* (trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError) as errors:
             logger.debug("a connection through the proxy broke: %r", errors.exceptions[0])
+
+    @contextmanager
+    def _count_connection(self) -> Iterator[None]:
+        if self._connections >= MAX_CONNECTIONS:
+            raise _Failure(503, f"a container may have only {MAX_CONNECTIONS} connections")
+        self._connections += 1
+        try:
+            yield
+        finally:
+            self._connections -= 1
 
     async def _relay(self, client: HttpPeer) -> None:
         request, host = await _read_request(client)

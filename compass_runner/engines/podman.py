@@ -7,6 +7,9 @@ and a change of options need no code of their own.
 Podman cannot add a mount to a running container, and `share` is called after `create`. So the first
 Podman container starts at the first spawn, or else at `commit`. Either way, a provision learns
 whether it can start.
+
+With `allow_hosts` a Podman container has no network, and a `host_proxy` listens on its loopback.
+That loopback goes with the Podman container, so a spawn gives the proxy a listener if it has none.
 """
 
 import hashlib
