@@ -223,7 +223,8 @@ def _values(
         elif name in of_plan:
             taken[name] = of_plan[name]
         elif name in _OF_MACHINE and name in record.values:
-            taken[name] = params[name].type_cast_value(ctx, record.values[name])
+            param, value = params[name], record.values[name]
+            taken[name] = param.type_cast_value(ctx, [value] if param.multiple else value)
     return taken, unused
 
 
@@ -281,6 +282,8 @@ def _variables(
 
 
 def _typed(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(value)
     return f"{value:.12f}".rstrip("0").rstrip(".") if isinstance(value, float) else str(value)
 
 
