@@ -85,9 +85,9 @@ class Attempt:
         begun = self._claim.inherited
         while True:
             try:
-                return await self._do_round(begun)
+                return self._with_check_denials(await self._do_round(begun))
             except WorkFailed as failure:
-                return await self._repair_or_fail(failure)
+                return self._with_check_denials(await self._repair_or_fail(failure))
             except (Blocked, ContainerLost, LimitExceeded, WorkEdited) as why:
                 return Verdict(why.ending, StepResult(ok=False, message=str(why)))
             except CompassError as error:
@@ -98,6 +98,10 @@ class Attempt:
                 await self._container.report_wait(error)
             begun = True
             await pause_before_retry()
+
+    def _with_check_denials(self, outcome: Verdict | Suspension) -> Verdict | Suspension:
+        denied = tuple(dict.fromkeys((*outcome.result.denied, *self._verifier.denied)))
+        return evolve(outcome, result=evolve(outcome.result, denied=denied))
 
     async def _do_round(self, begun: bool) -> Verdict | Suspension:
         is_empty = False

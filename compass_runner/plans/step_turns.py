@@ -86,7 +86,8 @@ class StepTurns:
             result = evolve(result, output=output)
         if found is None:
             return result
-        return evolve(result, usage=found.usage, currency=found.currency, denied=found.denied)
+        denied = tuple(dict.fromkeys((*found.denied, *result.denied)))
+        return evolve(result, usage=found.usage, currency=found.currency, denied=denied)
 
     async def read_after_stop(self) -> bool:
         """Gather what evidence a stopped session has, and return false if no turn had begun."""

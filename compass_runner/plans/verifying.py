@@ -45,6 +45,8 @@ class Verifier:
         self._git = git
         self._branch_lock = branch_lock
         self._needs_approval = claim.step.approve == "land" and not claim.stage.approved
+        # The hosts that the last check was not allowed to reach.
+        self.denied: tuple[str, ...] = ()
 
     async def finish(self, result: StepResult, *, is_empty: bool) -> StepResult | Suspension:
         """Return the result of work that is done, or else what the work must wait for.
@@ -161,6 +163,7 @@ class Verifier:
             raise WorkFailed(str(why), repairable=True, in_check=True) from None
         found = progress.evidence
         assert found is not None
+        self.denied = found.denied
         if found.cause == "runner":  # The work is still there, so only the check is repeated.
             raise CompassError(Code.UNAVAILABLE, found.reason)
         if not found.end.ok:

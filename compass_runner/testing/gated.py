@@ -9,7 +9,7 @@ import trio
 from attrs import frozen
 
 from ..agents.interface import Agent, AgentContext, Conversation, Outcome, Turn
-from ..engines.interface import Container, Engine, OpensPorts, Process, SharesFolders
+from ..engines.interface import Container, Engine, LimitsHosts, OpensPorts, Process, SharesFolders
 from ..protocol.bundle import File
 from ..protocol.errors import Code, CompassError
 from .gates import Gates
@@ -69,6 +69,8 @@ class _GatedContainer:
             self.share = container.share
         if isinstance(container, OpensPorts):
             self.listen = container.listen
+        if isinstance(container, LimitsHosts):
+            self.open_proxy = container.open_proxy
 
     def __getattr__(self, name: str) -> Any:
         # This covers the properties, and whatever an engine adds for its own agents.

@@ -159,6 +159,7 @@ class PlanSummary:
         denied = [f"{id_}: {what}" for id_, got in results.items() for what in got.denied]
         if denied:
             yield f"Denied: {abbreviate(list(dict.fromkeys(denied)), _MAX_NAMES)}"
+        if any("--allow-host" not in each for each in denied):
             yield "  Agents may run commands only with --allow-commands or --engine podman."
         if self.info.spent:
             yield f"Spent: {money(self.info.spent, self.info.currency)}"
