@@ -6,6 +6,7 @@ import shlex
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 
+from ..engines.interface import LimitsHosts
 from ..protocol.errors import Code, CompassError
 from .command import CommandAgent, require_program
 from .definitions import Definition
@@ -37,12 +38,14 @@ class DefinedAgent:
         variables = (*env.items(), *context.env.items())
         ours = self.definition.variables
         context.recorder.hide(v for name, v in variables if name in ours and _is_secret(name))
+        if isinstance(context.container, LimitsHosts):
+            context.container.allow_providers(self.provider_urls(context.env))
         await self._write_home(context)
         async with (await self._choose(context, env)).launch(context) as conversation:
             yield conversation
 
     def provider_urls(self, session_env: Mapping[str, str]) -> list[str]:
-        """Only the runner's own variables can give a URL. A session may bring its key."""
+        """Return the URLs of its models. A session may bring a key, but never a URL."""
         keys = {name: value for name, value in session_env.items() if name.endswith("_API_KEY")}
         find = self.definition.providers
         return find(self._own_env({}) | keys) if find else []

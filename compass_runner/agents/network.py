@@ -1,21 +1,12 @@
 """Keeps a container's proxy open while something runs there, and collects what it refuses."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Protocol, runtime_checkable
 
 from ..engines.interface import Container, LimitsHosts
 
 MAX_REFUSALS = 10
 _MORE = f"connecting to more hosts than these {MAX_REFUSALS} (each needs --allow-host)"
-
-
-@runtime_checkable
-class HasProviders(Protocol):
-    """An agent may implement this too. Otherwise it reaches only the hosts that are listed."""
-
-    def provider_urls(self, session_env: Mapping[str, str]) -> Sequence[str]:
-        """Return the URLs of its models. A session's variables must not be able to add any."""
 
 
 class Refusals:
@@ -41,14 +32,8 @@ class Refusals:
         return f"{message}\nThe proxy refused {'; '.join(self._phrases)}"
 
 
-def open_network(
-    container: Container,
-    refusals: Refusals,
-    agent: object = None,
-    env: Mapping[str, str] | None = None,
-) -> AbstractAsyncContextManager[None]:
-    """Let the container reach its allowed hosts during the block, and the providers of `agent`."""
-    if not isinstance(container, LimitsHosts):
-        return nullcontext()
-    providers = agent.provider_urls(env or {}) if isinstance(agent, HasProviders) else ()
-    return container.open_proxy(providers, refusals.add)
+def open_network(container: Container, refusals: Refusals) -> AbstractAsyncContextManager[None]:
+    """Let the container reach its allowed hosts during the block."""
+    if isinstance(container, LimitsHosts):
+        return container.open_proxy(refusals.add)
+    return nullcontext()

@@ -82,7 +82,7 @@ async def _start_once(engine: Engine, agent: Agent, env: Mapping[str, str]) -> C
         with trio.move_on_after(_READY_SECONDS):
             async with (
                 scratch_container(engine) as container,
-                open_network(container, refusals, agent, env),
+                open_network(container, refusals),
                 agent.launch(_ProbeContext(container, recorder, env)) as conversation,
             ):
                 return str(getattr(conversation, "version", ""))

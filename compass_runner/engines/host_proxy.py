@@ -66,6 +66,9 @@ class HostProxy:
     def is_serving(self) -> bool:
         return self._serving is not None
 
+    def allow_providers(self, urls: Sequence[str]) -> None:
+        self._allowed = AllowedHosts(self._allowed.hosts + check_hosts([], urls).hosts)
+
     def start(self, listener: trio.SocketListener) -> None:
         """Serve the listener until `stop`, and then close it."""
 
@@ -196,10 +199,10 @@ def check_hosts(listed: Sequence[str], providers: Sequence[str] = ()) -> Allowed
 
 @asynccontextmanager
 async def open_proxy(
-    listed: Sequence[str], providers: Sequence[str], on_refusal: Callable[[str], None]
+    listed: Sequence[str], on_refusal: Callable[[str], None]
 ) -> AsyncIterator[HostProxy]:
-    """Give a proxy for these values of `--allow-host`, and for the hosts of these URLs."""
-    allowed = check_hosts(listed, providers)
+    """Give a proxy for these values of `--allow-host`. Its tasks end with the block."""
+    allowed = check_hosts(listed)
     async with open_service_nursery() as nursery:
         yield HostProxy(allowed, on_refusal, nursery)
 

@@ -128,14 +128,14 @@ class OpensPorts(Protocol):
 class LimitsHosts(Protocol):
     """A container may implement this too, if a proxy is its way to the network."""
 
-    def open_proxy(
-        self, providers: Sequence[str], on_refusal: Callable[[str], None]
-    ) -> AbstractAsyncContextManager[None]:
+    def open_proxy(self, on_refusal: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
         """Serve the processes that are spawned during the block. One block is open at a time.
 
-        The hosts of the URLs in `providers` are allowed too. For each connection that is refused,
-        `on_refusal` gets a phrase that names the host and the fix.
+        For each refused connection, `on_refusal` gets a phrase that names the host and the fix.
         """
+
+    def allow_providers(self, urls: Sequence[str]) -> None:
+        """Allow the hosts of these URLs too, until the open block ends."""
 
 
 class Engine(Protocol):

@@ -290,19 +290,21 @@ class _PodmanContainer(FolderContainer):
             return await netns.listen(pid)
 
     @asynccontextmanager
-    async def open_proxy(
-        self, providers: Sequence[str], on_refusal: Callable[[str], None]
-    ) -> AsyncIterator[None]:
+    async def open_proxy(self, on_refusal: Callable[[str], None]) -> AsyncIterator[None]:
         if self._options.allow_hosts is None:
             yield
             return
         from .host_proxy import open_proxy
 
         try:
-            async with open_proxy(self._options.allow_hosts, providers, on_refusal) as self._proxy:
+            async with open_proxy(self._options.allow_hosts, on_refusal) as self._proxy:
                 yield
         finally:
             self._proxy = None
+
+    def allow_providers(self, urls: Sequence[str]) -> None:
+        if self._proxy:
+            self._proxy.allow_providers(urls)
 
     async def spawn(self, argv: Sequence[str], env: Mapping[str, str]) -> Process:
         proxy = self._proxy

@@ -237,7 +237,7 @@ class Lifetime:
         try:
             with self._scope:
                 async with (
-                    open_network(self.container, self._refusals, self._agent, self.env),
+                    open_network(self.container, self._refusals),
                     self._launch() as conversation,
                 ):
                     if not hasattr(conversation, "take_turn"):

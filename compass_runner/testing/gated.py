@@ -71,6 +71,7 @@ class _GatedContainer:
             self.listen = container.listen
         if isinstance(container, LimitsHosts):
             self.open_proxy = container.open_proxy
+            self.allow_providers = container.allow_providers
 
     def __getattr__(self, name: str) -> Any:
         # This covers the properties, and whatever an engine adds for its own agents.

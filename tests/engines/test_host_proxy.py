@@ -63,7 +63,7 @@ async def rig(resolver, monkeypatch):
     rig = Rig(ours, server, resolver, [], port := server.socket.getsockname()[1])
     resolver.addresses = {"a.test": ["127.0.0.1"], "b.a.test": ["127.0.0.3"]}
     listed = [f"{host}:{port}" for host in ("a.test", "*.a.test", "127.0.0.1")]
-    async with server, host_proxy.open_proxy(listed, [], rig.refusals.append) as proxy:
+    async with server, host_proxy.open_proxy(listed, rig.refusals.append) as proxy:
         proxy.start(ours)
         yield rig
 

@@ -4,7 +4,10 @@ import pytest
 import trio
 
 from compass_runner import PodmanEngine, PodmanOptions
+from compass_runner.agents.defined import DefinedAgent
+from compass_runner.agents.definitions import Definition
 from compass_runner.agents.network import Refusals, open_network
+from compass_runner.agents.probe import probe
 from tests.podman import containers_of, podman
 
 from .hosts import resolver, web
@@ -44,12 +47,9 @@ async def test_an_allowed_host_answers_and_there_is_no_other_way_out(make_engine
 async def test_the_proxy_follows_its_container_and_a_provider_lasts_one_block(
     make_engine, podman_image, web
 ):
-    class Agent:
-        def provider_urls(self, session_env):
-            return [f"http://model.test:{web.split(':')[1]}/v1"]
-
     await (box := await make_engine().create("box")).commit()
-    async with open_network(box, Refusals(), Agent()):
+    async with open_network(box, Refusals()):
+        box.allow_providers([f"http://model.test:{web.split(':')[1]}/v1"])
         assert await fetch(box, "model.test", web) == "hello\n"
     async with open_network(box, Refusals()):
         assert "403" in await fetch(box, "model.test", web)
@@ -60,3 +60,12 @@ async def test_the_proxy_follows_its_container_and_a_provider_lasts_one_block(
     async with open_network(box, Refusals()):
         assert await fetch(box, "a.test", web) == "hello\n"
     await box.destroy()
+
+
+async def test_an_agent_reaches_its_provider_and_a_failed_launch_names_refusals(make_engine, web):
+    url = f"http://model.test:{web.split(':')[1]}/"
+    command = ("sh", "-c", f"wget -qO- {url} >&2; wget -q http://b.test/")
+    definition = Definition(command, speaks_acp=True, providers=lambda env: [url])
+    error = await probe(make_engine(), DefinedAgent(definition, {}, allow_commands=True), {})
+    assert "hello" in error.message
+    assert error.message.endswith("refused connecting to b.test (needs --allow-host b.test)")
