@@ -18,7 +18,7 @@ from .._nursery import open_service_nursery
 from ..protocol.errors import Code, CompassError
 from . import relay
 from .allowed_hosts import AllowedHosts, Host, Ip, parse_allowed, parse_host, parse_ip
-from .relay import HttpPeer
+from .relay import HttpStream
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class HostProxy:
             self._serving = None
 
     async def _handle(self, stream: trio.SocketStream) -> None:
-        client = HttpPeer(stream, h11.SERVER)
+        client = HttpStream(stream, h11.SERVER)
         # Once relaying has begun, closing the connection is the only way to report a failure.
         try:
             try:
@@ -106,7 +106,7 @@ class HostProxy:
         finally:
             self._connections -= 1
 
-    async def _relay(self, client: HttpPeer) -> None:
+    async def _relay(self, client: HttpStream) -> None:
         request, host = await _read_request(client)
         async with await self._connect(host) as server:
             if request.method == b"CONNECT":
@@ -146,7 +146,7 @@ class HostProxy:
         return _Failure(403, f"refused {phrase}")
 
 
-async def _read_request(client: HttpPeer) -> tuple[h11.Request, Host]:
+async def _read_request(client: HttpStream) -> tuple[h11.Request, Host]:
     try:
         with trio.fail_after(HEAD_TIMEOUT):
             request = await client.receive()
@@ -163,7 +163,7 @@ async def _read_request(client: HttpPeer) -> tuple[h11.Request, Host]:
     raise _Failure(400, "send CONNECT HOST:PORT, or a request for an http:// URL")
 
 
-async def _answer(client: HttpPeer, failure: _Failure) -> None:
+async def _answer(client: HttpStream, failure: _Failure) -> None:
     body = f"compass-runner's proxy: {failure.text}\n".encode()
     headers = {
         "Content-Type": "text/plain",

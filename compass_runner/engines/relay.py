@@ -20,7 +20,7 @@ _FOR_ONE_HOP = {
 }
 
 
-class HttpPeer:
+class HttpStream:
     """A stream, and the state of the HTTP that is spoken on it."""
 
     def __init__(self, stream: trio.SocketStream, role: type[h11.CLIENT | h11.SERVER]) -> None:
@@ -36,7 +36,7 @@ class HttpPeer:
         await self.stream.send_all(b"".join(self.http.send(each) or b"" for each in events))
 
 
-async def tunnel(client: HttpPeer, server: trio.SocketStream) -> None:
+async def tunnel(client: HttpStream, server: trio.SocketStream) -> None:
     """Accept the client's CONNECT, and copy both ways until both sides have finished."""
 
     async def copy(source: trio.SocketStream, sink: trio.SocketStream, early: bytes) -> None:
@@ -53,13 +53,13 @@ async def tunnel(client: HttpPeer, server: trio.SocketStream) -> None:
         nursery.start_soon(copy, server, client.stream, b"")
 
 
-async def forward(client: HttpPeer, request: h11.Request, stream: trio.SocketStream) -> None:
+async def forward(client: HttpStream, request: h11.Request, stream: trio.SocketStream) -> None:
     """Send a request for a whole URL on to its server, and the response back.
 
     The connection serves no second request, since that could be meant for another host.
     """
 
-    async def copy(source: HttpPeer, sink: HttpPeer) -> None:
+    async def copy(source: HttpStream, sink: HttpStream) -> None:
         event = None
         while not isinstance(event, h11.EndOfMessage):
             event = await source.receive()
@@ -71,7 +71,7 @@ async def forward(client: HttpPeer, request: h11.Request, stream: trio.SocketStr
                 )
             await sink.send(event)
 
-    server = HttpPeer(stream, h11.CLIENT)
+    server = HttpStream(stream, h11.CLIENT)
     async with trio.open_nursery() as nursery:
         nursery.cancel_scope.relative_deadline = IDLE_TIMEOUT
         await server.send(_for_server(request))
