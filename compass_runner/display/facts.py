@@ -71,6 +71,12 @@ def cost(step: StepInfo) -> str:
     return money(result.usage["cost"], result.currency) if result and "cost" in result.usage else ""
 
 
+def denials(step: StepInfo) -> list[str]:
+    """Return what a step's agent, checks and peers were not allowed to do."""
+    of_peers = [f"{what} (the peer {peer.name})" for peer in step.peers for what in peer.denied]
+    return [*(step.result.denied if step.result else ()), *of_peers]
+
+
 def describe_peer(peer: PeerInfo) -> str:
     """Return a peer's agent, runner, state and cost, without its name."""
     state = f"{peer.state} ({peer.reason})" if peer.reason else peer.state

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NoReturn
 
 import trio
+from attrs import evolve
 
 from .._clock import timed_wait
 from .._nursery import open_service_nursery
@@ -108,11 +109,8 @@ class _Keeper:
 
     async def _count(self, peer: Row, before: Tally) -> Tally:
         tally = await self._store.read(watching.count, peer, before)
-        if tally.cost is not None and (tally.cost, tally.currency) != (
-            before.cost,
-            before.currency,
-        ):
-            await self._store.write(transactions.note_cost, peer.id, tally.cost, tally.currency)
+        if evolve(tally, entries=before.entries) != before:
+            await self._store.write(transactions.note_tally, peer.id, tally)
         return tally
 
     async def _remove(self, peer: Row, tally: Tally) -> None:

@@ -26,6 +26,7 @@ from ..store.sessions import derived_id
 from ..store.tokens import Identity
 from . import parents
 from .parents import Parent
+from .watching import Tally
 
 _MODEL = "COMPASS_MODEL"
 
@@ -172,16 +173,16 @@ def note_turn(db: Connection, peer_id: str, turn_id: str) -> None:
     _add_event(db, peer, "peer.working", None, turn_id)
 
 
-def note_cost(db: Connection, peer_id: str, cost: float, currency: str | None) -> None:
-    """Store all that a peer has cost so far, and add what is new in that to its plan."""
+def note_tally(db: Connection, peer_id: str, tally: Tally) -> None:
+    """Store what a peer has cost and been denied so far, and add the new cost to its plan."""
     scheduling.lock(db)
     peer = peers.get(db, peer_id)
-    if peer.cost is None or cost > peer.cost or currency != peer.currency:
-        cost = max(cost, peer.cost or 0)
-        peers.change(db, peer, cost=cost, currency=currency or peer.currency)
-        if peer.plan_id and plans.exists(db, peer.plan_id):
-            new_currency = None if currency == peer.currency else currency
-            spending.add(db, plans.get(db, peer.plan_id), cost - (peer.cost or 0), new_currency)
+    if (more := (tally.cost or 0) - (peer.cost or 0)) < 0:  # Another server has counted further.
+        return
+    peers.change(db, peer, cost=tally.cost, currency=tally.currency, denied=tally.denied)
+    if peer.plan_id and plans.exists(db, peer.plan_id):
+        new_currency = None if tally.currency == peer.currency else tally.currency
+        spending.add(db, plans.get(db, peer.plan_id), more, new_currency)
 
 
 def despawn(db: Connection, lease: Lease, call: DespawnPeer) -> Row:

@@ -11,16 +11,19 @@ from ..store.peers import Phase
 from ..store.prepared import Row
 from .parents import is_in_lifetime
 
+_MOST_DENIED = 10
+
 
 @frozen
 class Tally:
-    """What a transcript's first `entries` say about cost."""
+    """What a transcript's first `entries` say about cost and denials."""
 
     entries: int = 0
     # These are the costs of the turns that have ended, and of the one that is running.
     ended: float | None = None
     running: float | None = None
     currency: str | None = None
+    denied: tuple[str, ...] = ()
 
     @property
     def cost(self) -> float | None:
@@ -33,12 +36,13 @@ def count(db: Connection, peer: Row, tally: Tally) -> Tally:
     """Return the tally with the entries that have been stored since."""
     if (session := placement.find_session(db, peer.tenant, peer.id)) is None:
         return tally
-    for report in evidence.cost_reports(db, peer.id, tally.entries, session.last_seq):
+    for report in evidence.turn_reports(db, peer.id, tally.entries, session.last_seq):
         tally = evolve(tally, currency=report.currency or tally.currency)
         if report.cost is not None:
             tally = evolve(tally, running=max(report.cost, tally.running or 0))
         if report.is_final:
-            tally = evolve(tally, ended=tally.cost, running=None)
+            denied = tuple(dict.fromkeys((*tally.denied, *report.denied)))[:_MOST_DENIED]
+            tally = evolve(tally, ended=tally.cost, running=None, denied=denied)
     return evolve(tally, entries=session.last_seq)
 
 

@@ -73,12 +73,13 @@ def why(end: TurnEnd) -> str:
 
 
 @frozen
-class CostReport:
-    """What a turn has cost so far, or in all if this `is_final`."""
+class TurnReport:
+    """What a turn has cost so far; or if this `is_final`, in all, and what it was denied."""
 
     cost: float | None
     currency: str | None
     is_final: bool
+    denied: tuple[str, ...] = ()
 
 
 @frozen
@@ -160,13 +161,13 @@ def cost_so_far(
     return max(filter(None, costs), default=0), session.last_seq
 
 
-def cost_reports(db: Connection, session_id: str, after: int, through: int) -> Iterator[CostReport]:
-    """Yield what these entries say about the cost of their turns."""
+def turn_reports(db: Connection, session_id: str, after: int, through: int) -> Iterator[TurnReport]:
+    """Yield what these entries say about their turns."""
     for entry in _entries(db, session_id, after, through):
         if entry["type"] == "turn_end":
-            yield CostReport(_usage(entry).get("cost"), _currency(entry), is_final=True)
+            yield TurnReport(_usage(entry).get("cost"), _currency(entry), True, _denied(entry))
         elif entry["type"] == "usage":
-            yield CostReport(_amount(entry.get("turn_cost")), _currency(entry), is_final=False)
+            yield TurnReport(_amount(entry.get("turn_cost")), _currency(entry), is_final=False)
 
 
 def last_output(db: Connection, session_id: str) -> str:

@@ -40,6 +40,8 @@ class PeerInfo:
     # This is what its agent has reported, if anything.
     cost: float | None = None
     currency: str | None = None
+    # These are the things that it asked to do and was refused, such as reaching a host.
+    denied: tuple[str, ...] = ()
     # This says why it has ended.
     reason: str | None = None
 

@@ -151,5 +151,6 @@ def info(peer: Row, prefix: str = "") -> PeerInfo:
         runner_id=peer.runner_id,
         cost=peer.cost,
         currency=peer.currency,
+        denied=tuple(peer.denied or ()),
         reason=peer.reason,
     )

@@ -338,6 +338,7 @@ peers = Table(
     Column("reason", Json),
     Column("cost", Double),
     Column("currency", Json),
+    Column("denied", Json),
     # This rises with each peer.
     _has("number", BigInteger),
     Index("peers_by_state", "state"),

@@ -45,7 +45,7 @@ def _urgency(step: StepInfo) -> int:
     """Return how much a step needs a person's attention, which is 0 for not at all."""
     result = step.result
     levels = (
-        bool(result and (result.denied or result.notes)),
+        bool(facts.denials(step) or (result and result.notes)),
         step.waits_for in ("provider", "runner", "branch")
         or bool(result and (result.kept_branch or result.kept_container)),
         step.state == "failed",
@@ -99,7 +99,7 @@ class _Writer:
                 lines.append(f"Its work has not landed, and is on {quote(result.kept_branch)}")
             if result.kept_container:
                 lines.append("Its work has not landed, and is only in its container")
-            lines += _first([f"Denied: {quote(what)}" for what in result.denied])
+            lines += _first([f"Denied: {quote(what)}" for what in facts.denials(step)])
             lines += _first([f"Note: {quote(note, 500)}" for note in result.notes])
         parts = [
             f"**{quote(step.id)}**: {self._plain(facts.describe_state(step))}",

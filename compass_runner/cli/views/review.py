@@ -61,7 +61,7 @@ class PlanReview:
             yield "decision", f"{timestamp(event.time)} {in_words(event)}"
         if result is None:
             return
-        yield from (("denied", what) for what in result.denied)
+        yield from (("denied", what) for what in facts.denials(step))
         yield from (("note", note) for note in result.notes)
         said = strip_colours(result.final_message or "").strip().splitlines()
         if len(said) > _LAST_WORDS_LINES:

@@ -10,7 +10,7 @@ import attrs
 from attrs import frozen
 
 from ...client import Client
-from ...display.facts import describe_state, money, needs_a_person
+from ...display.facts import denials, describe_state, money, needs_a_person
 from ...display.text import strip_colours
 from ...protocol.plans import PlanInfo, StepInfo
 from ...protocol.text import abbreviate, without_credentials
@@ -156,7 +156,7 @@ class PlanSummary:
     def closing(self) -> Iterator[str]:
         """Yield the lines with denials, the cost, and how to review the work. This blocks."""
         results = {step.id: step.result for step in self.steps if step.result}
-        denied = [f"{id_}: {what}" for id_, got in results.items() for what in got.denied]
+        denied = [f"{step.id}: {what}" for step in self.steps for what in denials(step)]
         if denied:
             yield f"Denied: {abbreviate(list(dict.fromkeys(denied)), _MAX_NAMES)}"
         if any("--allow-host" not in each for each in denied):

@@ -32,6 +32,7 @@ def upgrade() -> None:
         sa.Column("reason", sa.Text()),
         sa.Column("cost", sa.Double()),
         sa.Column("currency", sa.Text()),
+        sa.Column("denied", sa.Text()),
         sa.Column("number", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
