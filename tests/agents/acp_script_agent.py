@@ -1,7 +1,8 @@
 """An ACP agent in plain JSON. A prompt is Python, run with this module's names.
 
 `MODE` says how it starts, and what it can restore. Its own state is a file in its home. `MODELS`
-says how it offers models, and each process begins with the model `small`.
+says how it offers models, and each process begins with the model `small`. `MCP` names the MCP
+transport that it can use.
 """
 
 import json
@@ -15,6 +16,8 @@ ABLE = {"resume": {"sessionCapabilities": {"resume": {}}}, "load": {"loadSession
 KINDS = ("allow_always", "allow_once", "reject_always", "reject_once")
 MODELS = os.environ.get("MODELS", "")
 MODEL = "small"
+# The `mcpServers` that this process was given, by method.
+SERVERS = {}
 
 
 def offer():
@@ -57,18 +60,23 @@ def spend(total):
     update("usage_update", used=1, size=9, cost={"amount": total, "currency": "USD"})
 
 
-def ask(kinds=KINDS, **call):
+def ask(kinds=KINDS, meta=None, **call):
     options = [{"optionId": kind.upper(), "kind": kind, "name": kind} for kind in kinds]
-    params = {"toolCall": call, "options": options}
+    params = {"toolCall": call, "options": options, "_meta": meta}
     send(id="ask", method="session/request_permission", params=params)
     outcome = hear()["result"]["outcome"]
     say(outcome.get("optionId", outcome["outcome"]) + " ")
 
 
 def answer(method, params):
+    if "mcpServers" in params:
+        SERVERS[method] = params["mcpServers"]
     if method == "initialize":
         version = 2 if MODE == "future" else 1
         able = ABLE.get(MODE.split("-")[0], {})
+        able = able | (
+            {"mcpCapabilities": {os.environ["MCP"]: True}} if "MCP" in os.environ else {}
+        )
         about = {"agentCapabilities": able, "agentInfo": {"version": os.environ.get("VERSION")}}
         return {"result": {"protocolVersion": version, **about}}
     if method == "authenticate":

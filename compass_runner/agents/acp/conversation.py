@@ -269,7 +269,7 @@ class AcpConversation:
         tool = self.updates.tool(as_object(params.get("toolCall")))
         if self._allow_commands:
             reason, kinds = None, ["allow_once", "allow_always"]
-        elif self._servers and gateway.is_its_tool(tool):
+        elif self._servers and gateway.is_its_tool(params, tool):
             reason, kinds = None, ["allow_once"]
         else:
             # After `allow_always` it would not ask about the next path.

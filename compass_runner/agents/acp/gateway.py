@@ -1,18 +1,20 @@
-"""Tells an ACP agent of its session's gateway, and recognizes the calls that it makes to it."""
+"""Tells an ACP agent of its session's gateway, and recognizes the calls that it makes to it.
 
-import re
+ACP has no field that says which MCP server a tool belongs to. A title does not show it, because
+the model writes the title of a command, and of a question in Claude. So a call is recognized by
+what each agent puts in `_meta`, which no model can write. opencode does not ask about MCP tools.
+"""
+
 from collections.abc import Mapping
 
 from ..interface import GATEWAY_NAME, GATEWAY_TOKEN_VARIABLE, GATEWAY_URL_VARIABLE
 from .policy import Tool
-from .shapes import Json
+from .shapes import Json, as_object
 
 NOT_OFFERED = (
     "the agent cannot use an MCP server over HTTP, so it has no tools for peers or questions;"
     f" only its commands can reach them, at ${GATEWAY_URL_VARIABLE}"
 )
-_TOOL = "(?:(?:spawn|message|wait|despawn)_peer|list_peers|ask_person)"
-_TITLE = re.compile(rf"mcp__{GATEWAY_NAME}__{_TOOL}")
 
 
 def as_mcp_server(env: Mapping[str, str]) -> Json | None:
@@ -23,6 +25,21 @@ def as_mcp_server(env: Mapping[str, str]) -> Json | None:
     return {"type": "http", "name": GATEWAY_NAME, "url": url, "headers": headers}
 
 
-def is_its_tool(tool: Tool) -> bool:
-    """Return whether this is a call to the gateway, which the user has allowed already."""
-    return tool.kind == "other" and bool(_TITLE.fullmatch(tool.title))
+def is_its_tool(request: Json, tool: Tool) -> bool:
+    """Return whether a permission request is for a tool of the gateway, which the user allowed.
+
+    `tool` is all that is known of the request's tool call.
+    """
+    call = as_object(request.get("toolCall"))
+    if as_object(request.get("_meta")).get("is_mcp_tool_approval") is True:
+        # Codex refers to a call that it has announced. If several calls to one server are open,
+        # it cannot tell which it asks about, and names the server instead.
+        server = tool.mcp_server or as_object(call.get("rawInput")).get("serverName")
+        return server == GATEWAY_NAME
+    match call.get("_meta"):
+        # Claude calls a server dynamic if it came in `mcpServers`, and not from a repository.
+        case {"claudeCode": {"mcpServer": {"name": name, "source": "dynamic"}}}:
+            return bool(name == GATEWAY_NAME)
+        case {"gemini-cli": {"mcp": {"server_name": name}}}:
+            return bool(name == GATEWAY_NAME)
+    return False

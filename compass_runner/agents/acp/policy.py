@@ -29,6 +29,8 @@ class Tool:
     # It is `None` if there were too many to keep.
     paths: tuple[str, ...] | None = ()
     status: str = "pending"
+    # The MCP server that has the tool. Only Codex names it when it announces a call.
+    mcp_server: str = ""
 
     @property
     def ended(self) -> bool:
@@ -45,7 +47,9 @@ class Tool:
         kind = as_text(call.get("kind"))[:50] or self.kind
         status = _STATUSES.get(as_text(call.get("status")), self.status)
         kept = paths if fits and self.paths is not None else None
-        return Tool(title or self.title, kind, kept, status)
+        is_mcp = as_object(call.get("_meta")).get("is_mcp_tool_call") is True
+        server = as_text(given.get("server"))[:50] if is_mcp else ""
+        return Tool(title or self.title, kind, kept, status, server or self.mcp_server)
 
 
 async def objection(tool: Tool, container: Container) -> str | None:
