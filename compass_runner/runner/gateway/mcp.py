@@ -88,6 +88,8 @@ async def answer(
                 "protocolVersion": theirs if theirs in _VERSIONS else _VERSIONS[-1],
                 "capabilities": {"tools": {}},
                 "serverInfo": {"name": GATEWAY_NAME, "version": version("compass-runner")},
+                # Codex hides the tools until the model searches, and shows only this of them.
+                "instructions": f"Its tools are {', '.join(each.name for each in tools)}.",
             }
         case "ping", _:
             result = {}
