@@ -8,6 +8,7 @@ from compass_runner.git import patches
 from compass_runner.protocol.errors import CompassError
 from compass_runner.protocol.plans import Question
 from compass_runner.protocol.workspaces import Workspace
+from compass_runner.runner.gateway.peer_tools import MAX_SHOWN_BYTES
 
 from ..cli.repos import git
 from ..engines.repos import BRANCH
@@ -151,6 +152,26 @@ async def test_what_a_patch_cannot_hold_is_named(tmp_path, monkeypatch):
             monkeypatch.setattr(patches, "MAX_PATCH_BYTES", 100)
             patch, notes = await outcome()
             assert (patch, "the patch is over" in notes) == (None, True)
+        parent.end()
+        await site.finish()
+
+
+async def test_an_agent_that_may_not_run_commands_is_shown_a_small_patch(tmp_path):
+    async with open_site(tmp_path) as site:
+        site.puppet.runs_commands = False
+        parent = await lead(site)
+        async with official_client(parent) as tools:
+            a = await spawn(site, tools, "a")
+            (a.workspace / "a.txt").write_bytes(b"heron\n\xff\n")
+            a.end()
+            found = await tools.ok("wait_peer", name="a")
+            assert "+heron\n" in found["diff"]
+            assert "git apply" not in found["notes"][0]
+
+            (a.workspace / "a.txt").write_text("h" * MAX_SHOWN_BYTES)
+            found = await tools.ok("wait_peer", name="a")
+            assert "diff" not in found
+            assert "--allow-commands" in found["notes"][0]
         parent.end()
         await site.finish()
 

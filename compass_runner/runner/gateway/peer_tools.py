@@ -23,6 +23,9 @@ _PATIENCE = 0.75
 # The server waits at most this many seconds for one call, since it cannot be told to stop.
 _POLL = 5
 _PAUSE_AFTER_REFUSAL = 0.25
+# An agent that may not run commands is shown a patch of up to this many bytes. Agents cut off a
+# long result of a tool, and Codex shows the model each result twice.
+MAX_SHOWN_BYTES = 16_000
 
 
 def _text(type_: Any, description: str, *, required: bool = True) -> Argument:
@@ -135,8 +138,8 @@ class PeerTools:
         if report.peer.state != "idle":
             limit = ", which is the longest wait" if wanted > seconds else ""
             return found | _notes([f"It is not idle after {seconds:g} s{limit}. Call this again."])
-        patch, notes = await self._fetch_patch(name) if report.in_git else (None, [_NO_REPOSITORY])
-        found |= {"final_message": report.final_message, "patch": patch}
+        patch, notes = await self._fetch_patch(name) if report.in_git else ({}, [_NO_REPOSITORY])
+        found |= {"final_message": report.final_message, "patch": None} | patch
         return found | ({"failure": report.failure} if report.failure else {}) | _notes(notes)
 
     async def list_peers(self) -> Json:
@@ -162,23 +165,31 @@ class PeerTools:
             if report.peer.state not in states or trio.current_time() >= give_up:
                 return report
 
-    async def _fetch_patch(self, name: str) -> tuple[str | None, list[str]]:
-        """Copy the peer's patch into our container. Return its path there, and notes on it."""
+    async def _fetch_patch(self, name: str) -> tuple[Json, list[str]]:
+        """Copy the peer's patch into our container. Return the fields that give it, and notes."""
         async with self._locks.hold(name):  # Two copies at once would mix in one file.
             try:
                 first = await self._ask(peers.FetchPatch(self._me, name))
                 if first.size == 0:
-                    return None, [*first.notes, "It has no changes to apply."]
-                path = await self._copy_patch(name, first)
+                    return {}, [*first.notes, "It has no changes to apply."]
+                path, data = await self._copy_patch(name, first)
             except CompassError as error:
-                return None, [f"Its changes could not be read: {error.message}"]
-        how = (
-            f"To take its changes, run `git apply --3way {shlex.quote(path)}`. The patch has all"
-            " that it has changed since it began, so first undo any earlier patch of this peer."
-        )
-        return path, [*first.notes, how]
+                return {}, [f"Its changes could not be read: {error.message}"]
+        fields = {"patch": path}
+        if self._runs_commands:
+            how = f"To take its changes, run `git apply --3way {shlex.quote(path)}`."
+        elif len(data) <= MAX_SHOWN_BYTES:
+            # Gemini and opencode cannot read the file, since it is outside the workspace.
+            fields["diff"] = data.decode(errors="replace")
+            how = "You may not run commands, so to take its changes, make the edits in `diff`."
+        else:
+            how = (
+                "You may not run commands, so to take its changes, read the patch and make its"
+                " edits. If you cannot read it, say that this task needs --allow-commands."
+            )
+        return fields, [*first.notes, f"{how} {_WHOLE_PATCH}"]
 
-    async def _copy_patch(self, name: str, chunk: peers.PatchChunk) -> str:
+    async def _copy_patch(self, name: str, chunk: peers.PatchChunk) -> tuple[str, bytes]:
         # An earlier patch stays, so that it can be reversed.
         file = f"{name.rpartition('/')[2]}-{chunk.sha256[:8]}.patch"
         whole, size = bytearray(), chunk.size
@@ -190,10 +201,14 @@ class PeerTools:
         digest = await trio.to_thread.run_sync(hashlib.sha256, whole)
         if digest.hexdigest() != chunk.sha256:
             raise CompassError(Code.ABORTED, "they changed meanwhile; call wait_peer again")
-        await self._container.put(file, bytes(whole))
-        return str(self._container.paths.files / file)
+        await self._container.put(file, data := bytes(whole))
+        return str(self._container.paths.files / file), data
 
 
+_WHOLE_PATCH = (
+    "The patch has all that it has changed since it began, so first undo any earlier patch of this"
+    " peer."
+)
 _NO_REPOSITORY = (
     "There is no git repository here, so the peer does not have your files, and only its final"
     " message comes back."
