@@ -41,6 +41,7 @@ def codex(server="compass"):
 
 
 def codex_with_several_calls_open(server="compass"):
+    """This shape is from the source of codex-acp. The others were recorded."""
     given = {"serverName": server, "description": 'Allow the compass MCP server to run "x"?'}
     call = {"title": "MCP tool call approval", "kind": "execute", "rawInput": given}
     return {}, {"toolCall": call, "_meta": APPROVAL}

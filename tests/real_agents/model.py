@@ -6,7 +6,10 @@ with that number are carried out one after another.
 
     write NAME [TEXT]   call the agent's tool that writes a file
     run COMMAND         call its shell tool
-    call TOOL           call any tool, with no arguments
+    call TOOL [K=V...]  call any tool; a value is a number, or text that is quoted as in a shell
+    mcp TOOL [K=V...]   the same for a tool of the gateway, by the agent's own name for it
+    apply PEER          run `git apply` on the patch that `wait_peer` last gave for this peer
+    read PEER           call the agent's tool that reads a file, on that patch
     stall               begin an answer, and never finish it
     say TEXT            answer with the text, which may be empty
 
@@ -18,6 +21,7 @@ with that number are carried out one after another.
 
 import json
 import re
+import shlex
 import sys
 import threading
 from collections import Counter
@@ -29,7 +33,7 @@ from uuid import uuid4
 
 KEY = "made-up-key-that-the-mock-accepts"
 CONTENT = "written by the mock model\n"
-ORDER = re.compile(r"<<(\d+) (write|run|call|stall|say) ?(.*?)>>")
+ORDER = re.compile(r"<<(\d+) (write|run|call|mcp|apply|read|stall|say) ?(.*?)>>")
 # No hidden folders: Gemini also names one of its own after the workspace.
 WORKSPACE = re.compile(r"(?<=[\s`>])(?:/\w[\w.-]*)+/workspace\b")
 
@@ -87,8 +91,10 @@ def responses(text, call):
     yield {"type": "response.output_text.delta", "item_id": message["id"], "delta": text}
     yield item(0, **message, content=[{"type": "output_text", "text": text}])
     if call:
-        # Codex's models call its tools from JavaScript.
-        script = f"text(await tools.{call['name']}({json.dumps(call['args'])}))"
+        # Codex's models call its tools from JavaScript. By default it would come back to the model
+        # after 30 s, with the script still running.
+        script = '// @exec: {"yield_time_ms": 90000}\n'
+        script += f"text(await tools.{call['name']}({json.dumps(call['args'])}))"
         yield item(1, type="custom_tool_call", call_id=call["id"], name="exec", input=script)
     usage = {"input_tokens": 100, "output_tokens": 10, "total_tokens": 110}
     yield {"type": "response.completed", "response": {"id": name, "usage": usage}}
@@ -119,6 +125,13 @@ DIALECTS = {
     "/v1/messages": (anthropic, *tools("Write", "file_path", "Bash")),
     "/invoke": (anthropic, *tools("Write", "file_path", "Bash")),
     "generatecontent": (google, *tools("write_file", "file_path", "run_shell_command")),
+}
+# By shape: what the agent puts before the name of a gateway's tool, and how it reads a file.
+GATEWAY = {
+    openai: ("compass_", lambda path: ("read", {"filePath": path})),
+    responses: ("mcp__compass__", lambda path: ("exec_command", {"cmd": f"cat {path}"})),
+    anthropic: ("mcp__compass__", lambda path: ("Read", {"file_path": path})),
+    google: ("mcp_compass_", lambda path: ("read_file", {"file_path": path})),
 }
 # By HTTP status: the message, then Anthropic's type, OpenAI's code and Google's status.
 ERRORS = {
@@ -166,7 +179,18 @@ def is_side_request(body):
     return not any(each.get("tools") for each in (request, *request.get("input", ())))
 
 
-def decide(body, reactions, write, run):
+def parse_call(text):
+    name, *words = shlex.split(text)
+    pairs = (word.split("=", 1) for word in words)
+    return name, {key: int(value) if value.isdigit() else value for key, value in pairs}
+
+
+def patch_of(peer, body):
+    found = re.findall(rf"(/[\w./-]+/{peer}-\w+\.patch)", body)
+    return found[-1] if found else "/no-patch-was-given"
+
+
+def decide(body, reactions, write, run, prefix, read):
     """The order that the request is about, the text to answer with, and a tool call or None."""
     implied = "".join(orders for phrase, orders in reactions.items() if phrase in body)
     orders = list(dict.fromkeys(ORDER.findall(body + implied)))
@@ -184,8 +208,12 @@ def decide(body, reactions, write, run):
             # Real models give absolute paths, which they take from the agent's own instructions.
             path = path if path.startswith("/") else f"{WORKSPACE.search(body)[0]}/{path}"
             name, args = write(path, f"{text}\n" if text else CONTENT)
+        elif verb in ("call", "mcp"):
+            name, args = parse_call(prefix + rest if verb == "mcp" else rest)
+        elif verb == "read":
+            name, args = read(patch_of(rest, body))
         else:
-            name, args = run(rest) if verb == "run" else (rest, {})
+            name, args = run(rest if verb == "run" else f"git apply --3way {patch_of(rest, body)}")
         text = "Writing." if verb == "write" else "Running."
         return order, text, {"id": id, "name": name, "args": args}
     return order, "Finished.", None
@@ -212,7 +240,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.do_GET()
         shape, *tools = dialect
         reactions = json.loads((self.server.folder / "reactions.json").read_text())
-        order, text, call = decide(body, reactions, *tools)
+        order, text, call = decide(body, reactions, *tools, *GATEWAY[shape])
         with self.server.lock:
             refusal = self.choose_refusal(shape, body, order)
             status = refusal.status if refusal else 200
