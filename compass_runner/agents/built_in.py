@@ -28,6 +28,16 @@ _AWS = (
     "AWS_WEB_IDENTITY_TOKEN_FILE",
 )
 _GOOGLE_CLOUD = ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_CLOUD_LOCATION", "GOOGLE_CLOUD_PROJECT")
+# opencode asks about these if a repository's settings say to ask about every tool. Its request then
+# has only a title, which does not prove that the call is to the gateway.
+_OPENCODE_GATEWAY = {
+    "compass_ask_person": "allow",
+    "compass_despawn_peer": "allow",
+    "compass_list_peers": "allow",
+    "compass_message_peer": "allow",
+    "compass_spawn_peer": "allow",
+    "compass_wait_peer": "allow",
+}
 
 
 def _codex_env(env: Mapping[str, str]) -> dict[str, str]:
@@ -180,7 +190,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
             "OPENCODE_PRINT_LOGS": "1",
             "OPENCODE_LOG_LEVEL": "ERROR",
             # By default it does not ask, so nothing could be denied.
-            "OPENCODE_PERMISSION": json.dumps({"edit": "ask", "bash": "ask"}),
+            "OPENCODE_PERMISSION": json.dumps({"edit": "ask", "bash": "ask", **_OPENCODE_GATEWAY}),
         },
         # An agent's own permissions win over those, and this folder wins over a repository's.
         "home": {

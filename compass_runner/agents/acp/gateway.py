@@ -2,7 +2,7 @@
 
 ACP has no field that says which MCP server a tool belongs to. A title does not show it, because
 the model writes the title of a command, and of a question in Claude. So a call is recognized by
-what each agent puts in `_meta`, which no model can write. opencode does not ask about MCP tools.
+what each agent puts in `_meta`, which no model can write. opencode is set not to ask at all.
 """
 
 from collections.abc import Mapping
