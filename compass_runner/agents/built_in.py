@@ -1,7 +1,7 @@
 """The agents that need no definitions file.
 
-Each has the keys of a table in that file, and may have four more, which are explained at the
-fields of `Definition`: `pass_env_if`, `derive_env`, `providers` and `versions`.
+Each has the keys of a table in that file, and may have five more, which are explained at the
+fields of `Definition`: `pass_env_if`, `home_if`, `derive_env`, `providers` and `versions`.
 """
 
 import json
@@ -38,6 +38,11 @@ _OPENCODE_GATEWAY = {
     "compass_spawn_peer": "allow",
     "compass_wait_peer": "allow",
 }
+_CODEX_CONFIG = (
+    'cli_auth_credentials_store = "ephemeral"\n'  # By default it would write the key to a file.
+    "check_for_update_on_startup = false\n"
+    "analytics.enabled = false\n"
+)
 
 
 def _codex_env(env: Mapping[str, str]) -> dict[str, str]:
@@ -121,11 +126,12 @@ BUILT_IN: dict[str, dict[str, Any]] = {
         "derive_env": _codex_env,
         # In any other mode, commands change files without asking.
         "env": {"INITIAL_AGENT_MODE": "read-only"},
-        "home": {
-            # By default it would write the key to a file.
-            ".codex/config.toml": 'cli_auth_credentials_store = "ephemeral"\n'
-            "check_for_update_on_startup = false\n"
-            "analytics.enabled = false\n"
+        "home": {".codex/config.toml": _CODEX_CONFIG},
+        # It would ask OpenAI which models the key may use, although the key is another server's.
+        "home_if": {
+            "OPENAI_BASE_URL": {
+                ".codex/config.toml": f"{_CODEX_CONFIG}features.api_key_model_discovery = false\n"
+            }
         },
         "versions": Versions(tested="2.13.0", node=20),
         "install_hint": "with Node 20 or later, run"

@@ -40,7 +40,7 @@ class DefinedAgent:
         context.recorder.hide(v for name, v in variables if name in ours and _is_secret(name))
         if isinstance(context.container, LimitsHosts):
             context.container.allow_providers(self.provider_urls(context.env))
-        await self._write_home(context)
+        await self._write_home(context, {**env, **context.env})
         async with (await self._choose(context, env)).launch(context) as conversation:
             yield conversation
 
@@ -82,12 +82,15 @@ class DefinedAgent:
             install_hint=definition.install_hint,
         )
 
-    async def _write_home(self, context: AgentContext) -> None:
+    async def _write_home(self, context: AgentContext, env: Mapping[str, str]) -> None:
         """Write its files into HOME. A file that set-up or an earlier run has left is kept."""
-        if not self.definition.home:
+        home = dict(self.definition.home)
+        for variable, files in self.definition.home_if.items():
+            home.update(files if env.get(variable) else {})
+        if not home:
             return
         lines = ["set -e", "cd", "umask 077"]
-        for name, text in self.definition.home.items():
+        for name, text in home.items():
             folder, file = map(shlex.quote, (f"./{posixpath.dirname(name)}", f"./{name}"))
             lines += [
                 f"mkdir -p {folder}",

@@ -56,6 +56,8 @@ class Definition:
     model_env: str | None = None
     # The text of each file for the container's HOME, by relative path.
     home: Mapping[str, str] = Factory(dict)
+    # If the variable that is a key here is set, these files take the place of those in `home`.
+    home_if: Mapping[str, Mapping[str, str]] = Factory(dict)
     install_hint: str = ""
     login_hint: str = ""
     built_in: bool = False
@@ -161,6 +163,12 @@ def _define(name: str, table: dict[str, Any] | None, folder: Path) -> Definition
         versions=None if "acp" in own else base.get("versions"),
         model_env=model_env,
         home=home,
+        home_if={
+            variable: {
+                file: text for file, text in files.items() if file not in own.get("home", {})
+            }
+            for variable, files in base.get("home_if", {}).items()
+        },
         install_hint=_text(
             f"{where}.install_hint", merged.get("install_hint", f"correct {where}.{kind}")
         ),

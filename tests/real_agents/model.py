@@ -16,6 +16,7 @@ with that number are carried out one after another.
 `python model.py FOLDER` prints its URL, and ends with its stdin. It appends each request to
 `requests.jsonl` in FOLDER, with the `status` of its answer and the `order` that it was about. While
 `refusal.json` is there, it answers with the HTTP error that the file describes: see `Refusal`.
+As a proxy it refuses every tunnel, and lists the hosts in `tunnels.txt`.
 `reactions.json` maps phrases to orders, which count for any request that holds the phrase.
 """
 
@@ -228,6 +229,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         """`requests.jsonl` is the log."""
+
+    def do_CONNECT(self):
+        with open(self.server.folder / "tunnels.txt", "a") as log:
+            print(self.path, file=log)
+        self.refuse(Refusal(404), openai)
 
     def do_GET(self):
         # Codex tries a websocket first, and 426 makes it use plain HTTP at once.

@@ -6,7 +6,6 @@ They get a cleared environment, a scratch HOME and a made-up key, so no test can
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -49,23 +48,7 @@ def require(agent):
         give_up(f"cannot make a network namespace: {tried.stderr.strip()}")
 
 
-def write_codex_launcher(folder):
-    """Write a script that runs the adapter's own Codex, with the list of models that it ships.
-
-    Otherwise each new conversation first tries for seconds to fetch that list, which cannot succeed
-    here. `CODEX_CONFIG` comes too late to prevent that.
-    """
-    adapter = Path(shutil.which(PROGRAMS["codex"], path=PATH)).resolve()
-    places = (each / "node_modules/@openai/codex/bin/codex.js" for each in adapter.parents)
-    codex = next(each for each in places if each.exists())
-    argv = ("node", str(codex), "-c", "features.api_key_model_discovery=false")
-    launcher = folder / "codex"
-    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n')
-    launcher.chmod(0o755)
-    return launcher
-
-
-def settings(agent, url, folder):
+def settings(agent, url):
     """What points an agent at the mock: variables that its definition hands on, and others."""
     if agent == "claude":
         return {"ANTHROPIC_BASE_URL": url}, {}
@@ -73,8 +56,7 @@ def settings(agent, url, folder):
         return {"GOOGLE_GEMINI_BASE_URL": url, "GEMINI_MODEL": "gemini-2.5-pro"}, {}
     if agent == "codex":
         # Its resolver waits 5 s even with no network. As a proxy, the mock refuses at once.
-        no_waits = {"HTTPS_PROXY": url, "CODEX_PATH": write_codex_launcher(folder)}
-        return {"OPENAI_BASE_URL": f"{url}/v1"}, no_waits
+        return {"OPENAI_BASE_URL": f"{url}/v1"}, {"HTTPS_PROXY": url}
     # It reports the cost only of a model that has a limit.
     priced = {"cost": {"input": 1, "output": 5}, "limit": {"context": 200_000, "output": 8000}}
     provider = {
@@ -109,7 +91,7 @@ class Offline(Processes):
         self.agent = agent
         self.url = url
         self.key = model.KEY
-        self.variables, env = settings(agent, url, folder)
+        self.variables, env = settings(agent, url)
         self.choice = ("--agent", agent, *(f"--env={name}={value}" for name, value in env.items()))
 
     def _environment(self, extra):

@@ -58,6 +58,8 @@ def test_a_step_lands_and_a_resume_elsewhere_gives_the_model_its_turn(offline):
     assert usage["total_tokens"] == (110 if offline.agent == "opencode" else 220)
     cost = {"claude": (0.0018, "USD"), "opencode": (0.0003, "USD")}.get(offline.agent, (None, None))
     assert (usage.get("cost"), currency) == cost
+    if offline.agent == "codex":  # The key is the mock's, so it must not go to OpenAI.
+        assert "api.openai.com" not in (offline.folder / "tunnels.txt").read_text()
 
     serve(offline)
     session = step["session_id"]
