@@ -29,7 +29,7 @@ class DefinedAgent:
         self.definition = definition
         self._environ = {name: environ[name] for name in definition.variables if environ.get(name)}
         self._allow_commands = allow_commands
-        # An agent that may not run commands may not spawn a shell as its peer either.
+        # An agent that may not run commands may not spawn a peer that can.
         self.runs_commands = allow_commands or not definition.speaks_acp
 
     @asynccontextmanager

@@ -137,13 +137,11 @@ class Launcher:
         session.refresh_owed = False
 
     def _agent_for(self, session: Session) -> Agent:
-        agent = self._agents[session.agent]
         if not session.gateway:
-            return agent
+            return self._agents[session.agent]
         from .gateway.agent import GatewayAgent  # Most runners never need it.
 
-        deadline = self._options.relay_timeout
-        return GatewayAgent(agent, session.gateway, session.id, self._uplink, deadline)
+        return GatewayAgent(session, self._agents, self._uplink, self._options.relay_timeout)
 
     async def _drain(self, session_id: str, transition: Transition) -> None:
         """`drain-before-bind`: an old entry stored after the bind would get the new base."""

@@ -161,6 +161,9 @@ async def test_an_agent_that_may_not_run_commands_is_shown_a_small_patch(tmp_pat
         site.puppet.runs_commands = False
         parent = await lead(site)
         async with official_client(parent) as tools:
+            for agent in ("shell", "one-that-only-another-runner-knows"):
+                said = await tools.error("spawn_peer", name="a", prompt="true", agent=agent)
+                assert said.endswith("nor may your peers; choose one of the agents puppet, lead")
             a = await spawn(site, tools, "a")
             (a.workspace / "a.txt").write_bytes(b"heron\n\xff\n")
             a.end()

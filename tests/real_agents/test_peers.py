@@ -98,7 +98,7 @@ def test_a_confined_agent_asks_a_question_and_has_a_gateway_after_the_answer(off
     assert "Which bird?" in follower.errors
     # No order names this tool, so the agent has shown it to the model.
     assert "despawn_peer" in offline.requests("<<1 mcp")[0]
-    assert "nor may you spawn a shell" in offline.requests("I have asked")[0]
+    assert "nor may your peers" in offline.requests("I have asked")[0]
 
     offline.run("plan", "answer", "bird", "The heron. <<2 mcp list_peers>> <<2 say Thanks>>")
     [step] = finish(follower)["steps"]

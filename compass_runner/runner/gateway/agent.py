@@ -1,7 +1,7 @@
 """Wraps an agent, so that it has a gateway for as long as it is launched."""
 
 import secrets
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -19,6 +19,7 @@ from ...agents.interface import (
 from ...engines.interface import OpensPorts
 from ...protocol.errors import Code, CompassError
 from ...protocol.peers import PEER_TOOLS, QUESTION_TOOLS
+from ..sessions import Session
 from ..uplink import Uplink
 from . import http, mcp
 from .peer_tools import PeerTools
@@ -28,11 +29,10 @@ from .turns import TurnTracker
 
 @frozen
 class GatewayAgent:
-    """Launches `agent` with a gateway that has these `groups` of tools."""
+    """Launches the session's agent, with the groups of tools that the session has asked for."""
 
-    agent: Agent
-    groups: Collection[str]
-    session_id: str
+    session: Session
+    agents: Mapping[str, Agent]
     uplink: Uplink
     # Each call of a tool ends within this many seconds.
     deadline: float
@@ -46,11 +46,9 @@ class GatewayAgent:
                 " --allow-questions need; give its containers a `listen` method",
             )
         turns, tools = TurnTracker(context.recorder), []
-        if PEER_TOOLS in self.groups:
-            runs_commands = getattr(self.agent, "runs_commands", True)
-            peers = PeerTools(self.session_id, context, self.uplink, self.deadline, runs_commands)
-            tools += peers.tools()
-        if QUESTION_TOOLS in self.groups:
+        if PEER_TOOLS in self.session.gateway:
+            tools += PeerTools(self.session, self._confined(), self.uplink, self.deadline).tools()
+        if QUESTION_TOOLS in self.session.gateway:
             tools += Questions(turns).tools()
         token = secrets.token_urlsafe(32)
         context.recorder.hide([token])
@@ -62,5 +60,12 @@ class GatewayAgent:
             nursery.start_soon(http.serve, listener, token, answer)
             url = f"http://127.0.0.1:{listener.socket.getsockname()[1]}{http.PATH}"
             env = {GATEWAY_URL_VARIABLE: url, GATEWAY_TOKEN_VARIABLE: token}
-            async with self.agent.launch(WithEnv(context, env, None)) as turns.conversation:
+            agent = self.agents[self.session.agent]
+            async with agent.launch(WithEnv(context, env, None)) as turns.conversation:
                 yield turns
+
+    def _confined(self) -> list[str]:
+        """Return the runner's agents that may not run commands."""
+        return [
+            name for name, each in self.agents.items() if not getattr(each, "runs_commands", True)
+        ]

@@ -4,16 +4,17 @@ import base64
 import hashlib
 import math
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import trio
 
-from ...agents.interface import AgentContext
 from ...core import ContainerLocks
 from ...link.calls import new_id
 from ...protocol import codec, peers
 from ...protocol.errors import Code, CompassError
 from ...protocol.fields import NAME, Name, PromptText
+from ..sessions import Session
 from ..uplink import Uplink
 from .mcp import Argument, Json, Tool
 
@@ -33,19 +34,17 @@ def _text(type_: Any, description: str, *, required: bool = True) -> Argument:
 
 
 class PeerTools:
+    """The tools of one lifetime. The `confined` agents may not run commands."""
+
     def __init__(
-        self,
-        session_id: str,
-        context: AgentContext,
-        uplink: Uplink,
-        deadline: float,
-        runs_commands: bool,
+        self, session: Session, confined: Sequence[str], uplink: Uplink, deadline: float
     ) -> None:
-        self._me = session_id
-        self._container = context.container
+        self._me = session.id
+        self._container = session.container
         self._ask = uplink.relay
         self._patience = _PATIENCE * deadline
-        self._runs_commands = runs_commands
+        self._confined = confined
+        self._runs_commands = session.agent not in confined
         self._locks = ContainerLocks()
         self._spawning = trio.Lock()
         self._next_spawn = -math.inf
@@ -92,9 +91,11 @@ class PeerTools:
     async def spawn_peer(self, name: str, prompt: str, agent: str | None = None) -> Json:
         if not prompt.strip():
             raise CompassError(Code.INVALID_ARGUMENT, "the prompt is empty")
-        if agent == "shell" and not self._runs_commands:
+        if not (self._runs_commands or agent is None or agent in self._confined):
             raise CompassError(
-                Code.PERMISSION_DENIED, "you may not run commands, so nor may you spawn a shell"
+                Code.PERMISSION_DENIED,
+                "you may not run commands, so nor may your peers; choose one of the agents"
+                f" {', '.join(self._confined)}",
             )
         give_up = trio.current_time() + self._patience
         report = await self._ask_to_spawn(peers.SpawnPeer(self._me, new_id(), name, prompt, agent))
