@@ -1,7 +1,7 @@
 """The agents that need no definitions file.
 
 Each has the keys of a table in that file, and may have five more, which are explained at the
-fields of `Definition`: `pass_env_if`, `home_if`, `derive_env`, `providers` and `versions`.
+fields of `Definition`: `pass_env_if`, `derive_env`, `derive_home`, `providers` and `versions`.
 """
 
 import json
@@ -54,6 +54,13 @@ def _codex_env(env: Mapping[str, str]) -> dict[str, str]:
     except (ValueError, TypeError):
         return {}  # Codex reports a `CODEX_CONFIG` that is not valid.
     return {"CODEX_CONFIG": json.dumps(config)}
+
+
+def _codex_home(env: Mapping[str, str]) -> dict[str, str]:
+    """Codex asks for the key's models as it starts, before it is given `CODEX_CONFIG`."""
+    if not (url := env.get("OPENAI_BASE_URL")):
+        return {}
+    return {".codex/config.toml": f"{_CODEX_CONFIG}openai_base_url = {json.dumps(url)}\n"}
 
 
 def _gemini_env(env: Mapping[str, str]) -> dict[str, str]:
@@ -127,12 +134,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
         # In any other mode, commands change files without asking.
         "env": {"INITIAL_AGENT_MODE": "read-only"},
         "home": {".codex/config.toml": _CODEX_CONFIG},
-        # It would ask OpenAI which models the key may use, although the key is another server's.
-        "home_if": {
-            "OPENAI_BASE_URL": {
-                ".codex/config.toml": f"{_CODEX_CONFIG}features.api_key_model_discovery = false\n"
-            }
-        },
+        "derive_home": _codex_home,
         "versions": Versions(tested="2.13.0", node=20),
         "install_hint": "with Node 20 or later, run"
         " `npm install -g @agentclientprotocol/codex-acp@latest`",

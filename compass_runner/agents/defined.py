@@ -84,10 +84,8 @@ class DefinedAgent:
 
     async def _write_home(self, context: AgentContext, env: Mapping[str, str]) -> None:
         """Write its files into HOME. A file that set-up or an earlier run has left is kept."""
-        home = dict(self.definition.home)
-        for variable, files in self.definition.home_if.items():
-            home.update(files if env.get(variable) else {})
-        if not home:
+        derive = self.definition.derive_home
+        if not (home := {**self.definition.home, **(derive(env) if derive else {})}):
             return
         lines = ["set -e", "cd", "umask 077"]
         for name, text in home.items():

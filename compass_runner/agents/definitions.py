@@ -56,8 +56,8 @@ class Definition:
     model_env: str | None = None
     # The text of each file for the container's HOME, by relative path.
     home: Mapping[str, str] = Factory(dict)
-    # If the variable that is a key here is set, these files take the place of those in `home`.
-    home_if: Mapping[str, Mapping[str, str]] = Factory(dict)
+    # Given its variables, this returns files that take the place of those in `home`.
+    derive_home: Callable[[Mapping[str, str]], Mapping[str, str]] | None = None
     install_hint: str = ""
     login_hint: str = ""
     built_in: bool = False
@@ -138,6 +138,7 @@ def _define(name: str, table: dict[str, Any] | None, folder: Path) -> Definition
     kind = "acp" if "acp" in merged else "command"
     env = base.get("env", {}) | _texts(f"{where}.env", own.get("env", {}))
     home = base.get("home", {}) | _texts(f"{where}.home", own.get("home", {}))
+    replaces_a_file = own.get("home", {}).keys() & base.get("home", {})
     passed = _list(f"{where}.pass_env", own.get("pass_env", []), '["MY_API_KEY"]')
     _check_variables(f"{where}.env", env)
     _check_variables(f"{where}.pass_env", passed)
@@ -163,12 +164,7 @@ def _define(name: str, table: dict[str, Any] | None, folder: Path) -> Definition
         versions=None if "acp" in own else base.get("versions"),
         model_env=model_env,
         home=home,
-        home_if={
-            variable: {
-                file: text for file, text in files.items() if file not in own.get("home", {})
-            }
-            for variable, files in base.get("home_if", {}).items()
-        },
+        derive_home=None if replaces_a_file else base.get("derive_home"),
         install_hint=_text(
             f"{where}.install_hint", merged.get("install_hint", f"correct {where}.{kind}")
         ),

@@ -16,7 +16,7 @@ with that number are carried out one after another.
 `python model.py FOLDER` prints its URL, and ends with its stdin. It appends each request to
 `requests.jsonl` in FOLDER, with the `status` of its answer and the `order` that it was about. While
 `refusal.json` is there, it answers with the HTTP error that the file describes: see `Refusal`.
-As a proxy it refuses every tunnel, and lists the hosts in `tunnels.txt`.
+Other requests, such as those for a tunnel, are refused and listed in `others.txt`.
 `reactions.json` maps phrases to orders, which count for any request that holds the phrase.
 """
 
@@ -231,11 +231,11 @@ class Handler(BaseHTTPRequestHandler):
         """`requests.jsonl` is the log."""
 
     def do_CONNECT(self):
-        with open(self.server.folder / "tunnels.txt", "a") as log:
-            print(self.path, file=log)
-        self.refuse(Refusal(404), openai)
+        self.do_GET()
 
     def do_GET(self):
+        with open(self.server.folder / "others.txt", "a") as log:
+            print(self.command, self.path, file=log)
         # Codex tries a websocket first, and 426 makes it use plain HTTP at once.
         self.refuse(Refusal(426 if self.headers["Upgrade"] else 404), openai)
 

@@ -59,7 +59,10 @@ def test_a_step_lands_and_a_resume_elsewhere_gives_the_model_its_turn(offline):
     cost = {"claude": (0.0018, "USD"), "opencode": (0.0003, "USD")}.get(offline.agent, (None, None))
     assert (usage.get("cost"), currency) == cost
     if offline.agent == "codex":  # The key is the mock's, so it must not go to OpenAI.
-        assert "api.openai.com" not in (offline.folder / "tunnels.txt").read_text()
+        others = (offline.folder / "others.txt").read_text()
+        assert "api.openai.com" not in others
+        # Each of its two starts looks there once for plugins, and would ten times for models.
+        assert others.count("chatgpt.com") <= 4
 
     serve(offline)
     session = step["session_id"]
