@@ -26,8 +26,8 @@ def describe_state(step: StepInfo) -> str:
     if step.result is None:
         return "done, ticked"
     is_empty = step.result.changed is False and not step.result.earlier
-    notes = {"unchecked": not step.result.checked, "no changes": is_empty}
-    return ", ".join(["done", *(note for note, holds in notes.items() if holds)])
+    remarks = {"unchecked": not step.result.checked, "no changes": is_empty}
+    return ", ".join(["done", *(each for each, holds in remarks.items() if holds)])
 
 
 def time_taken(step: StepInfo) -> str:
@@ -75,6 +75,16 @@ def denials(step: StepInfo) -> list[str]:
     """Return what a step's agent, checks and peers were not allowed to do."""
     of_peers = [f"{what} (the peer {peer.name})" for peer in step.peers for what in peer.denied]
     return [*(step.result.denied if step.result else ()), *of_peers]
+
+
+def notes(step: StepInfo) -> list[str]:
+    """Return the sentences that name what a step and its peers made, and has not landed."""
+    dropped = [
+        f"the peer {peer.name} ended before its result was read, so any changes of its are gone"
+        for peer in step.peers
+        if peer.unread and peer.state == "ended"
+    ]
+    return [*(step.result.notes if step.result else ()), *dropped]
 
 
 def describe_peer(peer: PeerInfo) -> str:

@@ -17,6 +17,7 @@ from ..protocol.errors import Code, CompassError
 
 Ip = IPv4Address | IPv6Address
 
+LOOPBACK = IPv4Address("127.0.0.1")
 _PORT_OF = {"http": 80, "https": 443}
 # The last label is no number, since a resolver would take `127.1` or `0x7f000001` for an address.
 _NAME = re.compile(r"(?=.{1,253}$)([a-z0-9_-]{1,63}\.)*(?!(\d+|0x[0-9a-f]*)$)[a-z0-9_-]{1,63}")
@@ -94,7 +95,7 @@ def parse_allowed(text: str) -> Host:
     if host.name == "localhost":
         raise bad(
             "localhost is the container's own, and needs no --allow-host; for a server on the"
-            " runner's machine, list another of its addresses, such as 127.0.0.2:PORT"
+            f" runner's machine, list its address and port, as in {LOOPBACK}:{host.port or 'PORT'}"
         )
     return host
 

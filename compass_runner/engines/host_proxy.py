@@ -6,8 +6,9 @@ checked, so a second answer from the DNS cannot lead elsewhere.
 """
 
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
@@ -17,7 +18,7 @@ import trio
 from .._nursery import open_service_nursery
 from ..protocol.errors import Code, CompassError
 from . import relay
-from .allowed_hosts import AllowedHosts, Host, Ip, parse_allowed, parse_host, parse_ip
+from .allowed_hosts import LOOPBACK, AllowedHosts, Host, Ip, parse_allowed, parse_host, parse_ip
 from .relay import HttpStream
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class _Failure(Exception):
 
 
 class HostProxy:
-    """Serves one listener at a time, in `nursery`. `on_refusal` gets a phrase for each refusal."""
+    """Serves one container, in `nursery`. `on_refusal` gets a phrase for each refusal."""
 
     # It never changes, so a set-up may write it into a tool's settings.
     port = 31280
@@ -69,15 +70,34 @@ class HostProxy:
     def allow_providers(self, urls: Sequence[str]) -> None:
         self._allowed = AllowedHosts(self._allowed.hosts + check_hosts([], urls).hosts)
 
-    def start(self, listener: trio.SocketListener) -> None:
-        """Serve the listener until `stop`, and then close it."""
+    @property
+    def forwarded_ports(self) -> set[int]:
+        """The listed ports of the runner's 127.0.0.1. No program asks a proxy for that address."""
+        return {host.port for host in self._allowed.hosts if host.name == LOOPBACK and host.port}
+
+    def start(
+        self, listener: trio.SocketListener, forwarded: Mapping[int, trio.SocketListener] = {}
+    ) -> None:
+        """Serve the listeners until `stop`, and then close them. `forwarded` has them by port."""
 
         async def serve(scope: trio.CancelScope) -> None:
             with scope:
-                await trio.serve_listeners(self._handle, [listener])
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(trio.serve_listeners, self._handle, [listener])
+                    for port, each in forwarded.items():
+                        forward = partial(self._forward, Host(LOOPBACK, port))
+                        nursery.start_soon(trio.serve_listeners, forward, [each])
 
         self._serving = trio.CancelScope()
         self._nursery.start_soon(serve, self._serving)
+
+    async def _forward(self, host: Host, client: trio.SocketStream) -> None:
+        try:
+            with self._count_connection():
+                async with await self._connect(host) as server:
+                    await relay.splice(client, server)
+        except* (_Failure, trio.BrokenResourceError) as errors:
+            logger.debug("a forwarded connection broke: %r", errors.exceptions[0])
 
     def stop(self) -> None:
         if self._serving is not None:
@@ -115,6 +135,8 @@ class HostProxy:
                 await relay.forward(client, request, server)
 
     async def _connect(self, host: Host) -> trio.SocketStream:
+        if host.name == "localhost":
+            host = Host(LOOPBACK, host.port)
         if not self._allowed.lists(host):
             raise self._refuse(host.short, fix=host)
         problem: object = "no answer"
@@ -213,11 +235,6 @@ def _provider(url: str) -> Host | None:
     except ValueError:  # The URL is not repeated: it may hold a key.
         logger.warning("an agent's base URL is malformed, so its provider is not allowed")
         return None
-    if str(host.name) in _OWN_LOOPBACK:
-        logger.warning(
-            "an agent's base URL leads to %s, which is the container's own; for a server on the"
-            " runner's machine, use another of its addresses, such as 127.0.0.2",
-            host,
-        )
-        return None
+    if host.name == "localhost":
+        return Host(LOOPBACK, host.port)
     return host

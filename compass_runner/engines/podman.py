@@ -16,7 +16,7 @@ import hashlib
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -302,6 +302,15 @@ class _PodmanContainer(FolderContainer):
         finally:
             self._proxy = None
 
+    async def _start_proxy(self, proxy: "HostProxy") -> None:
+        pid, listeners = await self._pid(), {}
+        async with AsyncExitStack() as unless_all_listen:
+            for port in {proxy.port, *proxy.forwarded_ports}:
+                listener = await netns.listen(pid, port)
+                listeners[port] = await unless_all_listen.enter_async_context(listener)
+            unless_all_listen.pop_all()
+        proxy.start(listeners.pop(proxy.port), listeners)
+
     def allow_providers(self, urls: Sequence[str]) -> None:
         if self._proxy:
             self._proxy.allow_providers(urls)
@@ -315,7 +324,7 @@ class _PodmanContainer(FolderContainer):
             self._processes = {old for old in self._processes if not old.exited} | {process}
             try:
                 if proxy and not proxy.is_serving:
-                    proxy.start(await netns.listen(await self._pid(), proxy.port))
+                    await self._start_proxy(proxy)
                 await process.stdin.send_all(line)
             except BaseException as error:
                 process.close()

@@ -37,7 +37,14 @@ class HttpStream:
 
 
 async def tunnel(client: HttpStream, server: trio.SocketStream) -> None:
-    """Accept the client's CONNECT, and copy both ways until both sides have finished."""
+    """Accept the client's CONNECT, and `splice` it to the server."""
+    with trio.fail_after(IDLE_TIMEOUT):
+        await client.send(h11.Response(status_code=200, reason="OK", headers=[]))
+    await splice(client.stream, server, client.http.trailing_data[0])
+
+
+async def splice(client: trio.SocketStream, server: trio.SocketStream, sent: bytes = b"") -> None:
+    """Copy both ways until both sides have finished. The client has `sent` some bytes already."""
 
     async def copy(source: trio.SocketStream, sink: trio.SocketStream, early: bytes) -> None:
         await sink.send_all(early)
@@ -48,9 +55,8 @@ async def tunnel(client: HttpStream, server: trio.SocketStream) -> None:
 
     async with trio.open_nursery() as nursery:
         nursery.cancel_scope.relative_deadline = IDLE_TIMEOUT
-        await client.send(h11.Response(status_code=200, reason="OK", headers=[]))
-        nursery.start_soon(copy, client.stream, server, client.http.trailing_data[0])
-        nursery.start_soon(copy, server, client.stream, b"")
+        nursery.start_soon(copy, client, server, sent)
+        nursery.start_soon(copy, server, client, b"")
 
 
 async def forward(client: HttpStream, request: h11.Request, stream: trio.SocketStream) -> None:

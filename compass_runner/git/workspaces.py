@@ -79,17 +79,24 @@ class Workspaces:
                 unused.discard(self._old_mirror_path(record.repository))
         return sorted(unused)
 
-    async def fill(self, container: Container, wanted: Workspace, source: Path | None) -> None:
+    async def fill(
+        self,
+        container: Container,
+        wanted: Workspace,
+        source: Path | None,
+        commit: str | None = None,
+    ) -> None:
         """Give a new container the clone that it asked for, and its copies from `source`.
 
-        If this fails or is cancelled, the caller destroys the container and calls `forget`.
+        The clone begins at `commit`, if that is given. If this fails or is cancelled, the caller
+        destroys the container and calls `forget`.
         """
         copied = plain_paths(wanted.copy)
         if wanted.repository is not None:
             self._clones[container.name] = []
             await self._with_repository(
                 locate(wanted.repository),
-                lambda found: self._clone(found, container, wanted, copied),
+                lambda found: self._clone(found, container, wanted, copied, commit),
             )
         if source is not None and not wanted.in_place:
             await trio.to_thread.run_sync(copy_in, source, copied, container.workspace)
@@ -97,12 +104,18 @@ class Workspaces:
                 await self._with_clone(container, Clone.note_copies)
 
     async def _clone(
-        self, repository: Repository, container: Container, wanted: Workspace, copied: Iterable[str]
+        self,
+        repository: Repository,
+        container: Container,
+        wanted: Workspace,
+        copied: Iterable[str],
+        commit: str | None,
     ) -> None:
         branch, refs = str(wanted.branch), await repository.refs()
         if (tip := refs.get(HEADS + branch)) is None:
             await check_name(branch)
-        base = tip or await repository.resolve(wanted.start or wanted.base)
+        tip = None if commit else tip
+        base = tip or await repository.resolve(commit or wanted.start or wanted.base)
         record = CloneRecord(
             repository=repository.location,
             branch=branch,
@@ -118,6 +131,11 @@ class Workspaces:
         await clone.fill(refs, wanted.holds)
         if not wanted.holds:
             await self._reservations.confirm(repository, branch)
+
+    async def base_of(self, container: Container) -> str | None:
+        """Return the commit that a clone's work is on, or None for any other workspace."""
+        is_clone = container.name in self._clones
+        return (await self._read_record(container)).base if is_clone else None
 
     async def note_set_up(self, container: Container) -> None:
         """Record what set-up left in a clone, so that it is not taken for the step's work."""

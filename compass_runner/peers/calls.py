@@ -1,10 +1,13 @@
 """Answers the calls of gateways. Cancelling one takes nothing back, and a repeat adds nothing."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 
 from attrs import evolve
 from sqlalchemy import Connection
 
+from ..core import ContainerLocks
 from ..plans import evidence
 from ..protocol import peers as asks
 from ..protocol.commands import Prompt
@@ -28,13 +31,15 @@ class PeerCalls:
         self._store = store
         self._runners = runners
         self._scope = scope
+        self._locks = ContainerLocks()
 
     async def answer(self, lease: Lease, call: asks.PeerCall) -> object:
         """Return the call's result. After `UNAVAILABLE`, the gateway sends the call again."""
         store = self._store
         match call:
             case asks.SpawnPeer():
-                parent, peer = await store.write(transactions.spawn, lease, self._scope, call)
+                async with self._noting_cap():
+                    parent, peer = await store.write(transactions.spawn, lease, self._scope, call)
                 return await store.read(_report, parent, peer)
             case asks.MessagePeer():
                 # It runs to its end even if the link does not, as a client's request does.
@@ -51,15 +56,27 @@ class PeerCalls:
                 command = asks.ReadPatch(peer.container, call.offset)
                 return await self._runners.call(peer.runner_id, command)
 
+    @asynccontextmanager
+    async def _noting_cap(self) -> AsyncIterator[None]:
+        """Store a refusal at the spend cap, whose own transaction is rolled back."""
+        try:
+            yield
+        except transactions.CapReached as refusal:
+            await self._store.write(transactions.note_capped, refusal.root_id)
+            raise
+
     async def _wait(self, lease: Lease, call: asks.WaitPeer) -> asks.PeerReport:
         parent, peer = await self._store.read(_find, lease, call)
-        return await long_poll(
+        report = await long_poll(
             self._store,
             (peers.topic(peer.root_id), f"end:{peer.id}"),
             lambda db: _report(db, parent, peers.get(db, peer.id)),
             until=lambda report: report.peer.state not in call.states,
             seconds=call.milliseconds / 1000,
         )
+        if report.peer.unread and report.peer.state == "idle" and "working" in call.states:
+            await self._store.write(transactions.note_read, peer.id)
+        return report
 
     async def _despawn(self, lease: Lease, call: asks.DespawnPeer) -> Done:
         peer = await self._store.write(transactions.despawn, lease, call)
@@ -73,16 +90,22 @@ class PeerCalls:
         return Done()
 
     async def _message(self, lease: Lease, call: asks.MessagePeer) -> Done:
+        parent, peer = await self._store.read(_find_started, lease, call)
+        async with self._locks.hold(peer.id):  # Only the first of two messages may resume it.
+            await self._deliver(parent, peer, call)
+        return Done()
+
+    async def _deliver(self, parent: parents.Parent, peer: Row, call: asks.MessagePeer) -> None:
         """Queue the turn if the peer is working, and otherwise resume it with that turn.
 
         The prompt is tried first even if the peer seems idle. The runner records its refusal, so a
         repeat cannot queue the text behind the very turn that the first call has begun.
         """
         store = self._store
-        parent, peer = await store.read(_find_started, lease, call)
         ids = queued, woken = derived_id(peer.id, call.key), derived_id(peer.id, call.key, "woken")
         if (turn_id := await store.read(turns.first_known, peer.id, ids)) is None:
-            await store.read(transactions.require_money, parent)
+            async with self._noting_cap():
+                await store.read(transactions.require_money, parent)
             try:
                 await self._runners.call(peer.runner_id, Prompt(peer.id, call.text), queued)
                 turn_id = queued
@@ -93,7 +116,6 @@ class PeerCalls:
         if turn_id is None:
             await self._resume(peer, call.text, turn_id := woken)
         await store.write(transactions.note_turn, peer.id, turn_id)
-        return Done()
 
     async def _known_once_stopped(self, peer: Row, ids: tuple[str, ...]) -> str | None:
         """Wait for the peer's last entries, since a runner that restarted may have had the turn."""

@@ -1,7 +1,6 @@
 """Runs one task for each peer, from its start to its removal."""
 
 import logging
-import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -12,7 +11,7 @@ from attrs import evolve
 
 from .._clock import timed_wait
 from .._nursery import open_service_nursery
-from ..plans.retrying import pause_before_retry, retry_transient
+from ..plans.retrying import retry_transient
 from ..protocol.commands import Part, Remove
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..server.duties import TICK
@@ -28,9 +27,10 @@ from .watching import Tally
 
 log = logging.getLogger(__name__)
 
-# With no peers, the store is read only this often. On SQLite, nothing announces the peers of
-# another process, which may have died since.
+# With no peer at work, the store is read only this often. On SQLite, nothing announces what
+# another process has written.
 _IDLE_TICK = 10
+_PAUSE_AFTER_FAILURE = 30
 # How many seconds to wait for the last entries of a peer, which may have its last cost.
 _LAST_ENTRIES = 5
 
@@ -64,33 +64,36 @@ class _Keeper:
             async with trio.open_nursery() as nursery:
                 if peer.state == Phase.STARTING:  # A provision may hang, so we watch meanwhile.
                     nursery.start_soon(self._start, peer)
-                tally = await self._watch(peer)
+                peer, tally = await self._watch(peer)
                 nursery.cancel_scope.cancel()
             await self._remove(peer, tally)
         except Exception as error:
-            log.info("%s", as_refusal(error, f"the peer {peer_id}").message)
+            refusal = as_refusal(error, "keeping it")
+            if not refusal.code.transient:  # An outage is reported by the server's other duties.
+                log.warning("the peer %s: %s; trying again", peer_id, refusal.message)
+                await trio.sleep(_PAUSE_AFTER_FAILURE)
         finally:
             self._kept.remove(peer_id)
 
     async def _start(self, peer: Row) -> None:
         """Have the peer provisioned, started and prompted, or else ended with the reason."""
-        who, begin = Identity(peer.tenant, peer.account), transactions.first_command(peer)
-        while True:
-            try:
-                failure = (await self._runners.begin(who, begin, _first_turn(peer), None)).failure
-                # After `NOT_FOUND`, its transcript tells whether an earlier try has run the turn.
-                if failure and (failure.part, failure.code) != (Part.PROMPT, Code.NOT_FOUND):
-                    raise failure.error
-                await self._store.write(transactions.note_started, peer.id, _first_turn(peer))
-                return
-            except CompassError as error:
-                if error.code != Code.UNAVAILABLE:
-                    reason = f"it could not start: {error.message}"
-                    await self._store.write(transactions.end, peer.id, reason)
-                    return
-            await pause_before_retry()
+        who, command = Identity(peer.tenant, peer.account), transactions.first_command(peer)
 
-    async def _watch(self, peer: Row) -> Tally:
+        async def begin() -> None:
+            failure = (await self._runners.begin(who, command, _first_turn(peer), None)).failure
+            # After `NOT_FOUND`, its transcript tells whether an earlier try has run the turn.
+            if failure and (failure.part, failure.code) != (Part.PROMPT, Code.NOT_FOUND):
+                raise failure.error
+
+        try:
+            await retry_transient(begin)
+        except CompassError as error:
+            reason = f"it could not start: {error.message}"
+            await self._store.write(transactions.end, peer.id, reason)
+        else:
+            await self._store.write(transactions.note_started, peer.id, _first_turn(peer))
+
+    async def _watch(self, peer: Row) -> tuple[Row, Tally]:
         """Count the peer's cost, and return once the store says that it is to end."""
         store, tally, silence = self._store, Tally(), 0.0
         topics = peers.topic(peer.root_id), f"end:{peer.id}", f"end:{peer.parent_id}"
@@ -98,14 +101,18 @@ class _Keeper:
             while (peer := await store.read(peers.get, peer.id)).state in peers.ACTIVE:
                 before, tally = tally, await self._count(peer, tally)
                 # With no link, what the agent says is waiting in its runner's spool.
-                is_heard = self._runners.is_reachable(peer.runner_id)
-                if tally != before or not (peer.state == Phase.STARTED and peer.held and is_heard):
+                if tally != before or not self._runners.is_reachable(peer.runner_id):
                     silence = 0
                 if reason := await store.read(watching.reason_to_end, peer, silence):
+                    if reason == watching.OVER_CAP:
+                        await store.write(transactions.note_capped, peer.root_id)
                     await store.write(transactions.end, peer.id, reason)
+                elif peer.state == Phase.STARTED and peer.held:  # Its output wakes nobody.
+                    silence += await timed_wait(watch.wait, TICK)
                 else:
-                    silence += await timed_wait(partial(watch.wait, math.inf), math.inf)
-        return tally
+                    silence = 0
+                    await watch.wait(_IDLE_TICK)
+        return peer, tally
 
     async def _count(self, peer: Row, before: Tally) -> Tally:
         tally = await self._store.read(watching.count, peer, before)
@@ -114,29 +121,34 @@ class _Keeper:
         return tally
 
     async def _remove(self, peer: Row, tally: Tally) -> None:
-        """Stop the peer and delete its container, or store that its runner has yet to."""
-        remove = partial(self._runners.call, peer.runner_id, Remove(peer.container, force=True))
-        is_removed = True
+        """Stop the peer and delete its container. Its place is freed even if that fails."""
         try:
-            # A `remove` aborts a provision that hangs, unless it has overtaken that `begin`.
-            is_starting = peer.state == Phase.STARTING
-            while is_starting:
-                await retry_transient(remove)
-                with trio.move_on_after(TICK):
-                    await self._runners.wait_for_start(_first_turn(peer))
-                    is_starting = False
-            await retry_transient(remove)
-        except CompassError as error:
-            is_removed = not error.code.transient  # A runner retries a failed deletion itself.
-        await long_poll(
+            await self._remove_container(peer)
+        except CompassError:
+            await self._count(peer, tally)
+            await self._store.write(transactions.note_ended, peer.id, is_removed=False)
+            raise
+        is_held = await long_poll(
             self._store,
             f"session:{peer.id}",
             lambda db: peers.get(db, peer.id).held,
             until=lambda held: not held,
-            seconds=_LAST_ENTRIES if is_removed else 0,
+            seconds=_LAST_ENTRIES,
         )
         await self._count(peer, tally)
-        await self._store.write(transactions.note_ended, peer.id, is_removed=is_removed)
+        # If its last entries are late, the next task counts them.
+        await self._store.write(transactions.note_ended, peer.id, is_removed=not is_held)
+
+    async def _remove_container(self, peer: Row) -> None:
+        remove = partial(self._runners.call, peer.runner_id, Remove(peer.container, force=True))
+        # A `remove` aborts a provision that hangs, unless it has overtaken that `begin`.
+        is_starting = transactions.may_be_starting(peer)
+        while is_starting:
+            await retry_transient(remove)
+            with trio.move_on_after(TICK):
+                await self._runners.wait_for_start(_first_turn(peer))
+                is_starting = False
+        await retry_transient(remove)
 
 
 def _first_turn(peer: Row) -> str:

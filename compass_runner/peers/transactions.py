@@ -16,7 +16,7 @@ from ..protocol.peers import PEER_CONTAINER, PEER_TOOLS, DespawnPeer, SpawnPeer
 from ..protocol.workspaces import Workspace
 from ..server.scope import Scope
 from ..server.transactions import place_new
-from ..store import events, peers, placement, plans, scheduling, sessions, steps, turns
+from ..store import claims, events, peers, placement, plans, scheduling, sessions, steps, turns
 from ..store.changes import announce
 from ..store.peers import Phase
 from ..store.placement import Lease
@@ -29,6 +29,18 @@ from .parents import Parent
 from .watching import Tally
 
 _MODEL = "COMPASS_MODEL"
+
+
+class CapReached(CompassError):
+    """The spend cap allows no further turn to the peers under this root."""
+
+    def __init__(self, root_id: str) -> None:
+        super().__init__(
+            Code.RESOURCE_EXHAUSTED,
+            "the plan has reached its spend cap; take the patches of idle peers and end your turn."
+            " Your work is kept, and you go on once the cap is raised",
+        )
+        self.root_id = root_id
 
 
 def spawn(db: Connection, lease: Lease, scope: Scope, call: SpawnPeer) -> tuple[Parent, Row]:
@@ -50,10 +62,10 @@ def spawn(db: Connection, lease: Lease, scope: Scope, call: SpawnPeer) -> tuple[
             Code.ALREADY_RUNNING,
             f"you already have a peer named {call.name}; use message_peer, or another name",
         )
-    _require_room(db, parent)
+    _require_room(db, parent, scope)
     require_money(db, parent)
     who = Identity(lease.tenant, parent.session.account)
-    begin = _first_command(db, parent, peer_id, agent, call.prompt)
+    begin = _first_command(parent, peer_id, agent, call)
     runner_id = _place(db, who, scope, parent, begin)
     new = NewSession(begin.container_name, agent, begin.env)
     sessions.add(db, who, peer_id, new, runner_id, parent.root.labels)
@@ -81,10 +93,11 @@ def spawn(db: Connection, lease: Lease, scope: Scope, call: SpawnPeer) -> tuple[
     return parent, peer
 
 
-def _require_room(db: Connection, parent: Parent) -> None:
+def _require_room(db: Connection, parent: Parent, scope: Scope) -> None:
     if parent.max_peers == 0 or parent.depth >= parent.max_depth:
         raise CompassError(Code.PERMISSION_DENIED, "you may not spawn peers; do the work yourself")
-    if len(peers.live_under(db, parent.root.id)) >= parent.max_peers:
+    live = [each for each in peers.live_under(db, parent.root.id) if each.scope == scope.name]
+    if len(live) >= parent.max_peers:
         raise CompassError(
             Code.RESOURCE_EXHAUSTED,
             f"the limit of {parent.max_peers} live peers is reached, and idle ones count; free a"
@@ -93,22 +106,27 @@ def _require_room(db: Connection, parent: Parent) -> None:
 
 
 def require_money(db: Connection, parent: Parent) -> None:
-    """Raise `RESOURCE_EXHAUSTED` if the plan's spend cap allows no further turn."""
+    """Raise `CapReached` if the plan's spend cap allows no further turn."""
     plan = parent.plan
     if plan and plan.spend_cap is not None and spending.total(db, plan.id) >= plan.spend_cap:
-        raise CompassError(
-            Code.RESOURCE_EXHAUSTED, "the plan has reached its spend cap; end your turn now"
-        )
+        raise CapReached(parent.root.id)
 
 
-def _first_command(db: Connection, parent: Parent, peer_id: str, agent: str, text: str) -> Begin:
+def note_capped(db: Connection, root_id: str) -> None:
+    """Store that a step is not done when its turn ends, since it lacks the work of a peer."""
+    plans.lock(db)
+    claims.mark_capped(db, root_id)
+
+
+def _first_command(parent: Parent, peer_id: str, agent: str, call: SpawnPeer) -> Begin:
     env = dict(parent.session.env)
     if agent != parent.session.agent:  # Another agent would not know the model.
         env.pop(_MODEL, None)
     begin = Begin(
         container_name=PEER_CONTAINER + peer_id.removeprefix("s-"),
         session_id=peer_id,
-        text=text,
+        text=call.prompt,
+        commit=call.commit,
         agent=agent,
         env=env,
         workspace=Workspace(),
@@ -118,8 +136,7 @@ def _first_command(db: Connection, parent: Parent, peer_id: str, agent: str, tex
         return begin
     options = plans.options(parent.plan)
     if options.workspace.repository is not None:
-        holds = plans.holds_in(db, parent.plan)
-        workspace = evolve(options.workspace, branch=parent.plan.branch, holds=holds)
+        workspace = evolve(options.workspace, branch=parent.plan.branch)
     else:  # In the parent's own folder, it would change the parent's files.
         workspace = Workspace() if options.workspace.in_place else options.workspace
     # A set-up that is written for the project would fail in an empty folder.
@@ -156,6 +173,11 @@ def first_command(peer: Row) -> Begin:
     return codec.structure(peer.command, Begin, "command")
 
 
+def may_be_starting(peer: Row) -> bool:
+    """Return whether the peer's first command may still be under way."""
+    return bool(peer.command and peer.command["text"])
+
+
 def note_started(db: Connection, peer_id: str, turn_id: str) -> None:
     """Store that the peer's runner has accepted its first turn."""
     scheduling.lock(db)
@@ -170,7 +192,14 @@ def note_turn(db: Connection, peer_id: str, turn_id: str) -> None:
     scheduling.lock(db)
     peer = peers.get(db, peer_id)
     turns.note_accepted(db, peer.tenant, peer.id, turn_id)
+    peers.change(db, peer, unread=True)
     _add_event(db, peer, "peer.working", None, turn_id)
+
+
+def note_read(db: Connection, peer_id: str) -> None:
+    """Store that an ancestor has the peer's result, or does not want it."""
+    scheduling.lock(db)
+    peers.change(db, peers.get(db, peer_id), unread=False)
 
 
 def note_tally(db: Connection, peer_id: str, tally: Tally) -> None:
@@ -188,7 +217,9 @@ def note_tally(db: Connection, peer_id: str, tally: Tally) -> None:
 def despawn(db: Connection, lease: Lease, call: DespawnPeer) -> Row:
     """Have one of the caller's descendants ended, and return it."""
     peer = parents.with_id(db, parents.identify(db, lease, call.session_id), call.peer_id)
-    end(db, peer.id, "it was despawned")
+    if peer.state in peers.ACTIVE:
+        end(db, peer.id, "it was despawned")
+        note_read(db, peer.id)
     return peer
 
 
@@ -201,13 +232,14 @@ def end(db: Connection, peer_id: str, reason: str) -> None:
 
 
 def note_ended(db: Connection, peer_id: str, *, is_removed: bool) -> None:
-    """Free the peer's place. Unless it `is_removed`, its runner has yet to be told."""
+    """Free the peer's place. Unless it `is_removed`, a later task finishes that."""
     scheduling.lock(db)
     peer = peers.get(db, peer_id)
     if peer.state == Phase.ENDING:
         cost = f"; it cost {money(peer.cost, peer.currency)}" if peer.cost else ""
-        owed = "" if is_removed else "; its container is removed once its runner is back"
+        owed = "" if is_removed else "; its runner has yet to confirm that it is gone"
         _add_event(db, peer, "peer.ended", f"{peer.reason}{cost}{owed}")
+    if not turns.unended(db, peer.id):  # It may never have begun. If it has, entries will come.
         sessions.release_unwritten(db, peer.id)
     if is_removed:
         placement.drop_container(db, peer.tenant, peer.container, peer.runner_id)

@@ -11,6 +11,7 @@ from ..store.peers import Phase
 from ..store.prepared import Row
 from .parents import is_in_lifetime
 
+OVER_CAP = "the plan has passed its spend cap"
 _MOST_DENIED = 10
 
 
@@ -56,9 +57,9 @@ def reason_to_end(db: Connection, peer: Row, silence: float) -> str | None:
         return None
     if not (running := turns.unended(db, peer.id)):  # Stopping it would save nothing.
         return None
-    options = plans.options(plans.get(db, peer.plan_id))
-    if options.spend_cap is not None and spending.total(db, peer.plan_id) > options.spend_cap:
-        return "the plan has passed its spend cap"
+    options = plans.options(plan := plans.get(db, peer.plan_id))
+    if plan.spend_cap is not None and spending.total(db, plan.id) > plan.spend_cap:
+        return OVER_CAP
     if session.size > options.max_output:
         return f"its transcript passed the limit of {options.max_output / MiB:g} MiB"
     is_silent = peer.agent != "shell" and silence >= options.stall_timeout

@@ -108,10 +108,11 @@ class Attempt:
         if self._stage.phase == Phase.TURN:
             found = await self._take_turns(begun)
             await self._container.end_peers()
+            # The agent was promised an answer, also if its provider has refused it since.
+            if found.question and self._can_go_on and (found.end.ok or found.cause in _PASSING):
+                return await self._for_an_answer(found.question)
             if not found.end.ok:
                 return await self._wait_or_end(found)
-            if found.question is not None and self._can_go_on:
-                return await self._for_an_answer(found.question)
             is_empty = found.is_empty and self._claim.agent != "shell"
         elif self._stage.phase == Phase.RESTORE:
             await self._restore_for_check()

@@ -1,5 +1,6 @@
 """Reads what a step's running turns have cost, so that a plan can stop them at its spend cap."""
 
+from ..store import claims
 from ..store.store import Store
 from . import evidence
 from .policy.spending import how_to_go_on, refusal
@@ -31,7 +32,16 @@ class CostMeter:
         total = await store.read(spending.total, claim.plan_id)
         self._times_over += total > self._cap
         if self._times_over >= _CONFIRMATIONS:
-            raise SpendCapPassed(how_to_go_on(str(refusal(total, self._cap))))
+            raise self._passed(total)
+
+    async def require_no_cut(self) -> None:
+        """Raise `SpendCapPassed` if the cap has kept a peer of this step from its work."""
+        store, claim = self._store, self._claim
+        if (row := await store.read(claims.find, claim.token)) and row.capped:
+            raise self._passed(await store.read(spending.total, claim.plan_id))
+
+    def _passed(self, total: float) -> SpendCapPassed:
+        return SpendCapPassed(how_to_go_on(str(refusal(max(total, self._cap), self._cap))))
 
     async def note(self, turn: str, cost: float) -> None:
         """Store that a turn has cost at least this much."""

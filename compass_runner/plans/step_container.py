@@ -17,7 +17,7 @@ from ..protocol.fields import R, Request
 from ..protocol.workspaces import Workspace
 from ..server import joining
 from ..server.runner_api import RunnerApi
-from ..store import events, placement, sessions
+from ..store import events, placement, plans, sessions
 from ..store.store import Store
 from . import evidence, following
 from .evidence import Progress
@@ -271,7 +271,8 @@ class StepContainer:
     async def end_peers(self) -> None:
         """Do as `joining.end_peers`, once the step's session has stopped."""
         if self._claim.options.max_peers:
-            await joining.end_peers(self._store, self._claim.session_id)
+            plan = await self._store.read(plans.get, self._claim.plan_id)
+            await joining.end_peers(self._store, self._claim.session_id, plan.scope)
 
     async def stop_last_session(self) -> None:
         """Stop the session that was followed last, unless it is known to have ended."""

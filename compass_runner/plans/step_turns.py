@@ -47,7 +47,7 @@ class StepTurns:
     async def follow(self) -> Evidence:
         """Return once every accepted turn has ended, and the session has stopped.
 
-        Raises as `following.follow` does.
+        Raises as `following.follow` and `CostMeter.require_no_cut` do.
         """
         claim, container, found = self._claim, self._container, None
         stall, cap, meter = math.inf, claim.options.spend_cap, None
@@ -64,6 +64,8 @@ class StepTurns:
             turn = await container.next_turn(claim.session_id, turn, progress)
         assert found is not None
         self.evidence = found
+        if cap is not None and claim.options.max_peers:
+            await CostMeter(self._store, claim, cap).require_no_cut()
         return found
 
     async def add_evidence(self, result: StepResult) -> StepResult:

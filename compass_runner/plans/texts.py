@@ -75,9 +75,10 @@ def _news(stage: Stage, reopened: Reopened) -> Iterator[str]:
 
 
 def asks(question: Question) -> str:
-    """Return why a step waits for an answer, for the user."""
+    """Return why a step waits for an answer, as one line for the user."""
     options = f" ({' / '.join(question.options)})" if question.options else ""
-    return f"it asks: {question.text}{options}"
+    printable = "".join(each if each.isprintable() else " " for each in question.text + options)
+    return f"it asks: {' '.join(printable.split())}"
 
 
 def how_it_starts(claim: Claim) -> str | None:

@@ -12,7 +12,7 @@ from .diffs import ReadDiff
 from .errors import Code, CompassError
 from .fields import Count, Done, Name, PromptText, Request, Signal, Text, Value, Variable
 from .peers import ReadPatch
-from .workspaces import Workspace, WorkspaceCommand
+from .workspaces import Commit, Workspace, WorkspaceCommand
 
 INPUT_NAME = Text(
     "a file name of up to 255 bytes, not beginning with '.'",
@@ -171,6 +171,8 @@ class Begin(Request[Begun]):
     resume: bool = False
     # This is as in `Start`.
     gateway: tuple[Name, ...] = ()
+    # The clone begins here, and not at its branch's tip. It needs the `gateway` feature.
+    commit: Commit | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.timeout is not None and not self.timeout > 0:

@@ -10,6 +10,7 @@ from typing import Annotated
 from attrs import field, frozen
 
 from .fields import Count, Done, Id, Name, PromptText, Range, Request, Text
+from .workspaces import Commit
 
 # These are the groups of tools that `start` and `begin` can ask a gateway to have.
 PEER_TOOLS, QUESTION_TOOLS = "peers", "questions"
@@ -42,6 +43,8 @@ class PeerInfo:
     currency: str | None = None
     # These are the things that it asked to do and was refused, such as reaching a host.
     denied: tuple[str, ...] = ()
+    # This is true from the start of a turn until an ancestor has read its result or despawned it.
+    unread: bool = False
     # This says why it has ended.
     reason: str | None = None
 
@@ -93,6 +96,8 @@ class SpawnPeer(Request[PeerReport]):
     prompt: PromptText = field(repr=False)
     # By default, it is the caller's own agent.
     agent: Name | None = None
+    # If the caller has a clone, it began here. A patch from any other commit could lose a change.
+    commit: Commit | None = None
 
 
 @frozen

@@ -139,6 +139,7 @@ class Host:
         self._check_open()
         self._launcher.check(command.agent)
         session = Session(session_id, container, command.agent, command.env, command.gateway)
+        session.refused_in_set_up = self._provisioner.setup_refusals.pop(name, ())
         session.stops_when_idle, session.awaited_turn = begin is not None, turn_id
         resume, no_secrets = command.resume_session_id is not None, bool(begin and begin.no_secrets)
         if begin is not None and begin.inputs is not None:
@@ -332,6 +333,7 @@ class Host:
                         del self.containers[name]
                         self._inputs.with_secrets.discard(name)
                         self._provisioner.take_setup_output(name)
+                        self._provisioner.setup_refusals.pop(name, None)
                 else:
                     await self._provisioner.teardowns.finish(name)
         return Done()

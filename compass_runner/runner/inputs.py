@@ -75,6 +75,9 @@ class SessionInputs:
         await session.container.put_tree(_INPUTS, files)
         session.runner_env["COMPASS_INPUTS"] = _path(session.container, _INPUTS)
 
+    async def note_base_commit(self, session: Session) -> None:
+        session.base_commit = await self._workspaces.base_of(session.container)
+
     async def fetch_config(self) -> None:
         """Get the newest bundle, if there has been a signal or an enroll since the last time."""
         async with self._fetching:

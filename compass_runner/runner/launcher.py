@@ -120,6 +120,9 @@ class Launcher:
 
         agent, grace = self._agent_for(session), self._options.stop_grace
         lifetime = Lifetime(agent, session.container, new_log, session.masker, env, grace, history)
+        for phrase in session.refused_in_set_up:
+            lifetime.refusals.add(phrase)
+        session.refused_in_set_up = ()
         self.running[lifetime] = session.id
         self._nursery.start_soon(self._run, lifetime)
         try:
@@ -166,6 +169,8 @@ class Launcher:
     ) -> tuple[dict[str, str], int]:
         """Put the agent's files in place. Returns its environment and the config's version."""
         session.runner_env["COMPASS_SESSION"] = session.id
+        if session.gateway:
+            await self._inputs.note_base_commit(session)
         if resume:
             with _waiting_for("its history", transition):
                 await self._inputs.put_history(session, history, for_turn)

@@ -109,7 +109,7 @@ class Lifetime:
         self.history = history
         self._agent = agent
         self._masker = masker
-        self._refusals = Refusals(self._note_refusal)
+        self.refusals = Refusals(self._note_refusal)
         # The running turn comes first.
         self._turns: deque[_Queued] = deque()
         self._changed = trio.lowlevel.ParkingLot()
@@ -237,7 +237,7 @@ class Lifetime:
         try:
             with self._scope:
                 async with (
-                    open_network(self.container, self._refusals),
+                    open_network(self.container, self.refusals),
                     self._launch() as conversation,
                 ):
                     if not hasattr(conversation, "take_turn"):
@@ -287,7 +287,7 @@ class Lifetime:
             refusal = as_refusal(error, f"launching the agent {header.agent!r}")
         else:
             refusal = as_refusal(error, f"the agent of session {header.session_id}")
-        message = self._masker.mask(self._refusals.added_to(refusal.message))
+        message = self._masker.mask(self.refusals.added_to(refusal.message))
         self._on(_Change.FAIL, CompassError(refusal.code, message))
 
     async def _take_turns(self, conversation: Conversation) -> None:
@@ -338,7 +338,7 @@ class Lifetime:
     def _write_turn_end(self, turn_id: str, outcome: Outcome, extra: Mapping[str, object]) -> None:
         message = outcome.message and self._masker.mask(outcome.message)
         fields = {**extra, **outcome.extra}
-        if refused := self._refusals.take():
+        if refused := self.refusals.take():
             denied = fields.get("denied")
             fields["denied"] = [*refused, *(denied if isinstance(denied, list | tuple) else ())]
         fields = {name: self._masker.mask_all(value) for name, value in fields.items()}

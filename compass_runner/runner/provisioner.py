@@ -53,6 +53,8 @@ class Provisioner:
         self._admissions: dict[str, set[Admission]] = {}
         self._admitted = 0
         self._setup_outputs: dict[str, str] = {}
+        # The hosts that each container's set-up was refused, until a session starts there.
+        self.setup_refusals: dict[str, list[str]] = {}
 
     @property
     def running(self) -> int:
@@ -113,6 +115,7 @@ class Provisioner:
     async def _make(self, command: Provision | Begin) -> Container:
         wanted, limit = command.workspace or Workspace(), self._options.provision_timeout
         plans_setup, restores, outputs = command.setup, command.restore_artifacts, []
+        commit = command.commit if isinstance(command, Begin) else None
         waiting_for, refusals = "the engine", Refusals()
         with trio.move_on_after(limit):
             needs_source = wanted.in_place or wanted.copy
@@ -121,7 +124,7 @@ class Provisioner:
             container = await self._engine.create(command.container_name, borrowed)
             try:
                 waiting_for = "its workspace to be cloned or copied"
-                await self._workspaces.fill(container, wanted, source)
+                await self._workspaces.fill(container, wanted, source, commit)
                 if self._options.setup:
                     waiting_for = "the --setup command"
                     script = self._options.setup
@@ -141,8 +144,9 @@ class Provisioner:
             except BaseException:
                 await self._roll_back(container)
                 raise
+            if refused := refusals.take():
+                self.setup_refusals[container.name] = refused
             if outputs:
-                outputs += [f"The proxy refused {phrase}\n" for phrase in refusals.take()]
                 self._setup_outputs[container.name] = "".join(outputs)[-_MAX_SETUP_OUTPUT:]
             return container
         problem = (

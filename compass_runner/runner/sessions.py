@@ -17,7 +17,7 @@ cycle.
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import trio
@@ -38,6 +38,10 @@ class Session:
     env: dict[str, str] = field(factory=dict, repr=False)
     # The groups of tools that its gateway has. With none, it has no gateway.
     gateway: tuple[str, ...] = ()
+    # The commit that its peers begin at, if it has a gateway and a clone.
+    base_commit: str | None = None
+    # The hosts that its container's set-up was refused, until its first turn reports them.
+    refused_in_set_up: Sequence[str] = ()
     masker: Masker = Factory(Masker)
     # It is `None` after a failed reload, or if the last one died with an earlier runner.
     lifetime: Lifetime | None = None

@@ -18,24 +18,25 @@ from ..store.store import Store
 _CLIENT_PATIENCE = 20
 
 
-async def end_peers(store: Store, root_id: str, base: float = math.inf) -> None:
+async def end_peers(store: Store, root_id: str, scope: str | None, base: float = math.inf) -> None:
     """Return once the peers of a session that has stopped are gone, and their cost is counted.
 
-    Those of a lifetime after the one with this `base` are left alone.
+    With a `scope`, it waits only for those that are kept there, since nobody may be keeping the
+    others now. Those of a lifetime after the one with this `base` are left alone.
     """
     with store.changes.watch(peers.topic(root_id)) as watch:
-        while await store.write(_end_all, root_id, base):
+        while await store.write(_end_all, root_id, scope, base):
             await watch.wait()
 
 
 async def end_peers_for_client(store: Store, session: Row) -> None:
     """Do as `end_peers`, but give up soon. The session is stopped, whatever the store says."""
     with trio.move_on_after(_CLIENT_PATIENCE), suppress(CompassError):
-        await end_peers(store, session.id, session.base)
+        await end_peers(store, session.id, None, session.base)
 
 
-def _end_all(db: Connection, root_id: str, base: float) -> bool:
+def _end_all(db: Connection, root_id: str, scope: str | None, base: float) -> bool:
     scheduling.lock(db)
     live = [each for each in peers.live_under(db, root_id) if each.root_base <= base]
     peers.end(db, live, peers.PARENT_ENDED)
-    return bool(live)
+    return any(scope in (None, each.scope) for each in live)

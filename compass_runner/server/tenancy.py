@@ -6,7 +6,7 @@ from functools import partial
 from ..protocol import api, bundle
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done
-from ..store import plans, sessions, supplies
+from ..store import peers, plans, sessions, supplies
 from ..store.store import Store
 from .artifacts import delete_discarded
 from .signals import Signals
@@ -54,5 +54,6 @@ class Tenancy:
             total += deleted
         while await self._store.write(plans.prune_one, tenant, before):
             pass
+        await self._store.write(peers.forget_unlisted)
         await delete_discarded(self._store)
         return api.Pruned(total)

@@ -71,6 +71,11 @@ def set_running_cost(db: Connection, token: str, cost: float) -> None:
     _SET_COST.run(db, this=token, cost=cost)
 
 
+def mark_capped(db: Connection, session_id: str) -> None:
+    """Store that the spend cap has cut short the step that has this session."""
+    db.execute(update(claims).where(claims.c.session_id == session_id), {"capped": True})
+
+
 def any_of_plan(db: Connection, plan_id: str) -> bool:
     return _ANY.first(db, plan=plan_id) is not None
 

@@ -3,12 +3,12 @@
 import enum
 from collections.abc import Collection, Mapping, Sequence
 
-from sqlalchemy import Connection, bindparam, case, func, select, update
+from sqlalchemy import Connection, bindparam, case, delete, func, or_, select, update
 
 from ..protocol.peers import PeerInfo
 from .changes import announce
 from .prepared import Prepared, Row
-from .schema import peers, runners, sessions
+from .schema import peers, plans, runners, sessions
 
 # This topic is announced when a peer has been added.
 SPAWNED = "peers"
@@ -24,7 +24,7 @@ class Phase(enum.StrEnum):
     STARTED = "started"
     # It is to be stopped and removed, and has its place until then.
     ENDING = "ending"
-    # Its runner is away, and is told to remove it once it is back.
+    # Its place is free, but its runner has yet to remove it or to send its last entries.
     STRANDED = "stranded"
     REMOVED = "removed"
 
@@ -32,8 +32,9 @@ class Phase(enum.StrEnum):
 ACTIVE = (Phase.STARTING, Phase.STARTED)
 # These count against the cap on peers, and against their runner's places.
 LIVE = (*ACTIVE, Phase.ENDING)
-IS_LIVE = (peers.c.state == "starting") | (peers.c.state == "started") | (peers.c.state == "ending")
-IS_REMOVED = peers.c.state == "removed"
+# A `Prepared` statement cannot hold the list of an `IN`.
+IS_LIVE = or_(*(peers.c.state == each.value for each in LIVE))
+IS_REMOVED = peers.c.state == Phase.REMOVED.value
 
 # A peer is `held` while it has a turn, since its session stops once it has none.
 _PEERS = select(peers, sessions.c.held).outerjoin(sessions, sessions.c.id == peers.c.id)
@@ -51,7 +52,7 @@ _ROOTS_IN = Prepared(
 _IS_LINKED = peers.c.runner_id.in_(select(runners.c.id).where(runners.c.server_id.is_not(None)))
 _UNFINISHED = Prepared(
     select(peers.c.id, (IS_LIVE | _IS_LINKED).label("is_due")).where(
-        peers.c.scope == bindparam("of"), IS_LIVE | (peers.c.state == "stranded")
+        peers.c.scope == bindparam("of"), IS_LIVE | (peers.c.state == Phase.STRANDED.value)
     )
 )
 
@@ -140,6 +141,13 @@ def keep_steps(db: Connection, plan_id: str, new_ids: Mapping[str, str]) -> None
         db.execute(update(peers).where(of_plan).values(step_id=case(moves, value=peers.c.step_id)))
 
 
+def forget_unlisted(db: Connection) -> None:
+    """Delete the removed peers that nothing lists, since their plan or their root is pruned."""
+    has_no_root = peers.c.root_id.not_in(select(sessions.c.id))
+    has_no_plan = func.coalesce(peers.c.plan_id, "").not_in(select(plans.c.id))
+    db.execute(delete(peers).where(IS_REMOVED, has_no_root, has_no_plan))
+
+
 def info(peer: Row, prefix: str = "") -> PeerInfo:
     """Describe a peer to the ancestor whose own peers' paths begin with `prefix`."""
     states = {Phase.STARTING: "starting", Phase.STARTED: "working" if peer.held else "idle"}
@@ -152,5 +160,6 @@ def info(peer: Row, prefix: str = "") -> PeerInfo:
         cost=peer.cost,
         currency=peer.currency,
         denied=tuple(peer.denied or ()),
+        unread=bool(peer.unread),
         reason=peer.reason,
     )

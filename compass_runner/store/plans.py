@@ -9,9 +9,8 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.plans import ListPlans, PlanInfo, PlanList, PlanOptions
 from . import artifacts
 from .database import exclusive
-from .peers import IS_REMOVED
 from .prepared import Prepared, Row
-from .schema import claims, notifications, peers, plan_events, plans, removals, step_edges
+from .schema import claims, notifications, plan_events, plans, removals, step_edges
 from .schema import steps as step_rows
 from .tokens import Identity
 
@@ -203,7 +202,6 @@ def prune_one(db: Connection, tenant: str, before: float) -> bool:
         return False
     for table in (step_rows, step_edges, plan_events, notifications, removals):
         db.execute(delete(table).where(table.c.plan_id == plan_id))
-    db.execute(delete(peers).where(peers.c.plan_id == plan_id, IS_REMOVED))
     db.execute(delete(plans).where(plans.c.id == plan_id))
     artifacts.discard_orphans(db, plan_id)
     return True

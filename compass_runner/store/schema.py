@@ -305,6 +305,8 @@ claims = Table(
     Column("reason", Json),
     # What its agent has reported in this round, or null if no agent has a turn in it.
     Column("cost", Double),
+    # This is true once the spend cap has refused its agent a peer's turn, or has ended one.
+    Column("capped", Boolean),
 )
 
 # An agent that another has spawned. Its `id` is that of its session.
@@ -339,6 +341,7 @@ peers = Table(
     Column("cost", Double),
     Column("currency", Json),
     Column("denied", Json),
+    Column("unread", Boolean),
     # This rises with each peer.
     _has("number", BigInteger),
     Index("peers_by_state", "state"),

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, delete, desc, false, select, true,
 from ..protocol.api import NewSession
 from ..protocol.errors import Code, CompassError
 from .changes import announce
-from .peers import IS_LIVE, IS_REMOVED
+from .peers import IS_LIVE
 from .placement import CHANGE_SESSION, find_container, find_session
 from .prepared import Prepared, Row
 from .schema import claims, entries, entry_keys, peers, plans, segments, sessions, steps, turns
@@ -196,5 +196,4 @@ def prune_some(db: Connection, tenant: str, before: float) -> int:
     for table in (entries, entry_keys, segments, turns):
         db.execute(delete(table).where(table.c.session_id.in_(ids)))
     db.execute(delete(sessions).where(sessions.c.id.in_(ids)))
-    db.execute(delete(peers).where(peers.c.root_id.in_(ids), peers.c.plan_id.is_(None), IS_REMOVED))
     return len(ids)

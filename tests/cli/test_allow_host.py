@@ -47,9 +47,11 @@ def test_refusals_are_reported_and_a_continued_plan_stays_confined(
     write_plan(work, step("one", command, check="wget http://check.test"))
     assert needs("setup") in run(*flags, "--setup", "wget -q http://setup.test", code=1)
 
-    said = run(*flags, "--setup", f"{get} /tmp/got", code=1)
+    said = run(*flags, "--setup", f"wget http://maybe.test || {get} /tmp/got", code=1)
     report = here("plan", "report", cwd="work").out
-    assert all(needs(name) in text for name in ("turn", "check") for text in (said, report))
+    assert all(
+        needs(name) in text for name in ("maybe", "turn", "check") for text in (said, report)
+    )
     assert "--allow-commands" not in said
 
     assert "a way around" in run("--continue", "--network", "host", code=2)

@@ -43,10 +43,10 @@ class _Hello(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def web():
+def web(request):
     """The `ADDRESS:PORT` of a server that says hello. A container's NO_PROXY does not cover it."""
-    with HTTPServer(("127.0.0.2", 0), _Hello) as server:
+    with HTTPServer((address := getattr(request, "param", "127.0.0.2"), 0), _Hello) as server:
         (thread := threading.Thread(target=server.serve_forever, args=[0.01])).start()
-        yield f"127.0.0.2:{server.server_port}"
+        yield f"{address}:{server.server_port}"
         server.shutdown()
         thread.join()

@@ -97,7 +97,7 @@ def test_a_runner_behind_a_proxy_is_refused_unless_it_goes_around_it(monkeypatch
     [
         ("claude", {}, {"ANTHROPIC_BASE_URL": "https://a.test"}, "api.anthropic.com:443"),
         ("claude", {"ANTHROPIC_BASE_URL": "http://me:x@a.test:81/v1"}, {}, "a.test:81"),
-        ("claude", {"ANTHROPIC_BASE_URL": "http://localhost:81"}, {}, ""),
+        ("claude", {"ANTHROPIC_BASE_URL": "http://localhost:81"}, {}, "127.0.0.1:81"),
         ("claude", {"ANTHROPIC_BASE_URL": "http://["}, {}, ""),
         (
             "claude",

@@ -44,6 +44,21 @@ async def test_an_allowed_host_answers_and_there_is_no_other_way_out(make_engine
     await box.destroy()
 
 
+@pytest.mark.parametrize("web", ["127.0.0.1"], indirect=True)
+async def test_a_listed_port_of_the_runners_loopback_is_the_containers_too(
+    podman_image, tmp_path, web
+):
+    direct = f"wget -Y off -qO- http://{web}/ 2>&1; :"
+    box = await PodmanEngine(tmp_path, PodmanOptions(podman_image, allow_hosts=[])).create("box")
+    async with open_network(box, Refusals()):
+        assert "Connection refused" in await sh(box, direct)
+        assert "403" in await fetch(box, "localhost", web)
+    async with open_network(box, Refusals()):
+        box.allow_providers([f"http://localhost:{web.split(':')[1]}/v1"])
+        assert await sh(box, direct) == await fetch(box, "localhost", web) == "hello\n"
+    await box.destroy()
+
+
 async def test_the_proxy_follows_its_container_and_a_provider_lasts_one_block(
     make_engine, podman_image, web
 ):

@@ -3,9 +3,10 @@
 import pytest
 import trio
 
-from compass_runner.protocol.errors import Code
+from compass_runner.display import facts
+from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.peers import DespawnPeer, ListPeers, SpawnPeer
-from compass_runner.store import schema
+from compass_runner.store import schema, transcripts
 
 from ..fleet.support import LOST_AFTER, refusal, until
 from .virtual import open_world
@@ -299,6 +300,29 @@ async def test_no_peer_gets_a_turn_once_the_cap_is_reached(tmp_path, monkeypatch
         assert "spend cap" in await world.call(parent, "message_peer", name="a", text="More")
 
 
+@pytest.mark.parametrize("cut", ["spawn", "message", "turn", None])
+async def test_peers_are_children_a_step_that_the_cap_cuts_short_is_not_done(
+    tmp_path, monkeypatch, autojump_clock, cut
+):
+    async with open_world(tmp_path, monkeypatch) as world:
+        a = await world.peer(parent := await world.step(spend_cap=1), "a")
+        a.spend(2) if cut == "turn" else a.end(cost=1)
+        await world.call(parent, "wait_peer", name="a")
+        if cut != "turn":
+            await trio.sleep(1)
+        if cut == "spawn":
+            await world.spawn(parent, "b")
+        elif cut == "message":
+            await world.call(parent, "message_peer", name="a", text="More")
+        parent.end()
+        async for _ in world.client.plan_events(world.plan, follow=True):
+            pass
+        [plan] = await world.client.list_plans(world.plan)
+        [step] = await world.client.plan_steps(world.plan)
+        assert (plan.state, step.state == "done") == ("paused" if cut else "done", not cut)
+        assert not cut or "higher --spend-cap" in plan.reason
+
+
 @pytest.mark.parametrize("limit", ["stall_timeout", "max_output"])
 async def test_a_peer_has_the_limits_of_its_step(tmp_path, monkeypatch, autojump_clock, limit):
     async with open_world(tmp_path, monkeypatch) as world:
@@ -310,6 +334,79 @@ async def test_a_peer_has_the_limits_of_its_step(tmp_path, monkeypatch, autojump
             pass
         assert ("silent for 100 s" if limit == "stall_timeout" else "passed the limit") in said
         parent.end()  # Waiting for a peer was no stall of its own.
+        await world.first.finish(world.plan)
+
+
+async def test_a_start_that_keeps_failing_ends_with_its_cause(
+    tmp_path, monkeypatch, autojump_clock
+):
+    async with open_world(tmp_path, monkeypatch) as world:
+        world.away.hold("create").fail(CompassError(Code.UNAVAILABLE, "cannot fetch origin"))
+        said = await world.spawn(await world.parent(), "a")
+        assert said == "a has ended: it could not start: cannot fetch origin"
+
+
+async def test_a_removal_that_fails_is_tried_again(tmp_path, monkeypatch, autojump_clock):
+    async with open_world(tmp_path, monkeypatch) as world:
+        await world.peer(parent := await world.parent(), "a")
+        gate = world.away.hold("destroy")
+        gate.fail(CompassError(Code.FAILED_PRECONDITION, "the disk is busy"))
+        await world.client.stop(parent.session)
+        await trio.sleep(1)
+        await world.client.prune(0)
+        assert await world.phases() == [("a", "stranded")]
+        gate.open()
+        await world.no_peer_is_left()
+        await world.client.prune(0)
+        assert await world.phases() == []
+
+
+async def test_a_cost_that_is_stored_late_still_counts(tmp_path, monkeypatch, autojump_clock):
+    async with open_world(tmp_path, monkeypatch) as world:
+        a = await world.peer(parent := await world.step(), "a")
+        write, stored_at = world.first.store.write, trio.current_time() + 8
+
+        async def late(query, *args, **kwargs):
+            if query is transcripts.commit and args[1] == a.session:
+                await trio.sleep_until(stored_at)
+            return await write(query, *args, **kwargs)
+
+        world.first.store.write = late
+        a.end(cost=3)
+        await trio.sleep(0.1)
+        parent.end()
+        await world.no_peer_is_left()
+        assert (await world.client.list_plans(world.plan))[0].spent == 3
+
+
+async def test_a_result_that_nobody_has_read_is_noted(tmp_path, monkeypatch, autojump_clock):
+    async with open_world(tmp_path, monkeypatch) as world:
+        parent = await world.step(max_peers=5)
+        for name in ("read", "unread", "despawned", "woken"):
+            (await world.peer(parent, name)).end()
+        await world.call(parent, "despawn_peer", name="despawned")
+        for name in ("read", "woken"):
+            await world.call(parent, "wait_peer", name=name)
+        await world.call(parent, "message_peer", name="woken", text="More")
+        parent.end()
+        await world.first.finish(world.plan)
+        [step] = await world.client.plan_steps(world.plan)
+        assert [note.split()[2] for note in facts.notes(step)] == ["unread", "woken"]
+
+
+async def test_a_step_does_not_wait_for_peers_that_nobody_keeps(
+    tmp_path, monkeypatch, autojump_clock
+):
+    async with open_world(tmp_path, monkeypatch) as world:
+        parent = await world.step()
+        (await world.peer(parent, "a")).end()
+        left = {"id": "s-left", "path": "left", "scope": "run-1"}
+        [row] = await world.fleet.rows(schema.peers)
+        await world.fleet.store.write(
+            lambda db: db.execute(schema.peers.insert(), row._asdict() | left)
+        )
+        await world.peer(parent, "b")
+        parent.end()
         await world.first.finish(world.plan)
 
 

@@ -2,6 +2,7 @@
 
 import trio
 
+from compass_runner import Outcome
 from compass_runner.protocol.errors import Code
 from compass_runner.protocol.plans import AnswerStep
 
@@ -93,6 +94,16 @@ async def test_a_secret_in_a_question_is_masked(tmp_path, monkeypatch, autojump_
         turn.end()
         [said] = await until(lambda: world.first.told(world.plan, "step.needs_answer"))
         assert said == "it asks: Is *** ***?"
+
+
+async def test_a_question_outlasts_a_refusal_by_the_provider(tmp_path, monkeypatch, autojump_clock):
+    async with open_world(tmp_path, monkeypatch) as world:
+        turn = await world.step(allow_questions=True)
+        await world.call(turn, "ask_person", question="Drop\x1b[2J the\ntable?")
+        turn.outcome = Outcome("error", message="429", extra={"cause": "quota"})
+        turn.ended.set()
+        [said] = await until(lambda: world.first.told(world.plan, "step.needs_answer"))
+        assert said == "it asks: Drop [2J the table?"
 
 
 async def test_a_command_cannot_ask(tmp_path, monkeypatch, autojump_clock):

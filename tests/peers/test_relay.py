@@ -2,11 +2,14 @@
 
 import pytest
 import trio
+from attrs import evolve
 
+from compass_runner.peers import calls as peer_calls
 from compass_runner.peers.calls import PeerCalls
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.protocol.peers import MessagePeer, SpawnPeer
 from compass_runner.runner import runner as runner_module
+from compass_runner.runner.host import Host
 
 from ..fleet.support import LOST_AFTER, refusal, until
 from .virtual import open_world
@@ -156,6 +159,34 @@ async def test_messages_run_once_each_whether_the_peer_works_or_is_idle(
                 world.puppet.turns[-1].end()
             await world.call(parent, "wait_peer", name="a")
         assert [world.puppet.count(text) for text in ("One", "Two", "Three", "Four")] == [1] * 4
+
+
+async def test_two_ancestors_can_wake_one_peer_at_once(tmp_path, monkeypatch, autojump_clock):
+    async with open_world(tmp_path, monkeypatch) as world:
+        a = await world.peer(parent := await world.parent(peer_depth=2), "a")
+        (await world.peer(a, "b")).end()
+        await world.call(a, "wait_peer", name="b")
+        calls = [
+            world.call_soon(lambda: world.call(parent, "message_peer", name="a/b", text="More")),
+            world.call_soon(lambda: world.call(a, "message_peer", name="b", text="More")),
+        ]
+        await until(lambda: all(calls), 5)
+        for _ in calls:
+            (await world.puppet.turn("More")).end()
+
+
+async def test_a_patch_that_is_slow_does_not_hide_the_answer(tmp_path, monkeypatch, autojump_clock):
+    async def hang(*_):
+        await trio.sleep_forever()
+
+    report = peer_calls._report
+    monkeypatch.setattr(peer_calls, "_report", lambda *args: evolve(report(*args), in_git=True))
+    monkeypatch.setattr(Host, "read_patch", hang)
+    async with open_world(tmp_path, monkeypatch) as world:
+        (await world.peer(parent := await world.parent(), "a")).end("Forty-two.")
+        found = await world.call(parent, "wait_peer", name="a")
+        assert (found["final_message"], found["patch"]) == ("Forty-two.", None)
+        assert "took too long" in found["notes"][0]
 
 
 async def test_a_parent_hears_that_its_peers_runner_has_restarted_or_gone(

@@ -1,8 +1,10 @@
 """The official MCP client drives every tool, with the peers on another runner."""
 
 import os
+import re
 
 import pytest
+import trio
 
 from compass_runner.git import patches
 from compass_runner.protocol.errors import CompassError
@@ -94,6 +96,30 @@ async def test_the_official_client_drives_every_tool(tmp_path, db):
         assert git(site.repo, "cat-file", "-s", f"{BRANCH}:a.bin") == "300000\n"
 
 
+async def test_a_peer_begins_where_its_parent_did_although_the_branch_has_moved(tmp_path):
+    async with open_site(tmp_path) as site:
+        parent = await lead(site)
+        git(site.repo, "checkout", BRANCH)
+        (site.repo / "moved.txt").write_text("A peer's change to this could not be applied.\n")
+        git(site.repo, "add", ".")
+        git(site.repo, "commit", "-m", "Land another step")
+        git(site.repo, "checkout", "main")
+        async with official_client(parent) as tools:
+            a = await spawn(site, tools, "a")
+            heads = {git(each.workspace, "rev-parse", "HEAD") for each in (a, parent)}
+            assert heads == {git(site.repo, "rev-parse", "main")}
+            assert git(a.workspace, "status", "--porcelain") == ""
+            (a.workspace / "shared.txt").write_text("first\nby the peer\n")
+            (parent.workspace / "shared.txt").write_text("by the parent\nfirst\n")
+            a.end()
+            advice = (await tools.ok("wait_peer", name="a"))["notes"][0].split("`")[1]
+            await trio.run_process(advice, shell=True, cwd=parent.workspace)
+        parent.end()
+        await site.finish()
+        landed = git(site.repo, "show", f"{BRANCH}:shared.txt")
+        assert landed == "by the parent\nfirst\nby the peer\n"
+
+
 async def test_bad_arguments_are_tool_errors_that_name_the_fix(tmp_path):
     async with open_site(tmp_path) as site:
         parent = await lead(site, allow_questions=True)
@@ -119,6 +145,22 @@ async def test_bad_arguments_are_tool_errors_that_name_the_fix(tmp_path):
         assert (await site.finish()).peers == ()
 
 
+async def test_the_commands_in_the_notes_follow_a_peer_that_changes_its_mind(tmp_path):
+    async with open_site(tmp_path) as site:
+        parent = await lead(site)
+        async with official_client(parent) as tools:
+            a = await spawn(site, tools, "a")
+            a.end()
+            theirs, ours = a.workspace / "file", parent.workspace / "file"
+            for text in ("one\n", "two\n", None, "three\n"):
+                theirs.write_text(text) if text else theirs.unlink()
+                notes = (await tools.ok("wait_peer", name="a"))["notes"]
+                assert notes == (await tools.ok("wait_peer", name="a"))["notes"]
+                for command in re.findall("`(.*?)`", " ".join(notes)):
+                    await trio.run_process(["sh", "-c", command], cwd=parent.workspace)
+                assert (ours.read_text() if ours.exists() else None) == text
+
+
 async def test_what_a_patch_cannot_hold_is_named(tmp_path, monkeypatch):
     async with open_site(tmp_path) as site:
         git(site.repo, "config", "filter.upper.clean", "tr a-z A-Z")
@@ -136,7 +178,9 @@ async def test_what_a_patch_cannot_hold_is_named(tmp_path, monkeypatch):
             a = await spawn(site, tools, "a")
             a.end(stop_reason="max_tokens")
             assert (await tools.ok("wait_peer", name="a"))["failure"] == "max_tokens"
-            assert await outcome() == (None, "It has no changes to apply.")
+            assert await outcome() == (None, "It has no changes.")
+            again = await tools.ok("spawn_peer", name="a", prompt="Task a", agent="puppet")
+            assert (again["state"], again["failure"]) == ("idle", "max_tokens")
 
             (a.workspace / "text.up").write_text("filtered\n")
             (a.workspace / "plain").write_text("plain\n")
@@ -174,7 +218,7 @@ async def test_an_agent_that_may_not_run_commands_is_shown_a_small_patch(tmp_pat
             (a.workspace / "a.txt").write_text("h" * MAX_SHOWN_BYTES)
             found = await tools.ok("wait_peer", name="a")
             assert "diff" not in found
-            assert "--allow-commands" in found["notes"][0]
+            assert "--allow-commands" in found["notes"][-1]
         parent.end()
         await site.finish()
 
@@ -220,7 +264,7 @@ async def test_a_plain_session_has_peers_in_each_lifetime(tmp_path, db):
                 a.end("Forty-two.")
                 found = await tools.ok("wait_peer", name="a")
                 assert (found["final_message"], found["patch"]) == ("Forty-two.", None)
-                assert "no git repository" in found["notes"][0]
+                assert "no git clone" in found["notes"][0]
                 with pytest.raises(CompassError, match=f"is a peer of {session}"):
                     await client.prompt(a.session, "Wake up")
                 await client.stop(session)

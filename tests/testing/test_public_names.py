@@ -13,7 +13,7 @@ PUBLIC = {
         PlanEvent PlanInfo PlanOptions StepInfo StepResult Workspace Code CompassError
         Continuation Diffstat Landing Requeued
         Engine Container Process Output Paths File ProcessEngine PodmanEngine PodmanOptions
-        SharesFolders
+        SharesFolders OpensPorts PeerInfo Question
         open_runner RunnerHandle RunnerStatistics ScriptedAgent ScriptedTurn
         Agent AgentContext Conversation Turn Outcome Recorder TextSink History
         LinkError DialFailed TokenRefused Replaced ConnectionLost PeerSilent SendFailed

@@ -20,7 +20,12 @@ UNKNOWN = {
     "turn_id": "never",
     "step": "none",
 }
-BODIES = {"revise": {"text": "again"}, "prompt": {"text": "true"}, "steer": {"text": "stop"}}
+BODIES = {
+    "answer": {"text": "yes"},
+    "revise": {"text": "again"},
+    "prompt": {"text": "true"},
+    "steer": {"text": "stop"},
+}
 # These name something in their query or their body, and not in their path.
 OTHERS = [
     ("GET", "/v1/plans?before={plan_id}", None),

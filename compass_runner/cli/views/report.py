@@ -45,7 +45,7 @@ def _urgency(step: StepInfo) -> int:
     """Return how much a step needs a person's attention, which is 0 for not at all."""
     result = step.result
     levels = (
-        bool(facts.denials(step) or (result and result.notes)),
+        bool(facts.denials(step) or facts.notes(step)),
         step.waits_for in ("provider", "runner", "branch")
         or bool(result and (result.kept_branch or result.kept_container)),
         step.state == "failed",
@@ -100,7 +100,7 @@ class _Writer:
             if result.kept_container:
                 lines.append("Its work has not landed, and is only in its container")
             lines += _first([f"Denied: {quote(what)}" for what in facts.denials(step)])
-            lines += _first([f"Note: {quote(note, 500)}" for note in result.notes])
+            lines += _first([f"Note: {quote(note, 500)}" for note in facts.notes(step)])
         parts = [
             f"**{quote(step.id)}**: {self._plain(facts.describe_state(step))}",
             _bullets(lines),

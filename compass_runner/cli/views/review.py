@@ -62,7 +62,7 @@ class PlanReview:
         if result is None:
             return
         yield from (("denied", what) for what in facts.denials(step))
-        yield from (("note", note) for note in result.notes)
+        yield from (("note", note) for note in facts.notes(step))
         said = strip_colours(result.final_message or "").strip().splitlines()
         if len(said) > _LAST_WORDS_LINES:
             said[_LAST_WORDS_LINES:] = [f"… (`plan logs {step.id}` has the rest)"]

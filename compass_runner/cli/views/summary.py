@@ -10,7 +10,7 @@ import attrs
 from attrs import frozen
 
 from ...client import Client
-from ...display.facts import denials, describe_state, money, needs_a_person
+from ...display import facts
 from ...display.text import strip_colours
 from ...protocol.plans import PlanInfo, StepInfo
 from ...protocol.text import abbreviate, without_credentials
@@ -43,7 +43,9 @@ class PlanSummary:
         reason = f"its `{command}` is not running" + "; start that again" * (command == "serve")
         info = attrs.evolve(self.info, state="interrupted", reason=reason)
         steps = [
-            step if needs_a_person(step) else attrs.evolve(step, waits_for=None, wait_message=None)
+            step
+            if facts.needs_a_person(step)
+            else attrs.evolve(step, waits_for=None, wait_message=None)
             for step in self.steps
         ]
         return attrs.evolve(self, info=info, steps=steps, awaits_server=command == "serve")
@@ -65,15 +67,15 @@ class PlanSummary:
         lines = [f"Plan {info.name} ({info.plan_id}): {info.state}{reason}"]
         groups: dict[str, list[str]] = {}
         for step in self.steps:
-            groups.setdefault(describe_state(step), []).append(step.id)
+            groups.setdefault(facts.describe_state(step), []).append(step.id)
         width = max(map(len, groups), default=0)
         for name, ids in sorted(groups.items(), key=lambda group: not group[0].startswith("done")):
             lines.append(f"  {name:{width}}  {len(ids)}: {abbreviate(ids, _MAX_NAMES)}")
-        troubled = [step for step in self.steps if needs_a_person(step)]
+        troubled = [step for step in self.steps if facts.needs_a_person(step)]
         troubled += [
             step
             for step in self.steps
-            if not needs_a_person(step)
+            if not facts.needs_a_person(step)
             and (step.state == "failed" or step.waits_for in _STUCK or any(self._kept(step)))
         ]
         for step in troubled[:_MAX_FAILURES]:
@@ -118,7 +120,7 @@ class PlanSummary:
 
     def _wait_details(self, step: StepInfo) -> Iterator[str]:
         yield f"{step.id} waits: {step.wait_message}"
-        if needs_a_person(step):
+        if facts.needs_a_person(step):
             yield f"  {how_to_decide(step.id, step.waits_for, step.wait_message, self.hints)}"
 
     def _failure_details(self, step: StepInfo) -> Iterator[str]:
@@ -143,11 +145,10 @@ class PlanSummary:
             yield f"its work is kept in the container {step.result.kept_container}"
 
     def _notes(self) -> Iterator[str]:
-        results = {step.id: step.result for step in self.steps if step.result}
         noted: dict[str, list[str]] = {}
-        for id_, result in results.items():
-            for note in result.notes:
-                noted.setdefault(note, []).append(id_)
+        for step in self.steps:
+            for note in facts.notes(step):
+                noted.setdefault(note, []).append(step.id)
         notes = [f"Note on {abbreviate(ids, _MAX_NAMES)}: {note}" for note, ids in noted.items()]
         yield from notes[:_MAX_NOTES]
         if (rest := len(notes) - _MAX_NOTES) > 0:
@@ -156,13 +157,13 @@ class PlanSummary:
     def closing(self) -> Iterator[str]:
         """Yield the lines with denials, the cost, and how to review the work. This blocks."""
         results = {step.id: step.result for step in self.steps if step.result}
-        denied = [f"{step.id}: {what}" for step in self.steps for what in denials(step)]
+        denied = [f"{step.id}: {what}" for step in self.steps for what in facts.denials(step)]
         if denied:
             yield f"Denied: {abbreviate(list(dict.fromkeys(denied)), _MAX_NAMES)}"
         if any("--allow-host" not in each for each in denied):
             yield "  Agents may run commands only with --allow-commands or --engine podman."
         if self.info.spent:
-            yield f"Spent: {money(self.info.spent, self.info.currency)}"
+            yield f"Spent: {facts.money(self.info.spent, self.info.currency)}"
         if self.info.branch and any(result.commit or result.earlier for result in results.values()):
             yield f"Review: {self._review(self.info.branch)}"
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import trio
+from attrs import evolve
 
-from ...core import ContainerLocks
 from ...link.calls import new_id
 from ...protocol import codec, peers
 from ...protocol.errors import Code, CompassError
@@ -39,15 +39,16 @@ class PeerTools:
     def __init__(
         self, session: Session, confined: Sequence[str], uplink: Uplink, deadline: float
     ) -> None:
-        self._me = session.id
+        self._me, self._commit = session.id, session.base_commit
         self._container = session.container
         self._ask = uplink.relay
-        self._patience = _PATIENCE * deadline
+        self._patience, self._margin = _PATIENCE * deadline, deadline / 60
         self._confined = confined
         self._runs_commands = session.agent not in confined
-        self._locks = ContainerLocks()
         self._spawning = trio.Lock()
         self._next_spawn = -math.inf
+        # This maps the session of a peer to the paths of its last two patches.
+        self._patches: dict[str, tuple[str | None, str | None]] = {}
 
     def tools(self) -> list[Tool]:
         name = {"name": _text(peers.PeerPath, "The peer's name.")}
@@ -56,9 +57,9 @@ class PeerTools:
             Tool(
                 self.spawn_peer,
                 "Start another coding agent on a task, side by side with you. It works in its own"
-                " copy of the repository's branch, and sees neither your conversation nor your"
-                " changes. Get its answer and its changes with wait_peer before you end your turn,"
-                " because your peers and their files may be deleted then.",
+                " copy of the repository as you began with it, and sees neither your conversation"
+                " nor your changes. Get its answer and its changes with wait_peer before you end"
+                " your turn, because your peers and their files may be deleted then.",
                 {
                     "name": _text(Name, f"A name for it: {NAME.expected}."),
                     "prompt": _text(PromptText, "The whole task, with all that it needs to know."),
@@ -98,7 +99,8 @@ class PeerTools:
                 f" {', '.join(self._confined)}",
             )
         give_up = trio.current_time() + self._patience
-        report = await self._ask_to_spawn(peers.SpawnPeer(self._me, new_id(), name, prompt, agent))
+        call = peers.SpawnPeer(self._me, new_id(), name, prompt, agent, self._commit)
+        report = await self._ask_to_spawn(call)
         if report.peer.state == "starting":
             report = await self._wait(name, ("starting",), give_up)
         if report.peer.state == "starting":
@@ -108,7 +110,7 @@ class PeerTools:
                 " made. It keeps its place and may yet start: use wait_peer, or despawn_peer",
             )
         await self._raise_if_ended(report.peer)
-        return _describe(report.peer) | _notes([] if report.in_git else [_NO_REPOSITORY])
+        return _outcome(report) | _notes([] if report.in_git else [_NO_REPOSITORY])
 
     async def _ask_to_spawn(self, call: peers.SpawnPeer) -> peers.PeerReport:
         """Each such call is a write to the store, so an agent that loops is slowed down."""
@@ -123,8 +125,7 @@ class PeerTools:
     async def message_peer(self, name: str, text: str) -> Json:
         if not text.strip():
             raise CompassError(Code.INVALID_ARGUMENT, "the text is empty")
-        async with self._locks.hold(name):  # Only the first of two messages may resume the peer.
-            await self._ask(peers.MessagePeer(self._me, new_id(), name, text))
+        await self._ask(peers.MessagePeer(self._me, new_id(), name, text))
         return {"name": name, "state": "working"}
 
     async def wait_peer(self, name: str, timeout_seconds: float | None = None) -> Json:
@@ -135,13 +136,15 @@ class PeerTools:
         give_up = trio.current_time() + seconds
         report = await self._wait(name, ("starting", "working"), give_up)
         await self._raise_if_ended(report.peer)
-        found = _describe(report.peer)
+        found = _outcome(report)
         if report.peer.state != "idle":
             limit = ", which is the longest wait" if wanted > seconds else ""
             return found | _notes([f"It is not idle after {seconds:g} s{limit}. Call this again."])
-        patch, notes = await self._fetch_patch(name) if report.in_git else ({}, [_NO_REPOSITORY])
-        found |= {"final_message": report.final_message, "patch": None} | patch
-        return found | ({"failure": report.failure} if report.failure else {}) | _notes(notes)
+        found |= {"final_message": report.final_message, "patch": None}
+        if not report.in_git:
+            return found | _notes([_NO_REPOSITORY])
+        patch, notes = await self._fetch_patch(report.peer)
+        return found | patch | _notes(notes)
 
     async def list_peers(self) -> Json:
         found = await self._ask(peers.ListPeers(self._me))
@@ -166,19 +169,23 @@ class PeerTools:
             if report.peer.state not in states or trio.current_time() >= give_up:
                 return report
 
-    async def _fetch_patch(self, name: str) -> tuple[Json, list[str]]:
+    async def _fetch_patch(self, peer: peers.PeerInfo) -> tuple[Json, list[str]]:
         """Copy the peer's patch into our container. Return the fields that give it, and notes."""
-        async with self._locks.hold(name):  # Two copies at once would mix in one file.
+        path, problem = None, "it took too long. Call this again, or have the peer change less"
+        # This ends just before the call's own deadline, so that the final message is not lost.
+        with trio.move_on_at(trio.current_effective_deadline() - self._margin):
             try:
-                first = await self._ask(peers.FetchPatch(self._me, name))
+                first = await self._ask(peers.FetchPatch(self._me, peer.name))
                 if first.size == 0:
-                    return {}, [*first.notes, "It has no changes to apply."]
-                path, data = await self._copy_patch(name, first)
+                    return {}, [*first.notes, *self._undoing(peer, None), "It has no changes."]
+                path, data = await self._copy_patch(peer.name, first)
             except CompassError as error:
-                return {}, [f"Its changes could not be read: {error.message}"]
+                problem = error.message
+        if path is None:
+            return {}, [f"Its changes could not be read: {problem}"]
         fields = {"patch": path}
         if self._runs_commands:
-            how = f"To take its changes, run `git apply --3way {shlex.quote(path)}`."
+            how = f"To take its changes, run `git add -A && git apply --3way {shlex.quote(path)}`."
         elif len(data) <= MAX_SHOWN_BYTES:
             # Gemini and opencode cannot read the file, since it is outside the workspace.
             fields["diff"] = data.decode(errors="replace")
@@ -188,7 +195,21 @@ class PeerTools:
                 "You may not run commands, so to take its changes, read the patch and make its"
                 " edits. If you cannot read it, say that this task needs --allow-commands."
             )
-        return fields, [*first.notes, f"{how} {_WHOLE_PATCH}"]
+        return fields, [*first.notes, *self._undoing(peer, path), how]
+
+    def _undoing(self, peer: peers.PeerInfo, path: str | None) -> list[str]:
+        """Record the peer's present patch, and return the note on the one that it replaces."""
+        earlier, present = self._patches.get(peer.session_id, (None, None))
+        if path != present:
+            earlier = present
+            self._patches[peer.session_id] = earlier, path
+        if earlier is None:
+            return []
+        command = f", with `git add -A && git apply -R --3way {shlex.quote(earlier)}`"
+        how = command if self._runs_commands else ""
+        return [
+            f"This replaces its earlier changes. If you have taken those, first undo them{how}."
+        ]
 
     async def _copy_patch(self, name: str, chunk: peers.PatchChunk) -> tuple[str, bytes]:
         # An earlier patch stays, so that it can be reversed.
@@ -206,19 +227,19 @@ class PeerTools:
         return str(self._container.paths.files / file), data
 
 
-_WHOLE_PATCH = (
-    "The patch has all that it has changed since it began, so first undo any earlier patch of this"
-    " peer."
-)
 _NO_REPOSITORY = (
-    "There is no git repository here, so the peer does not have your files, and only its final"
+    "The peer has no git clone to work in, so it does not have your changes, and only its final"
     " message comes back."
 )
 
 
 def _describe(peer: peers.PeerInfo) -> Json:
-    fields: Json = codec.unstructure(peer)
+    fields: Json = codec.unstructure(evolve(peer, unread=False))  # That is for people.
     return fields
+
+
+def _outcome(report: peers.PeerReport) -> Json:
+    return _describe(report.peer) | ({"failure": report.failure} if report.failure else {})
 
 
 def _notes(notes: list[str]) -> Json:

@@ -10,6 +10,7 @@ down_revision = "0006"
 def upgrade() -> None:
     op.add_column("sessions", sa.Column("max_peers", sa.BigInteger()))
     op.add_column("sessions", sa.Column("peer_depth", sa.BigInteger()))
+    op.add_column("claims", sa.Column("capped", sa.Boolean()))
     op.create_table(
         "peers",
         sa.Column("id", sa.Text(), autoincrement=False, nullable=False),
@@ -33,6 +34,7 @@ def upgrade() -> None:
         sa.Column("cost", sa.Double()),
         sa.Column("currency", sa.Text()),
         sa.Column("denied", sa.Text()),
+        sa.Column("unread", sa.Boolean()),
         sa.Column("number", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
