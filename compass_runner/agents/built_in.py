@@ -57,7 +57,7 @@ def _codex_env(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _codex_home(env: Mapping[str, str]) -> dict[str, str]:
-    """Codex asks for the key's models as it starts, before it is given `CODEX_CONFIG`."""
+    """Codex asks for the key's models and for a session's title without `CODEX_CONFIG`."""
     if not (url := env.get("OPENAI_BASE_URL")):
         return {}
     return {".codex/config.toml": f"{_CODEX_CONFIG}openai_base_url = {json.dumps(url)}\n"}

@@ -148,6 +148,8 @@ def names_of_shared(tasks: list[Task]) -> dict[Shared, str]:
         # The runner has a second lock for a container that it is deleting.
         if (lock := getattr(variables.get("unfinished"), "lock", None)) in names:
             names[lock] = f"the lock for deleting {variables['name']}"
+        if (lock := getattr(variables.get("self"), "_spawning", None)) in names:
+            names[lock] = "the lock for spawning"
     # The lock of a container is known by the call of `hold` that has taken it.
     hold = inspect.unwrap(ContainerLocks.hold).__code__
     for each in everything:

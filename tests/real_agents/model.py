@@ -175,6 +175,8 @@ class Refusal:
 
 
 def is_side_request(body):
+    if "generate a very short title" in body:  # Codex sends its tools even with this.
+        return True
     request = json.loads(body)
     # Codex lists its tools in the input.
     return not any(each.get("tools") for each in (request, *request.get("input", ())))
