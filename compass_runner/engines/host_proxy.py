@@ -135,8 +135,7 @@ class HostProxy:
                 await relay.forward(client, request, server)
 
     async def _connect(self, host: Host) -> trio.SocketStream:
-        if host.name == "localhost":
-            host = Host(LOOPBACK, host.port)
+        host = _without_localhost(host)
         if not self._allowed.lists(host):
             raise self._refuse(host.short, fix=host)
         problem: object = "no answer"
@@ -231,10 +230,11 @@ async def open_proxy(
 
 def _provider(url: str) -> Host | None:
     try:
-        host = parse_host(url)
+        return _without_localhost(parse_host(url))
     except ValueError:  # The URL is not repeated: it may hold a key.
         logger.warning("an agent's base URL is malformed, so its provider is not allowed")
         return None
-    if host.name == "localhost":
-        return Host(LOOPBACK, host.port)
-    return host
+
+
+def _without_localhost(host: Host) -> Host:
+    return Host(LOOPBACK, host.port) if host.name == "localhost" else host

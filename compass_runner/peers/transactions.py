@@ -7,6 +7,7 @@ from attrs import evolve
 from sqlalchemy import Connection
 
 from ..display.facts import money
+from ..plans.policy.spending import refusal
 from ..plans.transactions import spending
 from ..protocol import codec
 from ..protocol.api import NewSession
@@ -108,7 +109,7 @@ def _require_room(db: Connection, parent: Parent, scope: Scope) -> None:
 def require_money(db: Connection, parent: Parent) -> None:
     """Raise `CapReached` if the plan's spend cap allows no further turn."""
     plan = parent.plan
-    if plan and plan.spend_cap is not None and spending.total(db, plan.id) >= plan.spend_cap:
+    if plan and plan.spend_cap is not None and refusal(spending.total(db, plan.id), plan.spend_cap):
         raise CapReached(parent.root.id)
 
 
