@@ -52,6 +52,16 @@ def test_the_readme_links_every_page():
     assert {f"docs/{page.name}" for page in DOCS.glob("*.md")} <= set(links(ROOT / "README.md"))
 
 
+def test_the_readme_quotes_the_real_code():
+    def lines(text):
+        return "\n".join(line.strip() for line in text.splitlines())
+
+    quoted = [token.content for token in parse(ROOT / "README.md") if token.info == "python"]
+    sources = ["examples/testing/test_rig.py", "compass_runner/core/dispatcher.py"]
+    for code, source in zip(quoted, sources, strict=True):
+        assert lines(code) in lines((ROOT / source).read_text())
+
+
 def commands(group, prefix=""):
     context = click.Context(group)
     for name in group.list_commands(context):

@@ -97,12 +97,13 @@ def served(tmp_path, services):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the plan reads this project's history")
 def test_the_readmes_first_commands_land_a_review(terminal):
-    first, second, _ = blocks(section("README.md", "compass-runner"))
+    first_screen = section("README.md", "compass-runner")
+    first, _ = blocks(first_screen)
     terminal.paste(f"git clone -q {shlex.quote(str(ROOT))} .")
     summary = terminal.paste(swap(first, INSTALL, f"mkdir .venv; ln -s '{BIN}' .venv/bin; "))
     assert "done  4: sizes, functions, churn, review" in summary
 
-    shown = terminal.paste(second)
+    shown = terminal.paste(re.search("`(git show .*?)`", first_screen)[1])
     assert re.findall("^## (.*)", shown, re.M) == ["Size", "Longest functions", "Most changed"]
     assert terminal.paste("git status --porcelain") == ""
 
