@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from compass_runner import pytest_plugin
+from compass_runner.cli.this_process import collect_less_often
 
 settings.register_profile(
     "seeded",
@@ -22,6 +24,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow, as in CI")
+    collect_less_often()
     # Under nohup our children would ignore HUP too. Unlike that, a handler is not inherited.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
@@ -30,11 +33,18 @@ def pytest_configure(config):
         config.pluginmanager.register(pytest_plugin, "compass_runner")
 
 
+def pytest_report_header(config):
+    return [] if config.getoption("--slow") else ["slow tests: left out; pass --slow to run them"]
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
-        for item in items:
-            if item.get_closest_marker("slow"):
-                item.add_marker(pytest.mark.skip(reason="slow: pass --slow to run it"))
+        config.hook.pytest_deselected(items=[it for it in items if it.get_closest_marker("slow")])
+        items[:] = [it for it in items if not it.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collected tests are never freed, so the collector need not walk them.
 
 
 @pytest.fixture(autouse=True)
