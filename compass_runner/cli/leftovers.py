@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 
 import trio
-from attrs import frozen
+from attrs import evolve, frozen
 from sqlalchemy import Connection
 
 from ..engines.deletion import delete
@@ -187,11 +187,14 @@ async def _free_container(local: Local, folder: Path, name: str) -> None:
     """Keep the work of a container that no step has, and remove it. Without a branch, it stays."""
     path = trio.Path(folder, "containers", name)
     workspace, where = Path(path, "workspace"), ""
+    call = partial(local.hosted.server.runners.call, local.runner_id)
     if await trio.Path(workspace).exists():  # A step that works in place has none of its own.
         try:
             record = await Workspaces(folder / "git").record(name, workspace)
             keep = Keep(name, record.key or name, "Unfinished work", f"compass-kept/{name}")
-            kept = await local.hosted.server.runners.call(local.runner_id, keep)
+            kept = await call(keep)
+            if kept.landed not in (None, record.merged):  # What landed is a later attempt's work.
+                kept = await call(evolve(keep, key=name))
         except CompassError as error:
             if error.code.transient:
                 raise

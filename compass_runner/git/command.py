@@ -73,6 +73,8 @@ class GitResult:
         """Return the error that says `doing` failed, with what git printed and no credentials."""
         output = readable(hide_credentials(_FILTER_WRAPPER.sub("", self.err)).strip()[-2000:])
         code = code_of_failure(output)
+        if full := re.search(r"(?im)^.*no space left on device", output):
+            output = f"the disk is full; free some space ({full[0]})"
         return GitFailed(code, f"{hide_credentials(doing)} failed: {output or self.code}")
 
 

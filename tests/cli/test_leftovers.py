@@ -1,7 +1,9 @@
 """What a `run` that was killed or cut short leaves behind, and how that is freed."""
 
 import json
+import os
 import re
+import shutil
 import signal
 import sqlite3
 from contextlib import closing
@@ -161,6 +163,21 @@ def test_work_that_no_branch_can_take_stays_and_only_prune_says_so_again(site, t
     (tmp_path / "moved").rename(site.repo)
     assert site.kept_work(site.run("prune", "--older-than", "0s")) == "half\n"
     assert site.left() == []
+
+
+def test_work_that_was_left_in_its_container_is_kept_after_a_later_attempt_lands(site):
+    full = site.processes.folder / "git"
+    refuse = 'case " $* " in *" push "*) echo No space left on device >&2; exit 1; esac'
+    full.write_text(f'#!/bin/sh\n[ -e {site.pid} ] && {refuse}\nexec {shutil.which("git")} "$@"\n')
+    full.chmod(0o755)
+    write_plan(site.repo, step("a", f"echo ran >> {site.pid}; cp {site.pid} work"))
+    path = f"{full.parent}:{os.environ['PATH']}"
+    run = site.processes.spawn("run", "plan.md", env={"PATH": path})
+    until(lambda: "the disk is full; free some space" in run.errors)
+    run.end()
+    assert "kept in the container" in run.stdout.read()
+    assert site.kept_work(site.run("run", "--continue", "plan.md")) == "ran\n"
+    assert git(site.repo, "show", "compass/plan:work") == "ran\nran\n"
 
 
 def test_a_folder_that_cannot_be_opened_is_named_and_fails_no_run(site):
