@@ -1,5 +1,7 @@
 """Follows a plan to its end, and gives a view its events and its turns' output."""
 
+import itertools
+import logging
 import os
 from collections.abc import Awaitable, Callable
 
@@ -7,11 +9,13 @@ import trio
 
 from .._nursery import open_service_nursery
 from ..client import Client
-from ..protocol.errors import first_of
+from ..protocol.errors import CompassError, first_of
 from ..protocol.plans import PlanInfo
 from .output import STDERR, STDOUT, Console
 from .signals import ShutdownSignals
 from .views.progress import EventLinesView, PromptOutputView, StreamView, View
+
+log = logging.getLogger(__name__)
 
 
 def choose_view(console: Console, *, prompts: int, as_json: bool, stream: bool = False) -> View:
@@ -69,7 +73,7 @@ async def follow_plan(
         if write_error or not shown.is_set():
             await submitted.wait()
             if (await client.list_plans(plan_id))[0].state == "running":
-                await client.cancel_plan(plan_id)
+                await _cancel(client, plan_id)
                 if signals.first is not None:
                     view.cancelling()
             await shown.wait()
@@ -78,6 +82,20 @@ async def follow_plan(
             pass
         raise write_error
     return plan_id
+
+
+async def _cancel(client: Client, plan_id: str) -> None:
+    """Cancel a plan, and keep trying if its database is full. Giving up could lose output."""
+    for tries in itertools.count():
+        try:
+            await client.cancel_plan(plan_id)
+            return
+        except CompassError as error:
+            if not error.code.transient:
+                raise
+            if not tries:
+                log.warning("%s; trying again, and a second Ctrl-C stops at once", error.message)
+        await trio.sleep(1)
 
 
 async def show_plan(client: Client, info: PlanInfo, view: View) -> None:

@@ -192,6 +192,7 @@ class Runner:
         self._host.draining = True
         with trio.move_on_after(self._options.stop_grace + _LAST_UPLOAD):
             await self._stop_all()
+        await self.wait_until_written()
         left, stored_at = self._spool.unsent, trio.current_time()
         while trio.current_time() - stored_at < _STALLED_AFTER:
             with trio.move_on_after(_REPORT_EVERY):
@@ -202,6 +203,10 @@ class Runner:
                 stored_at = trio.current_time()
             left = self._spool.unsent
             logger.warning("still storing transcripts; entries left: %d", left)
+
+    async def wait_until_written(self) -> None:
+        """Wait for as long as a full disk keeps transcript entries in memory, and log that."""
+        await self._spool.wait_until_written()
 
     async def _stop_all(self) -> None:
         async with trio.open_nursery() as nursery:

@@ -160,6 +160,7 @@ def connect(
             timeout = drain_timeout if signals.first == signal.SIGTERM else 0
             log.info("stopping; running turns have %g s to end", timeout)
             await runner.drain(timeout)
+            await runner.wait_until_written()
             if failure is not None and signals.first is None:
                 raise failure
 

@@ -78,6 +78,11 @@ class LifetimeLog:
         return self._backlog.acked
 
     @property
+    def unwritten(self) -> int:
+        """How many entries are only in memory."""
+        return len(self._backlog.unwritten)
+
+    @property
     def full(self) -> bool:
         return self._backlog.disk_size + self._backlog.unwritten_size >= self._spool.limit
 
@@ -186,6 +191,12 @@ class LifetimeLog:
         """Wait until all that was added is on disk, or the disk has refused it."""
         await trio.lowlevel.checkpoint_if_cancelled()
         while self._backlog.unwritten and self not in self._spool.write_errors:
+            await self._progress.park()
+
+    async def wait_until_written(self) -> None:
+        """Wait until all that was added is on disk, however often the disk refuses it."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while self._backlog.unwritten:
             await self._progress.park()
 
     async def worth_sending(self) -> None:

@@ -1,5 +1,6 @@
 """Every log that the server has not wholly acknowledged."""
 
+import logging
 import secrets
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,8 @@ from .backlog import Backlog
 from .disk import Disk
 from .log import LifetimeLog
 from .segments import Header, Recovered, Segments
+
+logger = logging.getLogger(__name__)
 
 
 class Spool:
@@ -35,6 +38,11 @@ class Spool:
     def unsent(self) -> int:
         """How many entries are on disk and not acknowledged."""
         return sum(log.written - log.acked for logs in self.logs.values() for log in logs)
+
+    @property
+    def refused(self) -> int:
+        """How many entries are only in memory, because the disk has refused them."""
+        return sum(log.unwritten for log in self.write_errors)
 
     async def recover(self) -> list[Header]:
         """Take over an earlier runner's files. Returns the lifetimes that died with it."""
@@ -108,8 +116,22 @@ class Spool:
         while logs := self.logs.get(session_id):
             await logs[-1].retired.wait()
 
+    async def wait_until_written(self) -> None:
+        """Wait for as long as the disk refuses entries, which would be lost if the runner ended."""
+        if self.write_errors:
+            logger.error(
+                "%d transcript entries cannot be written; waiting until there is space for them."
+                " Another signal stops at once, and loses them",
+                self.refused,
+            )
+        while self.write_errors:
+            await next(iter(self.write_errors)).wait_until_written()
+
     async def write_last(self) -> None:
         """Write what cancelled writers left in memory. Call it after the nursery has closed."""
         for logs in self.logs.values():
             for log in logs:
                 await log.write()
+        for log, refusal in self.write_errors.items():
+            lost = f"the last {log.unwritten} transcript entries of {log.header.session_id}"
+            logger.error("%s are lost: %s", lost, refusal.message)
