@@ -10,6 +10,7 @@ from compass_runner.protocol import plans as asks
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.server.duties import TICK
 from compass_runner.store import claims
+from compass_runner.store.scheduling import NoRunner
 from compass_runner.store.tokens import Identity
 
 from .support import FakeWork, Stalling, bullets, open_world, settled, verdict
@@ -346,3 +347,17 @@ async def test_a_cancelled_supervisor_claims_nothing_while_its_block_cleans_up(
                 plan = await world.submit(bullets("a"))
                 await trio.sleep(5)
                 assert await world.steps(plan) == {"a": "ready"}
+
+
+async def test_a_pass_asks_once_for_a_runner_that_many_plans_wait_for(world, autojump_clock):
+    asked = []
+
+    def place(db, who, name, needs):
+        asked.append(needs.labels)
+        raise NoRunner(f"no runner has {needs.labels[0]}")
+
+    waiting = {await world.submit(bullets("a"), labels=(label,)): label for label in "xxyx"}
+    await world.store.write(claiming.claim, "", "owner", 4, 0, place)
+    assert asked == [("x",), ("y",)]
+    for plan, label in waiting.items():
+        assert await world.events(plan, "step.waiting") == [("a", f"no runner has {label}")]

@@ -71,6 +71,7 @@ def _claim_ready(
         )
         for row in rows.values()
     }
+    place = place and _remembering_refusals(place)
     while plan := scheduling.next_plan(queue.values(), running + len(claimed), cap):
         if len(claimed) == _CLAIMS_PER_PASS:  # Let other writes in. The next pass follows at once.
             announce(db, plans.WORK)
@@ -93,6 +94,23 @@ def _claim_ready(
             plan = evolve(plan, unplaced=plan.unplaced | {agents[at]})
         queue[plan.id] = plan
     return claimed
+
+
+def _remembering_refusals(place: Place) -> Place:
+    """Ask only once in a pass for what no runner has, since a pass frees nothing."""
+    refusals: dict[tuple[str, Needs], NoRunner] = {}
+
+    def place_unless_refused(
+        db: Connection, who: Identity, name: str, needs: Needs
+    ) -> RunnerRecord:
+        if (who.tenant, needs) not in refusals:
+            try:
+                return place(db, who, name, needs)
+            except NoRunner as why:
+                refusals[who.tenant, needs] = why
+        raise refusals[who.tenant, needs].copy()
+
+    return place_unless_refused
 
 
 def _new_claim(db: Connection, step: Row, now: float) -> Claim | None:
