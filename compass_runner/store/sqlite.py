@@ -13,6 +13,10 @@ from . import sqlite_file
 
 _BUSY_TIMEOUT = 30
 _OUR_MISTAKES = (sqlite3.IntegrityError, sqlite3.ProgrammingError)
+_FIXES = {
+    "SQLITE_CANTOPEN": "; check its permissions, or if too many files are open, raise `ulimit -n`",
+    "SQLITE_FULL": "; free some space",
+}
 
 
 def _set_up(connection: sqlite3.Connection, _: object) -> None:
@@ -69,6 +73,5 @@ class Sqlite:
         reason = str(error).strip()
         if sqlite_file.is_damage(error):
             return sqlite_file.damaged(self._path, reason)
-        if getattr(error, "sqlite_errorname", None) == "SQLITE_CANTOPEN":  # It gives no cause.
-            reason += "; check its permissions, or if too many files are open, raise `ulimit -n`"
+        reason += _FIXES.get(getattr(error, "sqlite_errorname", ""), "")
         return CompassError(Code.UNAVAILABLE, f"the database {self.name}: {reason}")

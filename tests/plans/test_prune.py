@@ -1,7 +1,10 @@
 import time
 
+import pytest
+
 from compass_runner.plans.transactions import stopping
 from compass_runner.protocol import plans as asks
+from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.server.tenancy import Tenancy
 from compass_runner.store import plans
 
@@ -20,6 +23,15 @@ async def test_prune_deletes_all_of_an_ended_plan_and_no_other(world, autojump_c
     await Tenancy(world.store, None).prune("default", 0)
     assert [each.plan_id for each in (await world.ask(asks.ListPlans())).plans] == [unfinished]
     assert {row[0] for table in await world.rows() for row in table} == {unfinished}
+
+
+async def test_a_prune_that_is_cut_short_says_so(world, monkeypatch):
+    def refuse(*_):
+        raise CompassError(Code.UNAVAILABLE, "the disk is full")
+
+    monkeypatch.setattr(plans, "prune_one", refuse)
+    with pytest.raises(CompassError, match=r"the disk is full; .* so far: 0.* prune again"):
+        await Tenancy(world.store, None).prune("default", 0)
 
 
 async def test_only_a_plan_that_cannot_be_continued_is_abandoned(world, autojump_clock):
