@@ -29,8 +29,9 @@ together like this::
 
     await Dispatcher(connection).run(handle, on_error=error_result)
 
-Both ends of compass-runner's own connections run this code. It needs only Trio and attrs, and makes
-no call that is particular to Linux. `examples/own_commands.py` puts it behind a real websocket.
+Both ends of compass-runner's own connections run this code. It imports Trio, attrs and
+`compass_runner.tracing`, which only records waits, and it makes no call that is particular to
+Linux. `examples/own_commands.py` puts it behind a real websocket.
 """
 
 from .dispatcher import BacklogExceeded, CauseScope, Connection, Dispatcher

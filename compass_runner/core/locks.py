@@ -12,33 +12,41 @@ The dispatcher runs all commands at once. These make a command wait only when it
 Take the lock first and then the slot. The other way round, provisions of one container would fill
 every slot while they waited for each other.
 
-The calls to `tracing` and `time_wait` only measure a wait, and do not affect it.
+A task that has to wait does so inside the context manager that `time_wait` returns, which must not
+raise. It only measures the wait, and by default adds it to the command's trace.
 """
 
 from collections.abc import AsyncIterator, Callable, Hashable
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
 import trio
 from attrs import Factory, define
 
 from .. import tracing
 
-# Gives a context manager that is held for as long as a task has to wait, to measure that time.
-WaitTimer = Callable[[], AbstractContextManager[object]]
-_NO_WAIT = ExitStack()
+
+def _trace_lock_wait(container: Hashable) -> AbstractContextManager[None]:
+    return tracing.waiting("lock")
+
+
+def _trace_slot_wait() -> AbstractContextManager[None]:
+    return tracing.waiting("slot")
 
 
 @define
 class _SharedLock:
+    """A lock, and the number of tasks that hold it or wait for it."""
+
     lock: trio.Lock = Factory(trio.Lock)
-    # The task that holds it, and then those that wait for it.
-    users: list[trio.lowlevel.Task] = Factory(list)
+    users: int = 0
 
 
 class ContainerLocks:
     """One `trio.Lock` for each container that some task is using."""
 
-    def __init__(self, *, time_wait: WaitTimer = nullcontext) -> None:
+    def __init__(
+        self, *, time_wait: Callable[[Hashable], AbstractContextManager[None]] = _trace_lock_wait
+    ) -> None:
         self._locks: dict[Hashable, _SharedLock] = {}
         self._time_wait = time_wait
 
@@ -46,9 +54,9 @@ class ContainerLocks:
         """Return how many locks are held or awaited."""
         return len(self._locks)
 
-    def queues(self) -> dict[Hashable, list[trio.lowlevel.Task]]:
-        """Return the task that holds each container's lock, and then those that wait, in order."""
-        return {container: list(shared.users) for container, shared in self._locks.items()}
+    def statistics(self) -> dict[Hashable, trio.LockStatistics]:
+        """Return the task that holds each container's lock, and how many wait for it."""
+        return {container: shared.lock.statistics() for container, shared in self._locks.items()}
 
     @asynccontextmanager
     async def hold(self, container: Hashable) -> AsyncIterator[None]:
@@ -58,17 +66,18 @@ class ContainerLocks:
         is cancelled.
         """
         shared = self._locks.setdefault(container, _SharedLock())
-        shared.users.append(task := trio.lowlevel.current_task())
+        shared.users += 1
         try:
-            must_wait = len(shared.users) > 1
-            with _measure("lock", self._time_wait) if must_wait else _NO_WAIT as waiting:
-                async with shared.lock:  # `one-transition`
-                    waiting.close()
-                    yield
+            with self._time_wait(container) if shared.users > 1 else nullcontext():
+                await shared.lock.acquire()  # `one-transition`
+            try:
+                yield
+            finally:
+                shared.lock.release()
         finally:
             # The last user deletes the lock. If removing the container did, a task that waited on
             # the old lock and a task that made a new one would each hold a lock.
-            shared.users.remove(task)
+            shared.users -= 1
             if not shared.users:
                 del self._locks[container]
 
@@ -76,7 +85,12 @@ class ContainerLocks:
 class ProvisionLimit:
     """A `trio.CapacityLimiter` with one slot for each provision that may run at a time."""
 
-    def __init__(self, slots: int, *, time_wait: WaitTimer = nullcontext) -> None:
+    def __init__(
+        self,
+        slots: int,
+        *,
+        time_wait: Callable[[], AbstractContextManager[None]] = _trace_slot_wait,
+    ) -> None:
         self._limiter = trio.CapacityLimiter(slots)
         self._time_wait = time_wait
 
@@ -97,15 +111,9 @@ class ProvisionLimit:
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
         """Hold a slot for the block. A caller that is cancelled while it waits takes none."""
-        with _measure("slot", self._time_wait) if self.full else _NO_WAIT as waiting:
-            async with self._limiter:  # `provision-cap`
-                waiting.close()
-                yield
-
-
-def _measure(reason: str, time_wait: WaitTimer) -> ExitStack:
-    """Begin to measure a wait, which ends when the result is closed or its block is left."""
-    waiting = ExitStack()
-    waiting.enter_context(tracing.waiting(reason))
-    waiting.enter_context(time_wait())
-    return waiting
+        with self._time_wait() if self.full else nullcontext():
+            await self._limiter.acquire()  # `provision-cap`
+        try:
+            yield
+        finally:
+            self._limiter.release()

@@ -76,7 +76,7 @@ class Host:
         self._git_commands = AbortTable()
         self.containers = {container.name: container for container in containers}
         self.sessions = SessionTable()
-        self.lock_waits = Waits()
+        self.lock_waits = Waits("lock")
         self.locks = ContainerLocks(time_wait=self.lock_waits.timing)
         self._rotator = SecretRotator(self.sessions, self.locks, inputs, self._hold_session)
         self.draining = False
@@ -353,7 +353,7 @@ class Host:
             return await self._workspaces.read_patch(container, command.offset)
 
     def inspect(self, running: inspecting.Running) -> Activity:
-        return inspecting.activity(running, self.locks, self._provisioner)
+        return inspecting.activity(running, self.locks, self.lock_waits, self._provisioner)
 
     async def save_artifacts(self, command: SaveArtifacts) -> Done:
         async with self._hold_workspace(command.container_name, command.kind) as container:

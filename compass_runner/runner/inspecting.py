@@ -1,6 +1,6 @@
 """Answers `inspect`. Trio knows which task holds what, so this only has to name those tasks."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from itertools import islice
 
 import trio
@@ -10,15 +10,18 @@ from ..core import ContainerLocks
 from ..protocol.activity import MAX_LISTED, Activity, LockQueue, Work
 from ..protocol.fields import Request
 from .provisioner import Provisioner
+from .reporting import Waits
 
 # The command that each task is running, with the time at which it began, oldest first.
 Running = Mapping[Task, tuple[Request[object], float]]
 _WAITERS_LISTED = 20
 
 
-def activity(running: Running, locks: ContainerLocks, provisioner: Provisioner) -> Activity:
+def activity(
+    running: Running, locks: ContainerLocks, lock_waits: Waits, provisioner: Provisioner
+) -> Activity:
     """Describe this moment. There is no checkpoint here, so the parts agree with each other."""
-    queues, slots = locks.queues(), provisioner.limit.statistics()
+    queues, slots = _queues(locks, lock_waits), provisioner.limit.statistics()
     waits = {task: "lock" for _, *waiting in queues.values() for task in waiting}
     waits |= dict.fromkeys(provisioner.waits.tasks, "slot")
 
@@ -48,3 +51,13 @@ def activity(running: Running, locks: ContainerLocks, provisioner: Provisioner) 
         slot_holders=tuple(map(describe, slot_holders[:MAX_LISTED])),
         total_waiting_for_slot=slots.tasks_waiting,
     )
+
+
+def _queues(locks: ContainerLocks, waits: Waits) -> dict[Hashable, list[Task]]:
+    """Return the task that holds each container's lock, and then those that wait, in order."""
+    queues = {name: [lock.owner] for name, lock in locks.statistics().items() if lock.owner}
+    for task, name in waits.tasks.items():
+        # A task that has just been handed the lock is in `waits` until it next runs.
+        if name in queues and task is not queues[name][0]:
+            queues[name].append(task)
+    return queues

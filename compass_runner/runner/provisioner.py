@@ -48,7 +48,7 @@ class Provisioner:
         self._engine = engine
         self._options = options
         self.teardowns = Teardowns(workspaces)
-        self.waits = Waits()
+        self.waits = Waits("slot")
         self.limit = ProvisionLimit(options.max_provisions, time_wait=self.waits.timing)
         self._admissions: dict[str, set[Admission]] = {}
         self._admitted = 0

@@ -1,10 +1,11 @@
 """Times a runner's waits, and tells the server its figures now and then."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 
 import trio
 
+from .. import tracing
 from ..link.link import Link
 from ..protocol.errors import CompassError
 from ..protocol.figures import Durations, ReportMetrics
@@ -14,20 +15,24 @@ PERIOD = 5
 
 
 class Waits:
-    """Adds up how long one kind of wait has taken. `tasks` are those that are in it now."""
+    """Traces and adds up the waits for one kind of thing, and knows which tasks are waiting."""
 
-    def __init__(self) -> None:
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
         self.so_far = Durations.none()
-        self.tasks: set[trio.lowlevel.Task] = set()
+        # This maps each waiting task, oldest first, to the container if it waits for a lock.
+        self.tasks: dict[trio.lowlevel.Task, Hashable] = {}
 
     @contextmanager
-    def timing(self) -> Iterator[None]:
-        began = trio.current_time()
-        self.tasks.add(task := trio.lowlevel.current_task())
+    def timing(self, container: Hashable = None) -> Iterator[None]:
+        """Count the block as one wait of the current task."""
+        began, task = trio.current_time(), trio.lowlevel.current_task()
+        self.tasks[task] = container
         try:
-            yield
+            with tracing.waiting(self._reason):
+                yield
         finally:
-            self.tasks.remove(task)
+            del self.tasks[task]
             self.so_far = self.so_far.plus(trio.current_time() - began)
 
 

@@ -2,6 +2,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from compass_runner import tracing
 from compass_runner.core import ContainerLocks, ProvisionLimit
 from compass_runner.testing import run_seeded
 
@@ -39,6 +40,23 @@ async def test_a_cancelled_wait_leaves_no_lock_and_no_slot():
         assert (len(locks), limit.in_use, limit.full) == (2, 1, True)
         nursery.cancel_scope.cancel()
     assert (len(locks), limit.in_use, limit.full) == (0, 0, False)
+
+
+async def test_waits_are_traced_by_default(autojump_clock):
+    locks, limit = ContainerLocks(), ProvisionLimit(1)
+
+    async def provision(name):
+        with tracing.command(name):
+            async with locks.hold(name), limit.slot():
+                await trio.sleep(1)
+
+    with tracing.record() as trace:
+        async with trio.open_nursery() as nursery:
+            for name in "aab":
+                nursery.start_soon(provision, name)
+                await wait_all_tasks_blocked()
+    waits = [[(wait.reason, wait.ended) for wait in span.waits] for span in trace.spans]
+    assert waits == [[], [("lock", 1), ("slot", 2)], [("slot", 1)]]
 
 
 async def test_commands_wait_only_for_their_own_container_and_a_slot(autojump_clock):

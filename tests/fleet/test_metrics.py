@@ -91,7 +91,7 @@ async def test_a_runner_reports_only_changes(nursery, autojump_clock):
 
 
 async def test_only_a_lock_that_was_taken_counts_as_a_wait(autojump_clock):
-    waits = Waits()
+    waits = Waits("lock")
     locks = ContainerLocks(time_wait=waits.timing)
 
     async def hold():

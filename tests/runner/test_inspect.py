@@ -1,5 +1,11 @@
 """What `inspect` says of a runner's commands, locks and slots."""
 
+import trio
+from trio.testing import wait_all_tasks_blocked
+
+from compass_runner.core import ContainerLocks
+from compass_runner.runner.inspecting import _queues
+from compass_runner.runner.reporting import Waits
 from compass_runner.testing import open_rig
 
 from .looking import at_once
@@ -38,6 +44,21 @@ async def test_it_names_who_holds_and_who_awaits_each_lock_and_slot(autojump_clo
             await reply
         found = await rig.send("inspect", request_id="same")
         assert (found["commands"], found["locks"], found["slot_holders"]) == ([], [], [])
+
+
+async def test_a_task_that_was_just_handed_a_lock_is_not_also_a_waiter(nursery):
+    waits = Waits("lock")
+    locks = ContainerLocks(time_wait=waits.timing)
+
+    async def hold():
+        async with locks.hold("a"):
+            await trio.sleep_forever()
+
+    async with locks.hold("a"):
+        for name in "second", "third":
+            nursery.start_soon(hold, name=name)
+            await wait_all_tasks_blocked()
+    assert [task.name for task in _queues(locks, waits)["a"]] == ["second", "third"]
 
 
 async def test_its_lists_are_cut_and_counted(rig):
