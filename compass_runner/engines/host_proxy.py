@@ -9,17 +9,16 @@ import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
-from http import HTTPStatus
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import h11
 import trio
 
+from .._http import HttpStream, final_response
 from .._nursery import open_service_nursery
 from ..protocol.errors import Code, CompassError
 from . import relay
 from .allowed_hosts import LOOPBACK, AllowedHosts, Host, Ip, parse_allowed, parse_host, parse_ip
-from .relay import HttpStream
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ _OWN_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class _Failure(Exception):
-    """An answer of the proxy's own."""
+    """The proxy answers the request itself, with this status and text."""
 
     def __init__(self, status: int, text: str) -> None:
         self.status = status
@@ -105,7 +104,7 @@ class HostProxy:
             self._serving = None
 
     async def _handle(self, stream: trio.SocketStream) -> None:
-        client = HttpStream(stream, h11.SERVER)
+        client = HttpStream(stream, h11.SERVER, relay.MAX_HEAD_BYTES)
         # Once relaying has begun, closing the connection is the only way to report a failure.
         try:
             try:
@@ -186,16 +185,8 @@ async def _read_request(client: HttpStream) -> tuple[h11.Request, Host]:
 
 async def _answer(client: HttpStream, failure: _Failure) -> None:
     body = f"compass-runner's proxy: {failure.text}\n".encode()
-    headers = {
-        "Content-Type": "text/plain",
-        "Content-Length": str(len(body)),
-        "Connection": "close",
-    }
-    reason = HTTPStatus(failure.status).phrase
     with trio.fail_after(HEAD_TIMEOUT):
-        await client.send(
-            h11.Response(status_code=failure.status, reason=reason, headers=[*headers.items()])
-        )
+        await client.send(final_response(failure.status, body, [("Content-Type", "text/plain")]))
         await client.send(h11.Data(body))  # After a HEAD, h11 refuses this.
 
 

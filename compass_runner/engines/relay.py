@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import h11
 import trio
 
+from .._http import HttpStream
 from ..protocol.limits import KiB
 
 MAX_HEAD_BYTES = 64 * KiB
@@ -18,22 +19,6 @@ _FOR_ONE_HOP = {
     *(b"connection", b"keep-alive", b"upgrade"),
     *(b"proxy-connection", b"proxy-authorization"),
 }
-
-
-class HttpStream:
-    """A stream, and the state of the HTTP that is spoken on it."""
-
-    def __init__(self, stream: trio.SocketStream, role: type[h11.CLIENT | h11.SERVER]) -> None:
-        self.stream = stream
-        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
-
-    async def receive(self) -> h11.Event:
-        while not isinstance(event := self.http.next_event(), h11.Event):
-            self.http.receive_data(bytes(await self.stream.receive_some(16 * KiB)))
-        return event
-
-    async def send(self, *events: h11.Event) -> None:
-        await self.stream.send_all(b"".join(self.http.send(each) or b"" for each in events))
 
 
 async def tunnel(client: HttpStream, server: trio.SocketStream) -> None:
@@ -77,7 +62,7 @@ async def forward(client: HttpStream, request: h11.Request, stream: trio.SocketS
                 )
             await sink.send(event)
 
-    server = HttpStream(stream, h11.CLIENT)
+    server = HttpStream(stream, h11.CLIENT, MAX_HEAD_BYTES)
     async with trio.open_nursery() as nursery:
         nursery.cancel_scope.relative_deadline = IDLE_TIMEOUT
         await server.send(_for_server(request))

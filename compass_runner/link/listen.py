@@ -15,7 +15,6 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from http import HTTPStatus
 from typing import Any
 
 import h11
@@ -25,6 +24,7 @@ from attrs import field, frozen
 from wsproto.events import AcceptConnection
 from wsproto.utilities import LocalProtocolError, RemoteProtocolError
 
+from .._http import final_response
 from ..protocol.errors import first_of
 from ..protocol.frames import SUBPROTOCOL
 from .errors import LinkError, SendFailed
@@ -205,19 +205,13 @@ class _Server:
     async def _respond(
         self, stream: trio.abc.Stream, response: HttpResponse, *, with_body: bool = True
     ) -> None:
-        headers = [
-            (b"Content-Type", response.content_type.encode()),
-            (b"Content-Length", b"%d" % len(response.body)),
-            (b"X-Content-Type-Options", b"nosniff"),
-            (b"Connection", b"close"),
-        ]
+        headers = [("Content-Type", response.content_type), ("X-Content-Type-Options", "nosniff")]
         if response.status == 401:
-            headers.append((b"WWW-Authenticate", CHALLENGE))
+            headers.append(("WWW-Authenticate", CHALLENGE.decode()))
         if response.status == 426:
-            headers += [(b"Upgrade", b"websocket"), (b"Sec-WebSocket-Version", b"13")]
-        reason = HTTPStatus(response.status).phrase
+            headers += [("Upgrade", "websocket"), ("Sec-WebSocket-Version", "13")]
         head = h11.Connection(h11.SERVER).send(
-            h11.Response(status_code=response.status, headers=headers, reason=reason)
+            final_response(response.status, response.body, headers)
         )
         with self._waiting_unauthenticated(stream), suppress(*BROKEN):
             await stream.send_all(head + response.body if with_body else head)

@@ -5,12 +5,13 @@ import json
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from http import HTTPStatus
 from typing import NoReturn
 
 import h11
 import trio
 
+from ..._http import HttpStream, final_response
+from ...link.heads import MAX_HEAD_BYTES
 from ...protocol.errors import as_refusal
 from ...protocol.limits import MiB
 
@@ -29,6 +30,8 @@ Answer = Callable[[bytes], Awaitable[object]]
 
 
 class _Refused(Exception):
+    """The request gets this status and message, and reaches no tool."""
+
     def __init__(self, status: int, message: str, *headers: tuple[str, str]) -> None:
         self.status, self.body, self.headers = status, {"error": message}, headers
 
@@ -64,10 +67,10 @@ async def serve(listener: trio.SocketListener, token: str, answer: Answer) -> No
 
 
 async def _exchange(stream: trio.SocketStream, token: str, answer: Answer) -> None:
-    connection = h11.Connection(h11.SERVER)
+    client = HttpStream(stream, h11.SERVER, MAX_HEAD_BYTES)
     try:
         with trio.fail_after(_TRANSFER_SECONDS):
-            request = await _read_request(stream, connection, token)
+            request = await _read_request(client, token)
         body = await answer(request)
         await _respond(stream, 202 if body is None else 200, body)
     except h11.RemoteProtocolError as error:
@@ -76,15 +79,13 @@ async def _exchange(stream: trio.SocketStream, token: str, answer: Answer) -> No
         await _respond(stream, refusal.status, refusal.body, *refusal.headers)
 
 
-async def _read_request(stream: trio.SocketStream, connection: h11.Connection, token: str) -> bytes:
+async def _read_request(client: HttpStream, token: str) -> bytes:
     body = bytearray()
-    while not isinstance(event := connection.next_event(), h11.EndOfMessage):
-        if event is h11.NEED_DATA:
-            connection.receive_data(await stream.receive_some())
-        elif isinstance(event, h11.Request):
+    while not isinstance(event := await client.receive(), h11.EndOfMessage):
+        if isinstance(event, h11.Request):
             _check(event, token)
-            if connection.they_are_waiting_for_100_continue:
-                await stream.send_all(b"HTTP/1.1 100 Continue\r\n\r\n")
+            if client.http.they_are_waiting_for_100_continue:
+                await client.stream.send_all(b"HTTP/1.1 100 Continue\r\n\r\n")
         elif isinstance(event, h11.Data):
             body += event.data
             if len(body) > MAX_BODY_BYTES:
@@ -112,9 +113,8 @@ async def _respond(
     stream: trio.SocketStream, status: int, body: object, *more: tuple[str, str]
 ) -> None:
     data = b"" if body is None else json.dumps(body).encode()
-    headers = [("Content-Length", str(len(data))), ("Connection", "close"), *more]
-    headers += [("Content-Type", "application/json")] if data else []
-    head = h11.Response(status_code=status, reason=HTTPStatus(status).phrase, headers=headers)
+    content_type = [("Content-Type", "application/json")] if data else []
+    head = final_response(status, data, [*content_type, *more])
     with trio.fail_after(_TRANSFER_SECONDS):
         await stream.send_all(h11.Connection(h11.SERVER).send(head) + data)
         # Closing with input unread would reset the connection, and could lose the response.
