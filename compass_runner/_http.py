@@ -1,6 +1,7 @@
 """What the package's small HTTP servers share. h11 does the parsing, and this adds the stream."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from http import HTTPStatus
 
 import h11
@@ -27,6 +28,12 @@ class HttpStream:
     async def send(self, *events: h11.Event) -> None:
         """Send the events in one write."""
         await self.stream.send_all(b"".join(self.http.send(each) or b"" for each in events))
+
+    async def wait_closed(self) -> None:
+        """Discard input until the peer has closed its sending side, or the connection breaks."""
+        with suppress(trio.BrokenResourceError):
+            async for _ in self.stream:
+                pass
 
 
 def final_response(status: int, body: bytes, headers: Iterable[tuple[str, str]]) -> h11.Response:

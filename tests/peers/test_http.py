@@ -22,11 +22,10 @@ def call(name, **params):
 
 
 @asynccontextmanager
-async def open_gateway(*tools):
+async def open_gateway(*tools, turns=None):
     recorder = SimpleNamespace(room=trio.lowlevel.checkpoint, record=lambda *_, **__: None)
-    answer = partial(
-        mcp.answer, [mcp.Tool(each, "", {}) for each in tools], 60, TurnTracker(recorder)
-    )
+    turns = turns or TurnTracker(recorder)
+    answer = partial(mcp.answer, [mcp.Tool(each, "", {}) for each in tools], 60, turns)
     [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
     async with (
         listener,
@@ -101,6 +100,36 @@ async def test_slow_calls_hold_up_no_other_and_are_bounded(monkeypatch):
             await eventually(lambda count=count: len(running) > count)
         assert (await client.post("/mcp", json=PING)).status_code == 429
         nursery.cancel_scope.cancel()
+
+
+async def test_a_call_is_cancelled_and_recorded_when_its_client_disconnects():
+    began, recorded, entries = trio.Event(), trio.Event(), []
+
+    async def slow():
+        began.set()
+        await trio.sleep_forever()
+
+    def record(type, **fields):
+        entries.append((type, fields["tool"], fields["error"]))
+        recorded.set()
+
+    turns = TurnTracker(SimpleNamespace(room=trio.lowlevel.checkpoint, record=record))
+    turns.turn = SimpleNamespace(id="t")
+    async with open_gateway(slow, turns=turns) as client:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(partial(client.post, "/mcp", json=call("slow")))
+            await began.wait()
+            nursery.cancel_scope.cancel()
+        with trio.fail_after(10):
+            await recorded.wait()
+    assert entries == [("gateway_call", "slow", "the agent did not wait for the answer")]
+
+
+async def test_the_version_is_not_read_from_disk_on_the_event_loop(monkeypatch):
+    monkeypatch.setattr(mcp, "version", lambda _: "loop" if trio.lowlevel.in_trio_run() else "1")
+    request = {**PING, "method": "initialize", "params": {"protocolVersion": ""}}
+    response = await mcp.answer([], 60, None, json.dumps(request).encode())
+    assert response["result"]["serverInfo"]["version"] == "1"
 
 
 async def test_the_users_proxy_is_not_used_for_the_gateway(tmp_path, monkeypatch):

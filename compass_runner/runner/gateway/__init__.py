@@ -1,7 +1,8 @@
 """A session's gateway: an MCP server on its container's loopback, with tools for its agent.
 
 It is imported only for a session that asks for one, and lasts for one lifetime. Each request is a
-task in a nursery of that lifetime, so none outlives the agent that made it:
+task in a nursery of that lifetime, so none outlives the agent that made it. A call is also
+cancelled when its client disconnects:
 
     Lifetime.run
     └── GatewayAgent.launch

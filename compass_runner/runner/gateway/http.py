@@ -1,4 +1,4 @@
-"""As much of MCP's streamable HTTP as a server needs that only answers: one POST a connection."""
+"""Serves MCP's streamable HTTP, with one POST for each connection and no stream of events."""
 
 import hmac
 import json
@@ -11,6 +11,8 @@ import h11
 import trio
 
 from ..._http import HttpStream, final_response
+from ..._nursery import open_service_nursery
+from ...core import CauseScope
 from ...link.heads import MAX_HEAD_BYTES
 from ...protocol.errors import as_refusal
 from ...protocol.limits import MiB
@@ -71,12 +73,27 @@ async def _exchange(stream: trio.SocketStream, token: str, answer: Answer) -> No
     try:
         with trio.fail_after(_TRANSFER_SECONDS):
             request = await _read_request(client, token)
-        body = await answer(request)
-        await _respond(stream, 202 if body is None else 200, body)
+        body = await _answer_while_connected(client, answer, request)
+        await _respond(client, 202 if body is None else 200, body)
     except h11.RemoteProtocolError as error:
-        await _respond(stream, error.error_status_hint, {"error": f"bad HTTP: {error}"})
+        await _respond(client, error.error_status_hint, {"error": f"bad HTTP: {error}"})
     except _Refused as refusal:
-        await _respond(stream, refusal.status, refusal.body, *refusal.headers)
+        await _respond(client, refusal.status, refusal.body, *refusal.headers)
+
+
+async def _answer_while_connected(client: HttpStream, answer: Answer, request: bytes) -> object:
+    """Return the answer, or cancel it and raise `BrokenResourceError` if the client disconnects."""
+    scope = CauseScope()
+
+    async def watch() -> None:
+        await client.wait_closed()
+        scope.cancel(trio.BrokenResourceError("the client has disconnected"))
+
+    async with open_service_nursery() as nursery:
+        nursery.start_soon(watch)
+        with scope:
+            body = await answer(request)
+    return body
 
 
 async def _read_request(client: HttpStream, token: str) -> bytes:
@@ -109,15 +126,12 @@ def _check(request: h11.Request, token: str) -> None:
         raise _Refused(405, "use POST", ("Allow", "POST"))
 
 
-async def _respond(
-    stream: trio.SocketStream, status: int, body: object, *more: tuple[str, str]
-) -> None:
+async def _respond(client: HttpStream, status: int, body: object, *more: tuple[str, str]) -> None:
     data = b"" if body is None else json.dumps(body).encode()
     content_type = [("Content-Type", "application/json")] if data else []
     head = final_response(status, data, [*content_type, *more])
     with trio.fail_after(_TRANSFER_SECONDS):
-        await stream.send_all(h11.Connection(h11.SERVER).send(head) + data)
+        await client.stream.send_all(h11.Connection(h11.SERVER).send(head) + data)
         # Closing with input unread would reset the connection, and could lose the response.
-        await stream.send_eof()
-        while await stream.receive_some():
-            pass
+        await client.stream.send_eof()
+        await client.wait_closed()

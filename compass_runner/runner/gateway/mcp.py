@@ -22,6 +22,8 @@ Json = dict[str, Any]
 
 @frozen
 class Argument:
+    """One argument of a tool."""
+
     # The codec checks a value against this type, and the model reads the schema.
     type: Any
     schema: Json
@@ -84,10 +86,11 @@ async def answer(
             return _error(None, INVALID_REQUEST, "send one JSON-RPC request, and not a batch")
     match method, params:
         case "initialize", {"protocolVersion": theirs}:
+            ours = await trio.to_thread.run_sync(version, "compass-runner")
             result: Json = {
                 "protocolVersion": theirs if theirs in _VERSIONS else _VERSIONS[-1],
                 "capabilities": {"tools": {}},
-                "serverInfo": {"name": GATEWAY_NAME, "version": version("compass-runner")},
+                "serverInfo": {"name": GATEWAY_NAME, "version": ours},
                 # Codex hides the tools until the model searches, and shows only this of them.
                 "instructions": f"Its tools are {', '.join(each.name for each in tools)}.",
             }
@@ -111,11 +114,17 @@ async def answer(
 async def _call(tool: Tool, arguments: Json, deadline: float, turns: TurnTracker) -> Json:
     """`bounded-relay`: return by the deadline, with a result that says how the call went."""
     problem = f"no answer came in {deadline:g} s, as a runner or the server is away. {tool.if_late}"
-    found = None
-    with trio.move_on_after(deadline):
+    found, began = None, False
+    with trio.move_on_after(deadline) as timeout:
         try:
             await turns.recorder.room()
+            began = True
             found = await tool.run(**tool.read_arguments(arguments))
+        except trio.Cancelled:
+            # The call may have taken effect, and it shows that the agent has not stalled.
+            if began and turns.turn and not timeout.cancel_called:
+                turns.record_call(tool.name, "the agent did not wait for the answer")
+            raise
         except Exception as error:
             problem = as_refusal(error, tool.name).message
     turns.record_call(tool.name, problem if found is None else None)
