@@ -91,12 +91,9 @@ class HostProxy:
         self._nursery.start_soon(serve, self._serving)
 
     async def _forward(self, host: Host, client: trio.SocketStream) -> None:
-        try:
-            with self._count_connection():
-                async with await self._connect(host) as server:
-                    await relay.splice(client, server)
-        except* (_Failure, trio.BrokenResourceError) as errors:
-            logger.debug("a forwarded connection broke: %r", errors.exceptions[0])
+        with _containing_errors(), self._count_connection():
+            async with await self._connect(host) as server:
+                await relay.splice(client, server)
 
     def stop(self) -> None:
         if self._serving is not None:
@@ -106,14 +103,12 @@ class HostProxy:
     async def _handle(self, stream: trio.SocketStream) -> None:
         client = HttpStream(stream, h11.SERVER, relay.MAX_HEAD_BYTES)
         # Once relaying has begun, closing the connection is the only way to report a failure.
-        try:
+        with _containing_errors():
             try:
                 with self._count_connection():
                     await self._relay(client)
             except _Failure as failure:
                 await _answer(client, failure)
-        except* (trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError) as errors:
-            logger.debug("a connection through the proxy broke: %r", errors.exceptions[0])
 
     @contextmanager
     def _count_connection(self) -> Iterator[None]:
@@ -164,6 +159,17 @@ class HostProxy:
     def _refuse(self, what: str, fix: Host) -> _Failure:
         self._on_refusal(phrase := f"connecting to {what} (needs --allow-host {fix.short})")
         return _Failure(403, f"refused {phrase}")
+
+
+@contextmanager
+def _containing_errors() -> Iterator[None]:
+    """Log an error of one connection, and keep it from ending the proxy and the runner."""
+    try:
+        yield
+    except* (_Failure, trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError) as errors:
+        logger.debug("a connection through the proxy broke: %r", errors.exceptions[0])
+    except* Exception:
+        logger.exception("a connection through the proxy failed")
 
 
 async def _read_request(client: HttpStream) -> tuple[h11.Request, Host]:

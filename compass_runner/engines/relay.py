@@ -47,7 +47,8 @@ async def splice(client: trio.SocketStream, server: trio.SocketStream, sent: byt
 async def forward(client: HttpStream, request: h11.Request, stream: trio.SocketStream) -> None:
     """Send a request for a whole URL on to its server, and the response back.
 
-    The connection serves no second request, since that could be meant for another host.
+    The connection serves no second request, since that could be meant for another host. If the
+    client disconnects, or closes its sending side, the exchange is abandoned.
     """
 
     async def copy(source: HttpStream, sink: HttpStream) -> None:
@@ -62,11 +63,16 @@ async def forward(client: HttpStream, request: h11.Request, stream: trio.SocketS
                 )
             await sink.send(event)
 
+    async def send_request() -> None:
+        await copy(client, server)
+        await client.wait_closed()
+        nursery.cancel_scope.cancel()
+
     server = HttpStream(stream, h11.CLIENT, MAX_HEAD_BYTES)
     async with trio.open_nursery() as nursery:
         nursery.cancel_scope.relative_deadline = IDLE_TIMEOUT
         await server.send(_for_server(request))
-        nursery.start_soon(copy, client, server)
+        nursery.start_soon(send_request)
         await copy(server, client)
         nursery.cancel_scope.cancel()
 

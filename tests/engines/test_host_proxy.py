@@ -133,6 +133,30 @@ async def test_a_server_that_does_not_speak_http_ends_only_its_connection(rig):
         pass
 
 
+async def test_a_plain_request_ends_when_its_client_disconnects(rig):
+    async with rig.send("GET http://a.test:PORT/ HTTP/1.0\r\n\r\n"):
+        server = await rig.server.accept()
+        await read_to(server, b"\r\n\r\n")
+    async with server:
+        with trio.fail_after(10):
+            assert await read_rest(server) == b""
+
+
+async def test_an_unexpected_error_ends_only_its_connection(resolver, monkeypatch, caplog):
+    async def broken(self, host):
+        raise RuntimeError("a bug")
+
+    monkeypatch.setattr(host_proxy.HostProxy, "_connect", broken)
+    [ours], [forwarded] = [await trio.open_tcp_listeners(0, host="127.0.0.1") for _ in range(2)]
+    async with host_proxy.open_proxy([], print) as proxy:
+        proxy.start(ours, {1: forwarded})
+        for listener, request in (ours, b"CONNECT a.test:1 HTTP/1.0\r\n\r\n"), (forwarded, b""):
+            async with await trio.open_tcp_stream(*listener.socket.getsockname()) as client:
+                await client.send_all(request)
+                assert await read_rest(client) == b""
+    assert [each.levelname for each in caplog.records if "proxy" in each.name] == ["ERROR"] * 2
+
+
 async def test_connections_are_bounded(rig):
     async with rig.tunnel(), rig.tunnel():
         async with rig.tunnel() as (client, server):
