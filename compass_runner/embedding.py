@@ -5,16 +5,15 @@ one task that keeps a link to the server. That task ends only when dialling agai
 use. It then cancels the caller's block through a `CauseScope`, which raises the link's error.
 
 The testing kit is built from the same pieces: `runner.arguments`, `find_server` and
-`stay_linked`.
+`Runner.connect`.
 """
 
 import logging
-import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import attrs
 import trio
@@ -24,8 +23,8 @@ from .agents.interface import Agent
 from .core import CauseScope
 from .link import discovery
 from .link.destination import Destination
-from .link.errors import DialFailed, LinkError, Replaced, TokenRefused
-from .link.redial import Dial, redial
+from .link.errors import LinkError
+from .link.redial import Dial
 from .protocol.errors import CompassError
 from .protocol.frames import RUNNER_PATH
 from .protocol.tokens import runner_id_in
@@ -167,13 +166,13 @@ async def find_server(
 async def open_link(runner: Runner, dial: Dial, enroll_timeout: float) -> AsyncIterator[None]:
     """Keep the runner linked during the block, which begins once it has enrolled.
 
-    An error from `stay_linked` cancels the block, and is raised in its place.
+    An error from `Runner.connect` cancels the block, and is raised in its place.
     """
     scope, enrolled = CauseScope(), trio.Event()
 
     async def link() -> None:
         try:
-            await stay_linked(runner, dial, enrolled.set, enroll_timeout)
+            await runner.connect(dial, on_enroll=enrolled.set, enroll_timeout=enroll_timeout)
         except (LinkError, CompassError) as error:
             scope.cancel(error)
 
@@ -182,36 +181,3 @@ async def open_link(runner: Runner, dial: Dial, enroll_timeout: float) -> AsyncI
         with scope:
             await enrolled.wait()
             yield
-
-
-async def stay_linked(
-    runner: Runner, dial: Dial, on_enroll: Callable[[], None], enroll_timeout: float | None
-) -> NoReturn:
-    """Serve one link after another until cancelled, and call `on_enroll` as each one enrolls.
-
-    Raises `TokenRefused` or `Replaced` whenever the server says so. Unless `enroll_timeout` is
-    `None`, the first link must enroll within that many seconds, or its `LinkError` is raised: a
-    wrong URL should fail at once, and not be dialled for ever.
-    """
-    first_link, has_enrolled = trio.CancelScope(), False
-
-    def enrolled() -> None:
-        nonlocal has_enrolled
-        first_link.deadline, has_enrolled = math.inf, True
-        on_enroll()
-
-    serve = partial(runner.serve, on_enroll=enrolled)
-    if enroll_timeout is not None:
-        first_link.deadline = trio.current_time() + enroll_timeout
-        try:
-            with first_link:
-                async with dial() as transport:
-                    await serve(transport)
-        except LinkError as error:
-            if not has_enrolled or isinstance(error, TokenRefused | Replaced):
-                raise
-        if not has_enrolled and first_link.cancelled_caught:
-            raise DialFailed(f"no answer in {enroll_timeout:g} s")
-        if not has_enrolled:
-            raise DialFailed("the server closed the link without answering enroll")
-    await redial(dial, serve)

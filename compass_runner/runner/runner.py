@@ -1,6 +1,7 @@
 """A whole runner: the parts that outlive every link, and the tasks of one link."""
 
 import logging
+import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -96,15 +97,50 @@ class Runner:
         self._ledger = Ledger[object](2 * MAX_UNANSWERED)
         self._handler = CommandHandler(host, self._ledger)
 
-    async def connect(self, dial: Dial, *, once: bool = False) -> None:
-        """Serve a server and redial until cancelled, or with `once` until the first link ends.
+    async def connect(
+        self,
+        dial: Dial,
+        *,
+        once: bool = False,
+        on_enroll: Callable[[], None] = lambda: None,
+        enroll_timeout: float | None = None,
+    ) -> None:
+        """Serve one link after another until cancelled, and call `on_enroll` as each one enrolls.
 
-        Raises `TokenRefused` or `Replaced`, and with `once` any other `LinkError` too.
+        Raises `TokenRefused` or `Replaced` whenever the server says so. With `once`, this serves
+        only one link, and ends as `serve` does. Otherwise, with `enroll_timeout`, the first link
+        must enroll within that many seconds, or its `LinkError` is raised: a wrong URL should fail
+        at once, and not be dialled for ever.
         """
-        if not once:
-            await redial(dial, self.serve)
-        async with dial() as transport:
-            await self.serve(transport)
+        if once:
+            async with dial() as transport:
+                await self.serve(transport, on_enroll)
+            return
+        if enroll_timeout is not None:
+            await self._serve_first_link(dial, on_enroll, enroll_timeout)
+        await redial(dial, partial(self.serve, on_enroll=on_enroll))
+
+    async def _serve_first_link(
+        self, dial: Dial, on_enroll: Callable[[], None], timeout: float
+    ) -> None:
+        """Serve one link, and return only if it enrolled and dialling again could help."""
+        scope, has_enrolled = trio.move_on_after(timeout), False
+
+        def enrolled() -> None:
+            nonlocal has_enrolled
+            scope.deadline, has_enrolled = math.inf, True
+            on_enroll()
+
+        try:
+            with scope:
+                await self.connect(dial, once=True, on_enroll=enrolled)
+        except LinkError as error:
+            if not has_enrolled or isinstance(error, TokenRefused | Replaced):
+                raise
+        if not has_enrolled and scope.cancelled_caught:
+            raise DialFailed(f"no answer in {timeout:g} s")
+        if not has_enrolled:
+            raise DialFailed("the server closed the link without answering enroll")
 
     async def serve(
         self, transport: Transport, on_enroll: Callable[[], None] = lambda: None

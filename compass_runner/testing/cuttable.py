@@ -12,7 +12,6 @@ from contextvars import ContextVar
 
 import trio
 
-from ..embedding import stay_linked
 from ..link.errors import LinkError
 from ..link.redial import Dial
 from ..link.transport import Transport
@@ -36,7 +35,7 @@ class _RecordingFactory(trio.abc.SocketFactory):
 class CuttableLink:
     """Keeps a harness's runner linked. It needs a `trio.run` of its own.
 
-    It calls `on_enroll` after each enroll, and `on_failure` if `stay_linked` gives up.
+    It calls `on_enroll` after each enroll, and `on_failure` if `Runner.connect` gives up.
     """
 
     def __init__(
@@ -57,7 +56,7 @@ class CuttableLink:
         trio.socket.set_custom_socket_factory(_RecordingFactory())
 
     def connect(self, enroll_timeout: float | None) -> None:
-        """Start dialling. The argument is that of `stay_linked`."""
+        """Start dialling. The argument is that of `Runner.connect`."""
         scope = self._scope = trio.CancelScope()
         runner = self._harness.runner
 
@@ -69,7 +68,9 @@ class CuttableLink:
             try:
                 with scope:
                     async with self._one_link:
-                        await stay_linked(runner, self._dial_recorded, enrolled, enroll_timeout)
+                        await runner.connect(
+                            self._dial_recorded, on_enroll=enrolled, enroll_timeout=enroll_timeout
+                        )
             except (LinkError, CompassError) as error:
                 self._on_failure(error)
 

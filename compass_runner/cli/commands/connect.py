@@ -146,7 +146,7 @@ def connect(
             failure: LinkError | CompassError | None = None
 
             # The link has its own task, so that transcripts are still uploaded during the drain.
-            async def stay_linked() -> None:
+            async def run_link() -> None:
                 nonlocal failure
                 try:
                     await runner.connect(dial_server, once=once)
@@ -154,7 +154,7 @@ def connect(
                     failure = error
                 link_ended.set()
 
-            nursery.start_soon(stay_linked)
+            nursery.start_soon(run_link)
             with signals.until_first():
                 await link_ended.wait()
             timeout = drain_timeout if signals.first == signal.SIGTERM else 0
