@@ -17,6 +17,7 @@ from contextlib import suppress
 import trio
 from attrs import field, frozen
 
+from .._clock import backoff
 from ..protocol.errors import Code, CompassError, lacks_descriptors
 from . import pidfd
 
@@ -182,7 +183,7 @@ async def end(tags: range, grace: float, children: Collection[trio.Process] = ()
     kill_at = trio.current_time() + grace
     give_up_at = None
     known: set[_Entry] = set()
-    pause = 0.001
+    sweeps = 0
     while True:
         now = trio.current_time()
         kill = now >= kill_at
@@ -206,10 +207,10 @@ async def end(tags: range, grace: float, children: Collection[trio.Process] = ()
                 "to another user, so end them by hand",
             )
         if kill and give_up_at is None:
-            give_up_at, pause = trio.current_time() + _KILL_SECONDS, 0.001
-        known = found
+            give_up_at, sweeps = trio.current_time() + _KILL_SECONDS, 0
+        known, sweeps = found, sweeps + 1
+        pause = backoff(sweeps, 0.001, 0.2)
         await trio.sleep(pause if kill else max(0, min(pause, kill_at - trio.current_time())))
-        pause = min(pause * 2, 0.2)
 
 
 def _reap(found: set[_Entry], children: Collection[trio.Process]) -> None:

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import trio
 
+from .._clock import backoff
 from .errors import LinkError, Replaced, TokenRefused
 from .transport import Transport
 
@@ -45,5 +46,4 @@ async def redial(dial: Dial, serve: Callable[[Transport], Awaitable[None]]) -> N
         if failures.bit_count() == 1:
             log.warning("%s; dialling again (attempt %d)", why, failures)
         # Jitter keeps a fleet from reconnecting all at once.
-        pause = min(_FIRST_PAUSE * 2 ** min(failures - 1, 10), _LONGEST_PAUSE)
-        await trio.sleep(pause * random.uniform(0.5, 1))
+        await trio.sleep(backoff(failures, _FIRST_PAUSE, _LONGEST_PAUSE) * random.uniform(0.5, 1))

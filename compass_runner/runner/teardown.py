@@ -11,6 +11,7 @@ from contextlib import suppress
 import trio
 from attrs import Factory, define
 
+from .._clock import backoff
 from ..engines.interface import Container
 from ..git.workspaces import Workspaces
 from ..protocol.errors import Code, CompassError, as_refusal
@@ -79,11 +80,11 @@ class Teardowns:
         try:
             while True:
                 await self._failed.wait()
-                self._failed, pause = trio.Event(), 1
+                self._failed, failures = trio.Event(), 1
                 while self._unfinished:
-                    await trio.sleep(pause)
+                    await trio.sleep(backoff(failures, 1, _LONGEST_PAUSE))
                     await self._try_all()
-                    pause = min(2 * pause, _LONGEST_PAUSE)
+                    failures += 1
         finally:
             with trio.move_on_after(_LAST_TRY, shield=True):
                 await self._try_all()

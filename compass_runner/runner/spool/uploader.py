@@ -10,6 +10,7 @@ import logging
 
 import trio
 
+from ..._clock import backoff
 from ...link.errors import ConnectionLost
 from ...link.link import Link
 from ...protocol import codec
@@ -56,14 +57,14 @@ class Uploader:
         # A short turn's start, prompt and end then cost the server one commit instead of three.
         with trio.move_on_after(self._linger):
             await log.worth_sending()
-        pause = 0.05
+        failures = 0
         while log.acked < log.written and log.lost is None:
             try:
                 async with self._window:
                     records, size = await log.read(self._commit_size)
                     await self._store(log, records)
                 await log.acknowledge(len(records), size)
-                pause = 0.05
+                failures = 0
             except (ValueError, FileNotFoundError) as damage:
                 log.lose(f"its spool cannot be read: {damage}")
                 # Its ends will never be sent. The server writes them when we enroll without it.
@@ -73,10 +74,10 @@ class Uploader:
                 if isinstance(error, CompassError) and error.code in _FINAL:
                     log.lose(f"the server takes no more of its transcript ({error})")
                     break
-                if pause == 0.05:
+                failures += 1
+                if failures == 1:
                     logger.warning("retrying a commit of %s: %s", log.header.session_id, error)
-                await trio.sleep(pause)
-                pause = min(pause * 2, 5)
+                await trio.sleep(backoff(failures, 0.05, 5))
         self._busy.remove(log)
 
     async def _store(self, log: LifetimeLog, records: list[Record]) -> None:
