@@ -8,7 +8,7 @@ import trio
 from attrs import Factory, define
 
 from .._nursery import open_service_nursery
-from .errors import ConnectionLost, LinkError, PeerSilent, SendFailed
+from .errors import ConnectionLost, LinkError, SendFailed
 from .transport import Transport, error_for_close
 
 _TIMEOUT_SECONDS = 30
@@ -16,8 +16,9 @@ _TIMEOUT_SECONDS = 30
 
 @define
 class _Shared:
+    """Both ends read from this whether the connection has ended, and why."""
+
     ended: trio.Event = Factory(trio.Event)
-    silent: trio.Event = Factory(trio.Event)
     error: LinkError | None = None
 
 
@@ -39,10 +40,6 @@ class MemoryTransport(Transport):
         self._receive.close()
         self._peer._receive.close()
 
-    def black_hole(self) -> None:
-        """Lose every message from now on. Only a keepalive will notice."""
-        self._shared.silent.set()
-
     def break_send(self) -> None:
         """Make this end's next send fail, and then show both ends what looks like a clean close."""
         self._break_next_send = True
@@ -55,8 +52,7 @@ class MemoryTransport(Transport):
         try:
             with trio.move_on_after(_TIMEOUT_SECONDS):
                 for message in messages:
-                    if not self._shared.silent.is_set():
-                        await self._send.send(message)
+                    await self._send.send(message)
                 return
         except (trio.ClosedResourceError, trio.BrokenResourceError):
             self._raise_end()
@@ -69,13 +65,10 @@ class MemoryTransport(Transport):
             self._raise_end()
 
     async def keepalive(self) -> None:
-        await self._shared.silent.wait()
-        await trio.sleep(_TIMEOUT_SECONDS)
-        raise PeerSilent(f"nothing heard for {_TIMEOUT_SECONDS} s")
+        await trio.sleep_forever()  # A memory channel cannot fail unnoticed.
 
     async def close(self, code: int = 1000, reason: str = "") -> None:
-        if not self._shared.silent.is_set():
-            self._end(error_for_close(code, reason))
+        self._end(error_for_close(code, reason))
         await trio.lowlevel.cancel_shielded_checkpoint()
 
     def _end(self, error: LinkError | None) -> None:

@@ -12,7 +12,6 @@ from sqlalchemy import select
 from compass_runner._nursery import open_service_nursery
 from compass_runner.client import client_over
 from compass_runner.link.errors import LinkError
-from compass_runner.link.memory import memory_pair
 from compass_runner.peers.calls import PeerCalls
 from compass_runner.peers.keeper import open_keeper
 from compass_runner.plans.api import PlanApi
@@ -31,6 +30,7 @@ from compass_runner.store.tokens import Identity
 from compass_runner.testing.gates import Gate
 from compass_runner.testing.harness import RunnerHarness
 
+from ..link.lossy import lossy_pair
 from ..model.cluster import Witness
 from ..store.support import inline
 
@@ -133,7 +133,7 @@ class Node:
         self._life.cancel()
 
     def accept(self, runner=None):
-        ours, theirs = memory_pair()
+        ours, theirs = lossy_pair()
         serve = self.server.links.serve_runner if runner else self.server.links.serve_client
 
         async def served():

@@ -17,6 +17,8 @@ from compass_runner.protocol.commands import Prompt, Provision, Provisioned
 from compass_runner.protocol.errors import CompassError
 from compass_runner.protocol.limits import MAX_UNANSWERED, MiB
 
+from .lossy import lossy_pair
+
 
 def provision(name):
     return {"request_id": name, "provision": {"container_name": name}}
@@ -168,7 +170,7 @@ async def test_a_broken_send_does_not_pass_for_a_clean_close():
 
 
 async def test_a_black_hole_is_noticed(autojump_clock):
-    near, far = memory_pair()
+    near, far = lossy_pair()
     far.black_hole()
     with pytest.raises(errors.PeerSilent):
         await Link(near, frames.RUNNER).serve(answer)

@@ -11,12 +11,13 @@ from trio.testing import wait_all_tasks_blocked
 
 from compass_runner.client import client_over
 from compass_runner.link.errors import LinkError
-from compass_runner.link.memory import memory_pair
 from compass_runner.peers.calls import PeerCalls
 from compass_runner.plans.api import PlanApi
 from compass_runner.server.scope import FLEET
 from compass_runner.server.server import open_server
 from compass_runner.store.tokens import Identity
+
+from ..link.lossy import lossy_pair
 
 
 def wire_entry(seq, type="output", *, life="a", checkpoint=False, **fields):
@@ -81,7 +82,7 @@ class World:
         self.nursery = nursery
 
     def link(self, identity):
-        ours, theirs = memory_pair()
+        ours, theirs = lossy_pair()
         serve = (
             self.server.links.serve_runner if identity.runner_id else self.server.links.serve_client
         )
