@@ -52,7 +52,7 @@ class Trace:
     _listener: Listener | None = None
     _over: bool = False
 
-    def _tell(self, span: Span, wait: Wait | None = None) -> None:
+    def _notify(self, span: Span, wait: Wait | None = None) -> None:
         if self._listener is not None:
             self._listener(span, wait)
 
@@ -112,7 +112,7 @@ def _command(trace: Trace, label: str, arrived: float | None) -> Iterator[None]:
     span = Span(label, began if arrived is None else arrived, began)
     if trace._listener is None:
         trace.spans.append(span)
-    trace._tell(span)
+    trace._notify(span)
     token = _span.set(span)
     outcome: Outcome = "answered"
     try:
@@ -124,20 +124,20 @@ def _command(trace: Trace, label: str, arrived: float | None) -> Iterator[None]:
         _span.reset(token)
         if not trace._over:
             span.ended, span.outcome = trio.current_time(), outcome
-            trace._tell(span)
+            trace._notify(span)
 
 
 @contextmanager
 def _waiting(trace: Trace, span: Span, reason: str) -> Iterator[None]:
     wait = Wait(reason, trio.current_time())
     span.waits.append(wait)
-    trace._tell(span, wait)
+    trace._notify(span, wait)
     try:
         yield
     finally:
         if span.ended is None and not trace._over:
             wait.ended = trio.current_time()
-            trace._tell(span, wait)
+            trace._notify(span, wait)
 
 
 def _only_cancelled(error: BaseException) -> bool:

@@ -50,11 +50,11 @@ class ConfigWorker:
     def _start_refreshes(self, nursery: trio.Nursery, sessions: Iterable[Session]) -> None:
         # A pass does not wait for these tasks, or one long turn would delay the next pass.
         for session in sessions:
-            if self._behind(session) and session not in self._refreshing:
+            if self._has_old_config(session) and session not in self._refreshing:
                 self._refreshing.add(session)
                 nursery.start_soon(self._refresh_session, session)
 
-    def _behind(self, session: Session) -> bool:
+    def _has_old_config(self, session: Session) -> bool:
         return (
             self._host.sessions.get(session.id) is session
             and (session.live or session.refresh_owed)
@@ -64,14 +64,14 @@ class ConfigWorker:
     async def _refresh_session(self, session: Session) -> None:
         tried = None  # Each version is tried once. After a failure it waits for the next pass.
         try:
-            while self._behind(session) and tried != self._inputs.config_version:
+            while self._has_old_config(session) and tried != self._inputs.config_version:
                 if session.lifetime is not None:
                     await session.lifetime.idle()  # It holds no lock, so `stop` gets through.
                 # A command that is about to stop or restart it goes first.
                 await self._host.sessions.settled(session.id)
                 async with self._host.locks.hold(session.container.name):
                     busy = session.state == State.WORKING or self._host.sessions.expects(session.id)
-                    if self._behind(session) and not busy:
+                    if self._has_old_config(session) and not busy:
                         tried = self._inputs.config_version
                         await self._reload(session)
         finally:

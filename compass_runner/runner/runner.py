@@ -121,10 +121,10 @@ class Runner:
         await redial(dial, partial(self.serve, on_enroll=on_enroll))
 
     async def _serve_first_link(
-        self, dial: Dial, on_enroll: Callable[[], None], timeout: float
+        self, dial: Dial, on_enroll: Callable[[], None], seconds: float
     ) -> None:
         """Serve one link, and return only if it enrolled and dialling again could help."""
-        scope, has_enrolled = trio.move_on_after(timeout), False
+        scope, has_enrolled = trio.move_on_after(seconds), False
 
         def enrolled() -> None:
             nonlocal has_enrolled
@@ -138,7 +138,7 @@ class Runner:
             if not has_enrolled or isinstance(error, TokenRefused | Replaced):
                 raise
         if not has_enrolled and scope.cancelled_caught:
-            raise DialFailed(f"no answer in {timeout:g} s")
+            raise DialFailed(f"no answer in {seconds:g} s")
         if not has_enrolled:
             raise DialFailed("the server closed the link without answering enroll")
 

@@ -73,7 +73,7 @@ def explore(
     while is_worth_going_on() and orders < max_orders:
         _, seed, prefix = heapq.heappop(pending)
         offered: list[Sequence[str]] = []
-        run = _run(scenario, _following(prefix, offered), seed, faults, timeouts)
+        run = _run(scenario, _choose_prefix(prefix, offered), seed, faults, timeouts)
         orders += 1
         order = run.scheduler.order
         if order[: len(prefix)] != prefix:
@@ -105,7 +105,7 @@ def replay(scenario: Scenario, order: Iterable[str] | Choose, *, seed: int = 0) 
     if isinstance(order, str):
         raise TypeError(f"replay() takes a list of choices, such as [{order!r}]")
     choices = [] if callable(order) else list(order)
-    choose = order if callable(order) else _following(choices, [])
+    choose = order if callable(order) else _choose_prefix(choices, [])
     run = _run(scenario, choose, seed, math.inf, timeouts=not callable(order))
     if run.error:
         raise FailingOrder(run, seed, scenario)
@@ -117,7 +117,7 @@ def replay(scenario: Scenario, order: Iterable[str] | Choose, *, seed: int = 0) 
 _DIFFERENT = "the scenario or the code has changed, or it keeps state or draws random numbers"
 
 
-def _following(prefix: Sequence[str], offered: list[Sequence[str]]) -> Choose:
+def _choose_prefix(prefix: Sequence[str], offered: list[Sequence[str]]) -> Choose:
     """Make the choices of `prefix`, and then take the first option. Note all in `offered`."""
 
     def choose(options: Sequence[str]) -> str:

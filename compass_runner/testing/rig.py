@@ -32,7 +32,7 @@ from .harness import RunnerHarness, open_harness
 _REAL_SETTLE = 5
 
 
-def _hang(problem: str) -> AssertionError:
+def _timeout_error(problem: str) -> AssertionError:
     hint = "is a gate still shut, or has the link ended with no reconnect()?"
     if on_virtual_clock():
         hint += " An engine or agent that waits on a thread or a process needs the real clock."
@@ -71,7 +71,7 @@ class Reply:
         with trio.move_on_after(hang_timeout()):
             await self._answered.wait()
         if self.frame is None:
-            raise _hang(f"no answer to {self._request}")
+            raise _timeout_error(f"no answer to {self._request}")
         if error := self.frame.get("error"):
             raise CompassError(Code(error["code"]), error["message"])
         result: Json = self.frame[self._kind]
@@ -204,7 +204,7 @@ class Rig:
                     if (entry["type"], entry.get("turn_id")) == ("turn_end", turn_id):
                         return entry
                 await self._call_answered.park()
-        raise _hang(f"the turn {turn_id!r} of session {session_id!r} did not end")
+        raise _timeout_error(f"the turn {turn_id!r} of session {session_id!r} did not end")
 
     # Inspection
 

@@ -163,11 +163,11 @@ class Run:
             if self._ended or self.error:
                 return
             if not (self.scheduler._parked or _time_to_deadline() < math.inf):
-                self._stuck("deadlock: every task waits, and none for a gate")
+                self._fail_as_stuck("deadlock: every task waits, and none for a gate")
                 return
             options = self._options()
             if len(self.scheduler.order) == _MAX_CHOICES:
-                self._stuck(f"it has not ended after {_MAX_CHOICES} choices")
+                self._fail_as_stuck(f"it has not ended after {_MAX_CHOICES} choices")
                 return
             if not (self.scheduler._parked or self.scheduler._faults):
                 _jump()  # Nothing else could happen, whatever the limit on faults.
@@ -178,7 +178,7 @@ class Run:
             is_fault, do = options[name]
             self._faults_left -= is_fault
             do()
-        self._stuck(f"it has not ended after the clock has moved {_MAX_JUMPS} times")
+        self._fail_as_stuck(f"it has not ended after the clock has moved {_MAX_JUMPS} times")
 
     def _options(self) -> dict[str, tuple[bool, Callable[[], object]]]:
         """Return what may happen next, by name: whether it is a fault, and how to do it."""
@@ -222,8 +222,8 @@ class Run:
             await trio.testing.wait_all_tasks_blocked()
             await trio.lowlevel.checkpoint()
 
-    def _stuck(self, why: str) -> None:
-        waits = "".join(f"\n  {_where(task)}" for task in _leaves(self._nursery))
+    def _fail_as_stuck(self, why: str) -> None:
+        waits = "".join(f"\n  {_where(task)}" for task in _leaf_tasks(self._nursery))
         self.error = self.error or Stuck(why + waits)
         self._scope.cancel()
 
@@ -243,7 +243,7 @@ class Run:
                 self._remove_shields()
 
     def _end_spinning(self) -> None:
-        self._stuck(f"its tasks ran {_MAX_TASK_STEPS} steps, and never all waited")
+        self._fail_as_stuck(f"its tasks ran {_MAX_TASK_STEPS} steps, and never all waited")
         self._remove_shields()
 
     def _remove_shields(self) -> None:
@@ -261,14 +261,14 @@ def _jump() -> None:
     clock.jump(max(_time_to_deadline(), 0))
 
 
-def _leaves(nursery: trio.Nursery) -> Iterator[trio.lowlevel.Task]:
+def _leaf_tasks(nursery: trio.Nursery) -> Iterator[trio.lowlevel.Task]:
     """Yield the tasks in and under `nursery`, but for those that only wait for their children."""
     for task in sorted(nursery.child_tasks, key=lambda task: task.name):
         frames = [frame for frame, _ in task.iter_await_frames()]
         if not any(isinstance(frame.f_locals.get("self"), trio.Nursery) for frame in frames):
             yield task
         for inner in task.child_nurseries:
-            yield from _leaves(inner)
+            yield from _leaf_tasks(inner)
 
 
 def _cancel_scopes(nursery: trio.Nursery) -> Iterator[trio.CancelScope]:

@@ -177,7 +177,11 @@ class PeerTools:
             try:
                 first = await self._ask(peers.FetchPatch(self._me, peer.name))
                 if first.size == 0:
-                    return {}, [*first.notes, *self._undoing(peer, None), "It has no changes."]
+                    return {}, [
+                        *first.notes,
+                        *self._note_replaced_patch(peer, None),
+                        "It has no changes.",
+                    ]
                 path, data = await self._copy_patch(peer.name, first)
             except CompassError as error:
                 problem = error.message
@@ -195,9 +199,9 @@ class PeerTools:
                 "You may not run commands, so to take its changes, read the patch and make its"
                 " edits. If you cannot read it, say that this task needs --allow-commands."
             )
-        return fields, [*first.notes, *self._undoing(peer, path), how]
+        return fields, [*first.notes, *self._note_replaced_patch(peer, path), how]
 
-    def _undoing(self, peer: peers.PeerInfo, path: str | None) -> list[str]:
+    def _note_replaced_patch(self, peer: peers.PeerInfo, path: str | None) -> list[str]:
         """Record the peer's present patch, and return the note on the one that it replaces."""
         earlier, present = self._patches.get(peer.session_id, (None, None))
         if path != present:

@@ -275,7 +275,7 @@ def _recover_one(
     return found
 
 
-def _aside(path: Path) -> Path:
+def _set_aside_path(path: Path) -> Path:
     folder = path.parent / "set-aside"
     # Ordinals start again once the spool is empty, so a name alone could be taken.
     name = f"{path.stem}-{os.urandom(4).hex()}"
@@ -288,7 +288,7 @@ def _aside(path: Path) -> Path:
 
 def _keep_tail(file: BinaryIO, path: Path) -> None:
     try:
-        with _aside(path).with_suffix(".tail").open("ab") as tail:
+        with _set_aside_path(path).with_suffix(".tail").open("ab") as tail:
             shutil.copyfileobj(file, tail)
         logger.warning("%s was cut short or damaged; the rest is in %s", path, tail.name)
     except OSError as error:  # A runner must start on a full disk, or `remove` could not free it.
@@ -299,4 +299,4 @@ def _set_aside(paths: Iterable[Path], why: str) -> None:
     # The newest goes first. If we died midway, a later file left alone would look like a spool
     # that had been trimmed.
     for path in sorted(paths, reverse=True):
-        logger.warning("set aside %s: %s", path.rename(_aside(path)), why)
+        logger.warning("set aside %s: %s", path.rename(_set_aside_path(path)), why)
