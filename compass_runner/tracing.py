@@ -25,6 +25,8 @@ Outcome = Literal["answered", "failed", "cancelled", "unfinished"]
 
 @define
 class Wait:
+    """One wait of a command. `ended` is `None` while it lasts."""
+
     reason: str
     began: float
     ended: float | None = None
@@ -48,6 +50,8 @@ Listener = Callable[[Span, Wait | None], None]
 
 @define
 class Trace:
+    """The commands that `record` has seen, in the order in which they began."""
+
     spans: list[Span] = Factory(list)
     _listener: Listener | None = None
     _over: bool = False
@@ -84,13 +88,13 @@ def now() -> float | None:
 
 
 def command(label: str, arrived: float | None = None) -> AbstractContextManager[None]:
-    """The block is one command, which has been queued since `arrived`."""
+    """Trace the block as one command, which has been queued since `arrived`."""
     trace = _trace.get()
     return _OFF if trace is None or trace._over else _command(trace, label, arrived)
 
 
 def request(body: object, arrived: float | None) -> AbstractContextManager[None]:
-    """Like `command`, but the label is a message's kind and target, with none of its text."""
+    """Trace the block as one command, labelled with a message's kind and target but no text."""
     if _trace.get() is None:
         return _OFF
     names = (getattr(body, field, None) for field in ("kind", "container_name", "session_id"))
@@ -98,7 +102,7 @@ def request(body: object, arrived: float | None) -> AbstractContextManager[None]
 
 
 def waiting(reason: str) -> AbstractContextManager[None]:
-    """In the block, the current command waits for a "lock", a "slot" or whatever is named."""
+    """Trace the block as a wait of the current command, such as for a "lock" or a "slot"."""
     trace, span = _trace.get(), _span.get()
     # A task that a command started inherits its span, and may outlive it.
     if trace is None or span is None or span.ended is not None:

@@ -31,6 +31,8 @@ class CommandAgent:
 
 @frozen
 class _Command:
+    """Takes each turn by running the agent's command."""
+
     command: Sequence[str]
     turns: ProcessTurns
 

@@ -70,6 +70,8 @@ class Definition:
 
 
 class _BadDefinition(Exception):
+    """A key of an agent's definition is wrong."""
+
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}")
 

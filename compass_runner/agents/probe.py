@@ -48,6 +48,8 @@ class _NullRecorder:
 
 @frozen
 class _ProbeContext:
+    """The `AgentContext` of an agent that is launched only to check it."""
+
     container: Container
     recorder: Recorder
     env: Mapping[str, str]

@@ -12,6 +12,8 @@ _TAIL_CHARACTERS = 4096
 
 
 class _Tail:
+    """Keeps the end of the text that is written to it."""
+
     text = ""
 
     def write(self, text: str) -> None:

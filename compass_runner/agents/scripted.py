@@ -47,6 +47,8 @@ class ScriptedAgent:
 
 @attrs.frozen
 class _ScriptedConversation:
+    """Takes each turn by calling the script."""
+
     script: Script
     context: AgentContext
 

@@ -26,6 +26,8 @@ class ShellAgent:
 
 @frozen
 class _Shell:
+    """Takes each turn by running its prompt as a shell script."""
+
     container: Container
     turns: ProcessTurns
 

@@ -27,6 +27,8 @@ class IdReused(Exception):
 
 @define
 class _Execution(Generic[Result]):
+    """One run of a command, and its result once it has returned."""
+
     fingerprint: object
     # It stays false if the run raises or is cancelled.
     returned: bool = False

@@ -113,6 +113,8 @@ def is_public(address: Ip) -> bool:
 
 @frozen
 class AllowedHosts:
+    """The hosts to which a container may connect."""
+
     hosts: tuple[Host, ...]
 
     def lists(self, host: Host) -> bool:

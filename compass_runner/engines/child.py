@@ -18,6 +18,8 @@ def _pipe(stream: object) -> trio.lowlevel.FdStream:
 
 
 class _Output:
+    """The reading end of a child's output pipe."""
+
     def __init__(self, pipe: trio.lowlevel.FdStream) -> None:
         self._pipe = pipe
 

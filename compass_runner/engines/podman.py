@@ -192,6 +192,8 @@ async def _start_lock(folder: Folder) -> AsyncIterator[int]:
 
 
 class _PodmanContainer(FolderContainer):
+    """A Podman container, and the runner's folder that holds its files."""
+
     def __init__(self, folder: Folder, options: PodmanOptions, engine_id: str) -> None:
         super().__init__(folder)
         self.paths = _PATHS

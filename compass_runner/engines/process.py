@@ -95,6 +95,8 @@ class ProcessEngine:
 
 
 class _ProcessContainer(FolderContainer):
+    """A folder, and the local processes that were started in it."""
+
     def __init__(self, folder: Folder, tools: UserTools) -> None:
         super().__init__(folder)
         self.paths = Paths(*map(PurePosixPath, (folder.workspace, folder.home, folder.files)))

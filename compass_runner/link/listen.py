@@ -95,6 +95,8 @@ async def serve_http(
 
 
 class _Server:
+    """The state that all connections of one `serve_http` call share."""
+
     def __init__(self, route: Route, keepalive: float) -> None:
         self._route = route
         self._keepalive = keepalive

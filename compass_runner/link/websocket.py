@@ -34,6 +34,8 @@ _SILENT_INTERVALS = 3
 
 
 class _WebSocket(Transport):
+    """A `Transport` over a websocket whose handshake is complete."""
+
     def __init__(self, stream: trio.abc.Stream, framing: Framing, interval: float) -> None:
         self._framing = framing
         self._wire = Wire(stream, framing)

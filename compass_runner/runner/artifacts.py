@@ -26,6 +26,8 @@ _IN_FLIGHT = 4
 
 
 class Artifacts:
+    """Moves archives of files between containers and the server."""
+
     def __init__(self, uplink: Uplink, workspaces: Workspaces) -> None:
         self._uplink = uplink
         self._workspaces = workspaces

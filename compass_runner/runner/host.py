@@ -50,7 +50,10 @@ logger = logging.getLogger(__name__)
 
 
 class Host:
-    """Takes over the `containers` of an earlier runner. The sessions that `died` are `ERRORED`."""
+    """Holds a runner's containers and sessions, and has a method for each command.
+
+    It takes over the `containers` of an earlier runner. The sessions that `died` are `ERRORED`.
+    """
 
     def __init__(
         self,
@@ -438,7 +441,7 @@ class Host:
 
 
 async def _wait_until_recoverable(session: Session) -> None:
-    """A runner that is killed right after answering must still know the session when it is back."""
+    """Wait for the session to be on disk, so that a runner that is killed now will recover it."""
     assert session.lifetime is not None
     with trio.move_on_after(5, shield=True):
         await session.lifetime.log.synced()

@@ -47,6 +47,8 @@ _MAX_QUEUED_TEXT = 64 * MiB
 
 
 class _Phase(enum.Enum):
+    """The states of a lifetime. `_TRANSITIONS` has the moves between them."""
+
     LAUNCHING = enum.auto()
     RUNNING = enum.auto()
     STOPPING = enum.auto()
@@ -56,6 +58,8 @@ class _Phase(enum.Enum):
 
 
 class _Change(enum.Enum):
+    """The events that can move a lifetime to another phase."""
+
     READY = enum.auto()  # The agent can take turns.
     STOP = enum.auto()  # The runner wants it to end.
     FAIL = enum.auto()  # The agent has crashed, or the server has disowned the session.
@@ -79,6 +83,8 @@ _OVER = (_Phase.ENDED, _Phase.FAILED)
 
 @define
 class _Queued:
+    """A turn that has been accepted and has not ended."""
+
     turn: Turn
     receipt: Receipt
     scope: trio.CancelScope = Factory(trio.CancelScope)

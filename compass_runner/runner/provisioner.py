@@ -40,6 +40,8 @@ class Admission:
 
 
 class Provisioner:
+    """Admits provisions, and builds each container while it holds a slot."""
+
     def __init__(
         self, engine: Engine, workspaces: Workspaces, options: RunnerOptions, artifacts: Artifacts
     ) -> None:

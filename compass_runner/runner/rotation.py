@@ -15,7 +15,10 @@ _PAUSES = (1, 4, 15, 60)
 
 
 class SecretRotator:
-    """`hold_session` holds the lock of a session's container, and gives the session."""
+    """Fetches a session's new secrets, and writes them to its container.
+
+    `hold_session` holds the lock of a session's container, and gives the session.
+    """
 
     def __init__(
         self,

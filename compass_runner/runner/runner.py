@@ -221,7 +221,7 @@ class Runner:
                         await self._spool.drained(session_id)
 
     async def finish(self) -> None:
-        """Do as `drain(0)` does, but upload for as long as the server goes on storing entries.
+        """Refuse new work, stop every session, and upload while the server keeps storing entries.
 
         This is for a runner whose server ends with it. A long upload logs its progress.
         """

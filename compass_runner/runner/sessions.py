@@ -32,6 +32,8 @@ from .lifetime import Lifetime
 
 @define(eq=False)
 class Session:
+    """What the runner knows of one session. A reload keeps it, and replaces its lifetime."""
+
     id: str
     container: Container
     agent: str

@@ -25,6 +25,8 @@ _LAST_TRY = 5
 
 @define
 class _Unfinished:
+    """A container whose deletion has begun and has not yet succeeded."""
+
     container: Container
     is_rollback: bool
     # Of two tries at once, the slower could delete a new container of the same name.

@@ -67,7 +67,10 @@ class Uplink:
         raise CallUnanswered(doing, f"no answer to {body.kind} in {CALL_TIMEOUT} s")
 
     async def transfer(self, body: Request[R]) -> R:
-        """Do as `call`, for artifacts. It goes behind other calls, and an outage is transient."""
+        """Return the server's reply to a call that moves artifacts, which is sent after others.
+
+        A transient error or a timeout is raised as transient, and any other as `CallFailed`.
+        """
         with trio.move_on_after(CALL_TIMEOUT):
             await self.wait_enrolled()
             try:

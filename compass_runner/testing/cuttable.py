@@ -23,6 +23,8 @@ _dialled: ContextVar[list[trio.socket.SocketType] | None] = ContextVar("dialled"
 
 
 class _RecordingFactory(trio.abc.SocketFactory):
+    """Makes ordinary sockets, and remembers those that are made while dialling."""
+
     def socket(
         self, family: int = socket.AF_INET, type: int = socket.SOCK_STREAM, proto: int = 0
     ) -> trio.socket.SocketType:

@@ -19,6 +19,8 @@ _VARIABLE = re.compile(r"\$(\w+)")
 
 
 class _Pipe:
+    """A pipe in memory, whose writer waits while it is full."""
+
     def __init__(self) -> None:
         self._data = bytearray()
         self._changed = trio.lowlevel.ParkingLot()

@@ -60,6 +60,8 @@ class GatedEngine:
 
 
 class _GatedContainer:
+    """Wraps a container, so that a test can hold or fail its operations."""
+
     def __init__(self, container: Container, engine: GatedEngine) -> None:
         self._container = container
         self._engine = engine
@@ -132,6 +134,8 @@ class GatedAgent:
 
 @frozen
 class _GatedConversation:
+    """Wraps a conversation, so that a test can hold or fail its turns."""
+
     conversation: Conversation
     gates: Gates
     name: str

@@ -48,6 +48,8 @@ class Misuse(TypeError):
 
 @define(eq=False)
 class _Parked:
+    """A task that waits at a gate until the scheduler chooses it."""
+
     name: str
     may_raise: Exception | None
     opened: trio.Event = Factory(trio.Event)

@@ -33,6 +33,8 @@ async def open_supervisor_rig(
     errors: list[Exception] = []
 
     class Work:
+        """The work of one claimed step, which the test's function does."""
+
         def __init__(self, claim: Claim) -> None:
             self._name = claim.step.id
 

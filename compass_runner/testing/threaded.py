@@ -49,6 +49,8 @@ async def _in_thread(work: Callable[[], None], *, shield: bool = False) -> None:
 
 
 class _GateControls:
+    """The methods that the blocking and the async gate share."""
+
     def __init__(self, worker: Worker, operation: str, name: str | None) -> None:
         self._worker = worker
         self._gate = Gate(operation, name, choices=RUNNER_OPERATIONS, timeout=worker.timeout)
@@ -80,6 +82,8 @@ class AsyncThreadGate(_GateControls):
 
 
 class _RunnerControls:
+    """The methods that `RunnerThread` and `AsyncRunnerThread` share."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self.runner_id = worker.options.runner_id
@@ -149,6 +153,8 @@ class AsyncRunnerThread(_RunnerControls):
 
 
 class _RunnerContext:
+    """Runs a runner in a thread for a `with` or an `async with` block."""
+
     def __init__(self, make_worker: Callable[[], Worker], wait: bool) -> None:
         self._make_worker = make_worker
         self._wait = wait

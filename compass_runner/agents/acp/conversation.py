@@ -34,6 +34,8 @@ class Unrestorable(Exception):
 
 
 class AcpConversation:
+    """The `Conversation` with an agent that speaks ACP."""
+
     def __init__(
         self,
         context: AgentContext,

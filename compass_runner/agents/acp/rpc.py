@@ -33,6 +33,8 @@ class RpcError(Exception):
 
 @define
 class Call:
+    """A request to the agent, and its answer once that has come."""
+
     done: trio.Event = Factory(trio.Event)
     result: Json = Factory(dict)
     error: Exception | None = None

@@ -20,6 +20,8 @@ _TOKENS = {
 
 
 class UpdateRecorder:
+    """Records an ACP agent's session updates as transcript entries."""
+
     def __init__(self, recorder: Recorder) -> None:
         # While this is true, updates repeat what is stored already, so they are only counted.
         self.replaying = False

@@ -34,6 +34,8 @@ class Exited(CompassError):
 
 
 class _Stderr:
+    """Records an agent's standard error, and keeps its end for error messages."""
+
     def __init__(self, recorder: Recorder, on_text: Callable[[str], None]) -> None:
         self._sink = recorder.text("agent_log", stream="stderr")
         self._on_text = on_text
@@ -49,6 +51,8 @@ class _Stderr:
 
 
 class AgentPipes:
+    """Carries JSON-RPC messages over the pipes of an agent's process."""
+
     def __init__(
         self,
         process: Process,

@@ -113,7 +113,7 @@ class PeerTools:
         return _outcome(report) | _notes([] if report.in_git else [_NO_REPOSITORY])
 
     async def _ask_to_spawn(self, call: peers.SpawnPeer) -> peers.PeerReport:
-        """Each such call is a write to the store, so an agent that loops is slowed down."""
+        """Send one spawn at a time, and pause after a refusal, since each writes to the store."""
         async with self._spawning:
             await trio.sleep_until(self._next_spawn)
             try:

@@ -29,6 +29,8 @@ class Receipt:
 
 
 class Unwritten(NamedTuple):
+    """An entry that is not on disk yet."""
+
     record: Record
     # A `prompt` and a `turn_end` have the id of their turn, and a `prompt` has a receipt.
     turn_id: str = ""

@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class Disk:
+    """Runs the spool's blocking file operations in threads."""
+
     def __init__(self) -> None:
         # It has its own limiter, so that a slow disk cannot use up the threads that `stop` needs.
         self._threads = trio.CapacityLimiter(16)

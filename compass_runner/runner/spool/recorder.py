@@ -15,6 +15,8 @@ _RUNNERS_TYPES = {"lifetime_start", "prompt", "turn_end", "lifetime_end"}
 
 
 class LogRecorder(Recorder):
+    """Records an agent's entries in its lifetime's log, with secrets masked."""
+
     def __init__(self, log: LifetimeLog, masker: Masker) -> None:
         self._log = log
         self._masker = masker
@@ -45,6 +47,8 @@ class LogRecorder(Recorder):
 
 
 class _Text(TextSink):
+    """Masks one stream of text, and records it as entries."""
+
     def __init__(self, log: LifetimeLog, masker: Masker, fields: dict[str, object]) -> None:
         self._log = log
         self._masker = masker

@@ -43,6 +43,8 @@ class EntryRole(enum.StrEnum):
 
 
 class Record(NamedTuple):
+    """One transcript entry, as the spool stores it."""
+
     json: str
     role: str = EntryRole.PLAIN
     checkpoint: bool = False
@@ -50,6 +52,8 @@ class Record(NamedTuple):
 
 @frozen
 class Header:
+    """The start of a spool file, which says whose entries follow."""
+
     version: int
     session_id: str
     container_name: str
@@ -62,6 +66,8 @@ class Header:
 
 @define
 class _Segment:
+    """One file of a lifetime's spool."""
+
     path: Path
     first_seq: int
     ack_at: int

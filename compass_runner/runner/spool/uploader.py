@@ -31,6 +31,8 @@ _FINAL = (Code.PERMISSION_DENIED, Code.INVALID_ARGUMENT)
 
 
 class Uploader:
+    """Sends the spool's entries over one link, and retries the commits that fail."""
+
     def __init__(self, spool: Spool, link: Link, linger: float = 0) -> None:
         self._spool = spool
         self._link = link
