@@ -142,7 +142,7 @@ def _web_on_first_use(server: Server, store: Store, scope: Scope) -> WebRoute:
     def load(endpoints: Endpoints) -> "Web":
         from .web.app import Web
 
-        return Web(server.api, endpoints, store.changes, scope)
+        return Web(server.api, endpoints, store, scope)
 
     async def route(endpoints: Endpoints, request: HttpRequest, path: str) -> Answer:
         nonlocal web

@@ -1,4 +1,4 @@
-"""Runs the blocking work that a client can make slow, such as parsing a large plan."""
+"""Runs the blocking work that a client can make slow, such as parsing or rendering a plan."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,7 +13,7 @@ _THREADS = 2
 
 
 class SlowWork:
-    """Limits such work to a few threads, so that it never takes those that queries need.
+    """Limits such work to a few threads, so that it starves neither queries nor the event loop.
 
     Each tenant has one job at a time, so its backlog cannot keep another tenant's job waiting.
     """

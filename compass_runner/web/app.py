@@ -27,7 +27,8 @@ from ..protocol.limits import MAX_MESSAGE_BYTES, KiB
 from ..server.api import ServerApi
 from ..server.endpoints import Endpoints
 from ..server.scope import Scope
-from ..store.changes import Changes
+from ..server.slow_work import SlowWork
+from ..store.store import Store
 from ..store.tokens import Identity
 from . import api, pages, streams
 from .calls import Call, Refusal, status_of
@@ -53,16 +54,15 @@ _HEADERS = {
 class Web:
     """The HTTP API and the pages of one server. Making it reads files, so do that in a thread."""
 
-    def __init__(
-        self, server: ServerApi, endpoints: Endpoints, changes: Changes, scope: Scope
-    ) -> None:
+    def __init__(self, server: ServerApi, endpoints: Endpoints, store: Store, scope: Scope) -> None:
         self._server = server
         self._endpoints = endpoints
-        self._changes = changes
+        self._changes = store.changes
+        self._slow_work = SlowWork(store.run_blocking)
         self._scope = scope
         self._open = Counter[str]()
         self._app = Starlette(
-            routes=[*api.routes(), *pages.routes(changes)],
+            routes=[*api.routes(), *pages.routes(store.changes)],
             exception_handlers=dict.fromkeys((CompassError, HTTPException, Exception), _refuse),
         )
         self._app.router.redirect_slashes = False  # It would not know a proxy's prefix.
@@ -79,7 +79,7 @@ class Web:
         if isinstance(caller, Identity) and self._open[caller.tenant] >= MAX_OPEN:
             full = f"{MAX_OPEN} requests and streams are open; close some, and try again"
             caller = CompassError(Code.RESOURCE_EXHAUSTED, full)
-        call = Call(self._server, self._scope, caller, cookie_name)
+        call = Call(self._server, self._scope, caller, cookie_name, self._slow_work)
         serve = partial(serve_request, partial(self._answer, call, unquote(path)))
         if isinstance(caller, CompassError):
             briefly = partial(serve, max_body=_MAX_UNAUTHENTICATED_BODY, guard=trio.sleep_forever)
@@ -153,7 +153,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     status = status_of(error)
     is_for_script = request.scope["path"].startswith("/v1/") or "x-compass" in request.headers
     if is_for_script or streams.is_wanted(request):
-        response = await api.error_response(error, status)
+        response = api.error_response(error, status)
     else:
         response = await pages.error_page(request, error, status)
     response.headers.update(headers)

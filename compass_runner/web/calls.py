@@ -1,14 +1,20 @@
 """What every handler is given, and how a refusal becomes an HTTP status."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
 from attrs import frozen
 from starlette.requests import Request
 
 from ..protocol.errors import Code, CompassError
 from ..server.api import ServerApi
 from ..server.scope import Scope
+from ..server.slow_work import SlowWork
 from ..store.scheduling import NoRunner
 from ..store.tokens import Identity
 
+T = TypeVar("T")
 STATUSES = {
     Code.INVALID_ARGUMENT: 400,
     Code.PERMISSION_DENIED: 403,
@@ -47,6 +53,7 @@ class Call:
     # This is the caller, or else why there is none.
     caller: Identity | CompassError
     cookie_name: str
+    _slow_work: SlowWork
 
     @property
     def who(self) -> Identity:
@@ -54,6 +61,11 @@ class Call:
         if isinstance(self.caller, CompassError):
             raise self.caller
         return self.caller
+
+    async def in_thread(self, work: Callable[..., T], *args: object) -> T:
+        """Return the result of CPU-bound work, which waits behind the tenant's earlier work."""
+        tenant = self.caller.tenant if isinstance(self.caller, Identity) else ""
+        return await self._slow_work.run(tenant, partial(work, *args))
 
 
 def call_of(request: Request) -> Call:

@@ -7,7 +7,6 @@ from itertools import count, groupby
 from typing import Any
 
 import attrs
-import trio
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
@@ -19,9 +18,9 @@ from ...protocol.errors import CompassError
 from ...protocol.fields import Request
 from ...server.client_handler import answer
 from .. import streams
-from ..calls import call_of
+from ..calls import Call, call_of
 from . import decoding, openapi
-from .table import OPERATIONS, Entry, Operation, Shape, Transcript
+from .table import DECISIONS, OPERATIONS, Entry, Operation, Shape, Transcript
 
 Ask = Callable[[Request[Any]], Awaitable[Any]]
 
@@ -32,7 +31,8 @@ def routes() -> list[Route]:
 
     async def describe(http: HttpRequest) -> Response:
         prefix = http.scope["raw_path"].decode().removesuffix(http.scope["path"])
-        return await json_response(document | {"servers": [{"url": prefix or "/"}]})
+        described = document | {"servers": [{"url": prefix or "/"}]}
+        return _json_response(await call_of(http).in_thread(_dumps, described))
 
     return [Route("/v1/openapi.json", describe), *routes_for(OPERATIONS, "/v1")]
 
@@ -46,13 +46,12 @@ def routes_for(operations: Sequence[Operation], under: str) -> list[Route]:
     return found
 
 
-async def json_response(value: object, status: int = 200) -> Response:
-    """Return a value with all its fields. A long one takes a while, so this uses a thread."""
-    return Response(await trio.to_thread.run_sync(_dumps, value), status, None, "application/json")
+def _json_response(body: str, status: int = 200) -> Response:
+    return Response(body, status, None, "application/json")
 
 
-async def error_response(error: CompassError, status: int) -> Response:
-    return await json_response(_error(error), status)
+def error_response(error: CompassError, status: int) -> Response:
+    return _json_response(_dumps(_error(error)), status)
 
 
 def _error(error: CompassError) -> object:
@@ -74,7 +73,7 @@ async def _serve(by_method: dict[str, Operation], http: HttpRequest) -> Response
 
     if operation.shape is Shape.TAR:
         assert isinstance(request, ReadArtifacts)
-        return await _tar(ask, request)
+        return await _tar(call, ask, request)
     if operation.shape is Shape.FOLLOWED:
         assert isinstance(request, plans.ReadEvents | api.ReadTranscript)
         resumed = decoding.count_in(http.headers, "last-event-id")
@@ -86,7 +85,9 @@ async def _serve(by_method: dict[str, Operation], http: HttpRequest) -> Response
     result = await ask(request)
     if operation.shape is Shape.ONLY_ITEM:
         [result] = result.plans if isinstance(result, plans.PlanList) else result.statuses
-    return await json_response(result, operation.status)
+    # The answer to a decision, such as a `stop`, is short and must not wait behind long ones.
+    body = _dumps(result) if operation in DECISIONS else await call.in_thread(_dumps, result)
+    return _json_response(body, operation.status)
 
 
 def _with_parsed_entries(page: api.TranscriptPage) -> Transcript:
@@ -118,10 +119,10 @@ async def _follow(
             return await emit(streams.event(_error(error), name="error"))
 
 
-async def _tar(ask: Ask, request: ReadArtifacts) -> Response:
+async def _tar(call: Call, ask: Ask, request: ReadArtifacts) -> Response:
     """If a later chunk fails, the response is cut off, which a client sees as an error."""
     writer, chunk = TarWriter(), await ask(request)
-    first = await trio.to_thread.run_sync(writer.convert, chunk)
+    first = await call.in_thread(writer.convert, chunk)
 
     async def pieces() -> AsyncIterator[bytes]:
         yield first
@@ -129,6 +130,6 @@ async def _tar(ask: Ask, request: ReadArtifacts) -> Response:
             if writer.has_ended:
                 return
             chunk = await ask(attrs.evolve(request, seq=seq))
-            yield await trio.to_thread.run_sync(writer.convert, chunk)
+            yield await call.in_thread(writer.convert, chunk)
 
     return StreamingResponse(pieces(), media_type="application/x-tar")

@@ -1,6 +1,5 @@
 """The views of plans."""
 
-import trio
 from starlette.requests import Request
 
 from ...protocol import overview, plans
@@ -79,7 +78,7 @@ async def load_diff(request: Request) -> Context:
     return {
         "diff": diff,
         "first": first,
-        "files": await trio.to_thread.run_sync(highlight.by_file, diff.lines),
+        "files": await call.in_thread(highlight.by_file, diff.lines),
     }
 
 

@@ -72,9 +72,10 @@ def _common(request: Request) -> Context:
 
 
 async def _page(request: Request, template: str, context: Context, status: int = 200) -> Response:
-    caller = call_of(request).caller
-    frame = {"who": caller if isinstance(caller, Identity) else None, "static": _STATIC_VERSION}
-    return HTMLResponse(await render(template, _common(request) | frame | context), status)
+    call = call_of(request)
+    who = call.caller if isinstance(call.caller, Identity) else None
+    frame = {"who": who, "static": _STATIC_VERSION}
+    return HTMLResponse(await render(call, template, _common(request) | frame | context), status)
 
 
 async def _show(live: dict[str, LiveViews], view: View, request: Request) -> Response:
@@ -91,7 +92,8 @@ class _Following(Response):
 
     def __init__(self, live: LiveViews, view: View, request: Request) -> None:
         async def as_event(context: Context) -> bytes:
-            return streams.event(await render(view.template, _common(request) | context, "live"))
+            context = _common(request) | context
+            return streams.event(await render(call_of(request), view.template, context, "live"))
 
         key = request.scope["path"], request.scope["query_string"]
         self._follow = partial(live.follow, key, partial(view.load, request), as_event)

@@ -3,7 +3,6 @@
 import re
 from pathlib import PurePath
 
-import trio
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
@@ -35,8 +34,8 @@ async def preview(request: Request) -> Response:
         call.who,
         overview.PreviewPlan(name=asked.name, markdown=asked.markdown or "", options=asked.options),
     )
-    context = await trio.to_thread.run_sync(_describe, plan)
-    html = await render("preview.html", context | {"workspace": asked.options.workspace})
+    context = await call.in_thread(_describe, plan)
+    html = await render(call, "preview.html", context | {"workspace": asked.options.workspace})
     return JSONResponse({"html": html})
 
 

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from urllib.parse import quote
 
 import jinja2
-import trio
 from markupsafe import Markup
 
 from ...display import facts, text
@@ -14,6 +13,7 @@ from ...display.events import in_words, names_a_turn
 from ...protocol.diffs import PAGE_LINES
 from ...protocol.overview import MOST_NOTABLE, PAGE_STEPS
 from ...protocol.text import without_credentials
+from ..calls import Call
 from .view import Context
 
 # These would be invisible, or would reorder the text around them and so disguise code.
@@ -68,7 +68,7 @@ _environment.filters |= {
 }
 
 
-async def render(template: str, context: Context, block: str | None = None) -> str:
+async def render(call: Call, template: str, context: Context, block: str | None = None) -> str:
     """Return a template, or one of its blocks. This takes milliseconds, so it uses a thread."""
 
     def run() -> str:
@@ -77,4 +77,4 @@ async def render(template: str, context: Context, block: str | None = None) -> s
             return found.render(context)
         return "".join(found.blocks[block](found.new_context(context)))
 
-    return await trio.to_thread.run_sync(run)
+    return await call.in_thread(run)
