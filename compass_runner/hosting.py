@@ -44,6 +44,7 @@ log = logging.getLogger(__name__)
 
 _DRAIN = 5
 _LAST_WRITE = 2
+_LOCK_RETRY = 0.05
 _FIRST_TOKENS = {
     discovery.CLIENT_TOKEN: Identity(),
     discovery.RUNNER_TOKEN: Identity(runner_id="local"),
@@ -204,7 +205,7 @@ async def _advertising(
         yield
     finally:
         with trio.move_on_after(5, shield=True):
-            await trio.to_thread.run_sync(address_file.withdraw)
+            await trio.to_thread.run_sync(address_file.withdraw, abandon_on_cancel=True)
 
 
 @contextmanager
@@ -248,17 +249,10 @@ async def _listen(
 async def _make_first_tokens(store: Store, state_dir: Path) -> None:
     """Make each token file anew unless the database knows the token in it."""
 
-    def lock() -> int:  # Two servers may be starting in one folder.
-        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        fd = os.open(state_dir, os.O_RDONLY)
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        return fd
-
     def is_known(db: Connection, path: Path) -> bool:
         return path.exists() and tokens.identify(db, discovery.read_token(path)) is not None
 
-    fd = await trio.to_thread.run_sync(lock)
-    try:
+    async with _lock_folder(state_dir):  # Two servers may be starting in one folder.
         for name, identity in _FIRST_TOKENS.items():
             if not await store.read(is_known, state_dir / name):
                 token = new_token(identity.runner_id)
@@ -266,5 +260,19 @@ async def _make_first_tokens(store: Store, state_dir: Path) -> None:
                 await trio.to_thread.run_sync(
                     discovery.write_private, state_dir / name, token + "\n"
                 )
+
+
+@asynccontextmanager
+async def _lock_folder(folder: Path) -> AsyncIterator[None]:
+    """Make and lock the folder. This polls, because a blocking `flock` cannot be cancelled."""
+    await trio.Path(folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+    fd = await trio.to_thread.run_sync(os.open, folder, os.O_RDONLY)
+    try:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            await trio.sleep(_LOCK_RETRY)
+        yield
     finally:
         os.close(fd)

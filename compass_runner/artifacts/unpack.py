@@ -57,7 +57,8 @@ async def unpack(
             if chunk.last:
                 break
     finally:
-        with trio.move_on_after(5, shield=True):
+        # This has no deadline, as an abandoned thread would leave half a file in the folder.
+        with trio.CancelScope(shield=True):
             await trio.to_thread.run_sync(writer.reading.close)
     return writer.unpacked
 

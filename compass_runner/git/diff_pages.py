@@ -24,6 +24,7 @@ from ..protocol.errors import Code, CompassError
 from .reviewing import kept_patch, landed_patches
 
 _TIMEOUT = 120
+_CLEAN_UP = 10
 # This is enough for the two longest paths, with every byte escaped.
 _MAX_HEADER_BYTES = 64 * 1024
 _HUNK = re.compile(rb"@@ -(\d+)\S* \+(\d+)")
@@ -37,20 +38,20 @@ async def read_page(asked: ReadDiff) -> DiffPage:
         return DiffPage()
     scratch = Path(await trio.to_thread.run_sync(tempfile.mkdtemp, None, "compass-diff-"))
     try:
-        with trio.move_on_after(_TIMEOUT):
+        with trio.move_on_after(_TIMEOUT) as making:
             if asked.kept_branch:
                 patches = [await kept_patch(asked.repository, asked.kept_branch, scratch)]
             else:
                 patches = await landed_patches(asked.repository, asked.commits, scratch)
-            paths = [each.path for each in patches]
-            page = await trio.to_thread.run_sync(page_of, paths, asked.first)
-            return evolve(page, kept_branch=asked.kept_branch)
-        raise CompassError(
-            Code.FAILED_PRECONDITION, f"the diff took over {_TIMEOUT} s to make; use `plan diff`"
-        )
+        if making.cancelled_caught:
+            why = f"the diff took over {_TIMEOUT} s to make; use `plan diff`"
+            raise CompassError(Code.FAILED_PRECONDITION, why)
+        # This is never abandoned, or it would escape the caller's limit on concurrent diffs.
+        page = await trio.to_thread.run_sync(page_of, [each.path for each in patches], asked.first)
+        return evolve(page, kept_branch=asked.kept_branch)
     finally:
-        with trio.move_on_after(10, shield=True):
-            await trio.to_thread.run_sync(shutil.rmtree, scratch)
+        with trio.move_on_after(_CLEAN_UP, shield=True):
+            await trio.to_thread.run_sync(shutil.rmtree, scratch, abandon_on_cancel=True)
 
 
 @define

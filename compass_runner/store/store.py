@@ -199,5 +199,6 @@ async def open_store(
             yield Store(database, run_blocking, queue, changes, others)
     finally:
         queued.close()
-        with trio.move_on_after(5, shield=True):
+        # This has no deadline, as the caller may move or delete the file once we have returned.
+        with trio.CancelScope(shield=True):
             await run_blocking(database.close)

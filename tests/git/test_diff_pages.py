@@ -1,6 +1,10 @@
 """Pages of real diffs."""
 
 import os
+import shutil
+import threading
+
+import trio
 
 from compass_runner.git.diff_pages import read_page
 from compass_runner.protocol.diffs import ReadDiff
@@ -57,3 +61,19 @@ async def test_the_pages_have_every_line_once_with_its_numbers(tmp_path):
     counts = [(each.insertions, each.deletions) for each in pages[0].files]
     assert counts == [(0, 600), (1, 1)]
     assert (await diff_of(repo, pages[0].files[1].first)).lines[0].text == "shared.txt"
+
+
+async def test_a_slow_clean_up_does_not_hold_up_the_page(tmp_path, monkeypatch, mock_clock):
+    repo, rmtree = make_repository(tmp_path / "repo"), shutil.rmtree
+    release, released = threading.Event(), []
+
+    def stick(folder):
+        rmtree(folder)
+        trio.from_thread.run_sync(mock_clock.jump, 60)
+        released.append(release.wait(5))
+
+    (repo / "new").touch()
+    monkeypatch.setattr(shutil, "rmtree", stick)
+    assert (await diff_of(repo)).files
+    assert not released
+    release.set()
