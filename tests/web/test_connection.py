@@ -1,6 +1,7 @@
 """One request on a real socket. This pins what we rely on in Hypercorn's undocumented classes."""
 
 import shutil
+import threading
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
@@ -12,6 +13,7 @@ from compass_runner.hosting import ServerOptions, host_server
 from compass_runner.link.listen import Handover, serve_http
 from compass_runner.store import tokens
 from compass_runner.web import app, connection
+from compass_runner.web.pages import routing, templating
 
 from ..link.ends import always, background, read_all
 from ..waiting import eventually
@@ -135,3 +137,40 @@ async def test_streams_are_counted_and_end_with_their_token(tmp_path, empty_data
             return (await follow("second"))[1] == 200
 
         await eventually(has_room)
+
+
+async def test_a_backlog_of_pages_takes_one_thread_and_delays_no_stop(
+    tmp_path, empty_database, monkeypatch
+):
+    shutil.copy(empty_database, tmp_path)
+    asked, rendering, release = trio.Semaphore(0), [], threading.Event()
+    render, get_template = routing.render, templating._environment.get_template
+
+    async def counted(*args):
+        asked.release()
+        return await render(*args)
+
+    def held(name, *args):
+        rendering.append(name)
+        release.wait(30)
+        return get_template(name, *args)
+
+    monkeypatch.setattr(routing, "render", counted)
+    monkeypatch.setattr(templating._environment, "get_template", held)
+    async with host_server(ServerOptions(state_dir=tmp_path)) as hosted, AsyncExitStack() as stack:
+        stack.callback(release.set)
+        await hosted.store.write(tokens.create, "t", tokens.Identity())
+
+        async def send(request, path):
+            stream = await trio.open_tcp_stream("127.0.0.1", int(hosted.url.rpartition(":")[2]))
+            await stack.enter_async_context(stream)
+            await stream.send_all(request.replace(b"/", path, 1) % b"Authorization: Bearer t\r\n")
+            return stream
+
+        for _ in range(4):
+            await send(GET, b"/ui/new")
+            await asked.acquire()
+        with trio.fail_after(20):
+            stop = await send(POST, b"/v1/sessions/s-1/stop")
+            assert (await stop.receive_some()).startswith(b"HTTP/1.1 200")
+        assert len(rendering) <= 1
