@@ -33,6 +33,10 @@ class Watch:
         """Return after a change since the last wait, or after `at_most` seconds with none."""
         with trio.move_on_after(at_most):
             await self.changed.wait()
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the changes so far. Call this just before a read that will see them."""
         self.changed = trio.Event()
 
     def take_news(self) -> object:
@@ -51,12 +55,12 @@ class Changes:
     def watch(self, *topics: str) -> Iterator[Watch]:
         """Watch these topics. Enter this before the first read, so that no change is missed."""
         watch = Watch()
-        for topic in topics:
+        for topic in set(topics):
             self._watches.setdefault(topic, set()).add(watch)
         try:
             yield watch
         finally:
-            for topic in topics:
+            for topic in set(topics):
                 self._watches[topic].remove(watch)
                 if not self._watches[topic]:
                     del self._watches[topic]

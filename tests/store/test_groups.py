@@ -10,7 +10,7 @@ from sqlalchemy.pool import Pool
 
 from compass_runner.protocol.errors import Code, CompassError
 from compass_runner.store import schema, supplies, tokens
-from compass_runner.store.changes import announce
+from compass_runner.store.changes import Changes, announce
 from compass_runner.store.prepared import Prepared
 from compass_runner.store.store import open_store
 
@@ -135,3 +135,9 @@ async def test_sqlalchemy_does_not_roll_back_a_group_for_one_bad_value(database,
     errors, _, stored, sent = await write_as_one_group(database, statements, queries)
     assert isinstance(errors.pop("bad"), StatementError)
     assert (errors, stored, sent["BEGIN"]) == ({}, {"good"}, 1)
+
+
+def test_a_topic_can_be_watched_twice_over():
+    with (changes := Changes()).watch("a", "a") as watch:
+        changes.wake(["a"])
+    assert watch.changed.is_set()
