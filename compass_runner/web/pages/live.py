@@ -77,7 +77,9 @@ class _SharedView:
         self._loaded: Loaded | None = None
         self._cost = 0.0
         self._not_before = float("-inf")
-        self._watch = Watch()
+        self._watch: Watch | None = None
+        # The topics may have changed between the last load and the start of the watch.
+        self._watched_late = False
         self._patience = trio.CancelScope()
         self.followers = 0
         self.watching = ExitStack()
@@ -104,26 +106,26 @@ class _SharedView:
         await trio.sleep_until(self._not_before)
         try:
             with self._patience:
-                if self._loaded is not None and self._loaded.topics is not None:
-                    with trio.move_on_after(self._views.poll_seconds(self._cost)):
-                        await self._watch.changed.wait()
+                if self._watch is not None and not self._watched_late:
+                    await self._watch.wait(self._views.poll_seconds(self._cost))
                 await self._views.wait_for_turn(self._cost)
         finally:
             self._patience = trio.CancelScope()
 
     async def _refresh(self) -> None:
-        self._watch.changed = trio.Event()  # This load sees every change so far.
+        if self._watch is not None:
+            self._watch.clear()
         began, before = self._views.cpu_time(), self._loaded
         loaded, cost_of_sends = await self._load(), 0.0
         if before is None or loaded.context != before.context:
             self.event = await self._render(loaded.context)
             cost_of_sends = self.followers * _COST_OF_A_SEND
+        self._watched_late = False
         if before is None or loaded.topics != before.topics:
             self.watching.close()
-            topics = loaded.topics or ()
-            self._watch = self.watching.enter_context(self._views.changes.watch(*topics))
-            if topics:
-                self._watch.changed.set()  # They may have changed before we watched.
+            self._watch, self._watched_late = None, bool(loaded.topics)
+            if loaded.topics is not None:
+                self._watch = self.watching.enter_context(self._views.changes.watch(*loaded.topics))
         self._loaded, self.version = loaded, self.version + 1
         self._cost = min(self._views.cpu_time() - began, _HIGHEST_COST) + cost_of_sends
         self._not_before = trio.current_time() + _SHORTEST_PAUSE
