@@ -15,12 +15,16 @@ TICK = 1
 
 
 async def repeat(
-    store: Store, duty: Callable[[], Awaitable[object]], *topics: str, rest: bool = False
+    store: Store,
+    duty: Callable[[], Awaitable[object]],
+    *topics: str,
+    interval: Callable[[], float] = lambda: TICK,
+    throttle: bool = False,
 ) -> NoReturn:
-    """Call `duty` whenever one of the topics is announced, and at least once a tick.
+    """Call `duty` whenever one of the topics is announced, or `interval()` seconds pass with none.
 
     This runs until it is cancelled. An exception from the duty is logged, but not again while the
-    same type of exception recurs. With `rest`, the duty takes at most half of the time.
+    same type of exception recurs. With `throttle`, the duty takes at most half of the time.
     """
     failing: type[Exception] | None = None
     with store.changes.watch(*topics) as watch:
@@ -33,6 +37,6 @@ async def repeat(
                 if type(error) is not failing:
                     log.error("%s", as_refusal(error, duty.__qualname__).message)
                 failing = type(error)
-            if rest:
+            if throttle:
                 await trio.sleep(min(trio.current_time() - began, TICK))
-            await watch.wait(TICK)
+            await watch.wait(interval())

@@ -11,7 +11,7 @@ server meanwhile, it is sent there too, and the runner's ledger runs it once.
 import itertools
 import json
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import trio
 
@@ -21,9 +21,10 @@ from ..protocol.errors import CompassError
 from ..store import relays
 from ..store.prepared import Row
 from ..store.store import Store
+from .duties import TICK, repeat
 from .router import Route, Router
 
-_FIRST_LOOK, _LAST_LOOK = 0.02, 1
+_FIRST_INTERVAL = 0.02
 
 
 class Relay:
@@ -31,6 +32,7 @@ class Relay:
         self._store = store
         self._router = router
         self._id = server_id
+        self._interval: float = TICK
         self._numbers = itertools.count(1)
         self._posted: dict[Pending[Any], int] = {}
         # These are the commands that we are passing on, each with its reply once that has come.
@@ -41,18 +43,19 @@ class Relay:
         """Whether this server has posted a command that is unanswered."""
         return bool(self._posted)
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
         """Relay in both directions until cancelled. An outage of the store is waited out."""
-        pause: float = _LAST_LOOK
-        with self._store.changes.watch(relays.topic(self._id), "runners") as watch:
-            async with trio.open_nursery() as nursery:
-                while True:
-                    with suppress(CompassError):  # The store is away, which is logged elsewhere.
-                        await self._take(nursery)
-                        # On SQLite nobody tells us of a reply, so look often at first.
-                        pause = _FIRST_LOOK if await self._exchange() else pause * 1.5
-                    await watch.wait(pause := min(pause, _LAST_LOOK))
-        raise AssertionError("unreachable")
+        topics = relays.topic(self._id), "runners"
+        async with trio.open_nursery() as nursery:
+
+            async def relay() -> None:
+                with suppress(CompassError):  # The store is away, which is logged elsewhere.
+                    await self._take(nursery)
+                    # On SQLite nobody tells us of a reply, so look often at first.
+                    posted = await self._exchange()
+                    self._interval = _FIRST_INTERVAL if posted else min(self._interval * 1.5, TICK)
+
+            await repeat(self._store, relay, *topics, interval=lambda: self._interval)
 
     async def _take(self, nursery: trio.Nursery) -> None:
         """Begin to pass on the new commands that others have posted for our runners."""

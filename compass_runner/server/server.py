@@ -99,7 +99,7 @@ async def open_server(
     await liveness.check()
     try:
         async with open_service_nursery() as nursery:
-            upkeep = partial(repeat, store, rest=True)  # A whole fleet may enroll at once.
+            upkeep = partial(repeat, store, throttle=True)  # A whole fleet may enroll at once.
             nursery.start_soon(upkeep, liveness.check, "runners")
             nursery.start_soon(upkeep, signals.send_due, "supplies")
             nursery.start_soon(upkeep, links.evict_revoked, "tokens")
