@@ -1,10 +1,10 @@
 """Runs one task for each peer, from its start to its removal."""
 
 import logging
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import NoReturn
 
 import trio
 from attrs import evolve
@@ -14,7 +14,7 @@ from .._nursery import open_service_nursery
 from ..plans.retrying import retry_transient
 from ..protocol.commands import Part, Remove
 from ..protocol.errors import Code, CompassError, as_refusal
-from ..server.duties import TICK
+from ..server.duties import TICK, repeat
 from ..server.polling import long_poll
 from ..server.runner_api import RunnerApi
 from ..store import peers, plans
@@ -27,38 +27,53 @@ from .watching import Tally
 
 log = logging.getLogger(__name__)
 
-# With no peer at work, the store is read only this often. On SQLite, nothing announces what
-# another process has written.
-_IDLE_TICK = 10
+# A peer's output wakes nobody, so its cost and size are read this often while it has a turn.
+_WORKING_POLL = 0.5
+# On SQLite, nothing announces that another process has stopped an idle peer's parent.
+_IDLE_POLL = 10
 _PAUSE_AFTER_FAILURE = 30
 # How many seconds to wait for the last entries of a peer, which may have its last cost.
 _LAST_ENTRIES = 5
 
 
 class _Keeper:
-    def __init__(self, store: Store, runners: RunnerApi, scope: str) -> None:
+    def __init__(
+        self,
+        store: Store,
+        runners: RunnerApi,
+        nursery: trio.Nursery,
+        scope: str,
+        leads: Callable[[], bool],
+    ) -> None:
         self._store = store
         self._runners = runners
+        self._nursery = nursery
         self._scope = scope
+        self._leads = leads
         self._kept: set[str] = set()
+        self._may_have_peers = True
 
-    async def run(self, leads: Callable[[], bool]) -> NoReturn:
-        """Give each peer a task, while `leads` returns true. This runs until it is cancelled."""
-        with self._store.changes.watch(peers.SPAWNED) as watch:
-            async with trio.open_nursery() as nursery:
-                while True:
-                    pause, before = TICK, set(self._kept)  # These may end while we read.
-                    with suppress(CompassError):  # The server's other duties report an outage.
-                        found = await self._store.read(peers.unfinished, self._scope)
-                        pause = TICK if found else _IDLE_TICK
-                        for peer_id in found.keys() - before:
-                            if found[peer_id] and leads():
-                                self._kept.add(peer_id)
-                                nursery.start_soon(self._keep, peer_id)
-                    await watch.wait(pause)
+    def interval(self) -> float:
+        """Poll only while there are peers, since nothing announces that we have become the leader.
+
+        Otherwise announcements are enough. On SQLite they do not cross processes, but a server that
+        adds a peer also keeps it. If that server dies, we see its runners enroll or become lost.
+        """
+        return TICK if self._may_have_peers else math.inf
+
+    async def start_tasks(self) -> None:
+        """As the leader, start a task for each peer that has none and can be worked on now."""
+        self._may_have_peers, before = True, set(self._kept)  # These may end while we read.
+        with suppress(CompassError):  # The server's other duties report an outage.
+            found = await self._store.read(peers.unfinished, self._scope)
+            self._may_have_peers = bool(found)
+            for peer_id in found.keys() - before:
+                if found[peer_id] and self._leads():
+                    self._kept.add(peer_id)
+                    self._nursery.start_soon(self._keep, peer_id)
 
     async def _keep(self, peer_id: str) -> None:
-        """Be the task of one peer. If it fails or is cancelled, a later one goes on from here."""
+        """Start, watch and remove one peer. If this fails or is cancelled, a later task goes on."""
         try:
             peer = await self._store.read(peers.get, peer_id)
             async with trio.open_nursery() as nursery:
@@ -98,27 +113,32 @@ class _Keeper:
         store, tally, silence = self._store, Tally(), 0.0
         topics = peers.topic(peer.root_id), f"end:{peer.id}", f"end:{peer.parent_id}"
         with store.changes.watch(*topics) as watch:
-            while (peer := await store.read(peers.get, peer.id)).state in peers.ACTIVE:
-                before, tally = tally, await self._count(peer, tally)
-                # With no link, what the agent says is waiting in its runner's spool.
-                if tally != before or not self._runners.is_reachable(peer.runner_id):
-                    silence = 0
-                if reason := await store.read(watching.reason_to_end, peer, silence):
+            while True:
+                before = tally
+                peer, tally, reason = await store.read(watching.check, peer.id, before, silence)
+                await self._store_tally(peer, before, tally)
+                if peer.state not in peers.ACTIVE:
+                    return peer, tally
+                if reason:
                     if reason == watching.OVER_CAP:
                         await store.write(transactions.note_capped, peer.root_id)
                     await store.write(transactions.end, peer.id, reason)
-                elif peer.state == Phase.STARTED and peer.held:  # Its output wakes nobody.
-                    silence += await timed_wait(watch.wait, TICK)
+                elif peer.state == Phase.STARTED and peer.held:
+                    waited = await timed_wait(partial(watch.wait, math.inf), _WORKING_POLL)
+                    silence = waited if tally != before else silence + waited
+                    # With no link, what the agent says is waiting in its runner's spool.
+                    if not self._runners.is_reachable(peer.runner_id):
+                        silence = 0
                 else:
                     silence = 0
-                    await watch.wait(_IDLE_TICK)
-        return peer, tally
+                    await watch.wait(_IDLE_POLL)
 
-    async def _count(self, peer: Row, before: Tally) -> Tally:
-        tally = await self._store.read(watching.count, peer, before)
+    async def _count(self, peer: Row, before: Tally) -> None:
+        await self._store_tally(peer, before, await self._store.read(watching.count, peer, before))
+
+    async def _store_tally(self, peer: Row, before: Tally, tally: Tally) -> None:
         if evolve(tally, entries=before.entries) != before:
             await self._store.write(transactions.note_tally, peer.id, tally)
-        return tally
 
     async def _remove(self, peer: Row, tally: Tally) -> None:
         """Stop the peer and delete its container. Its place is freed even if that fails."""
@@ -171,5 +191,7 @@ async def open_keeper(
 ) -> AsyncIterator[None]:
     """Keep the scope's peers for the block. Those that are live at its end are left to the next."""
     async with open_service_nursery(shield=False) as nursery:
-        nursery.start_soon(_Keeper(store, runners, scope).run, leads)
+        keeper = _Keeper(store, runners, nursery, scope, leads)
+        watch = partial(repeat, store, interval=keeper.interval)
+        nursery.start_soon(watch, keeper.start_tasks, peers.SPAWNED, "runners")
         yield

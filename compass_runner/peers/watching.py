@@ -33,6 +33,18 @@ class Tally:
         return round((self.ended or 0) + (self.running or 0), 10)
 
 
+def check(
+    db: Connection, peer_id: str, before: Tally, silence: float
+) -> tuple[Row, Tally, str | None]:
+    """Return a peer's row, its new tally, and why it must end, if it must.
+
+    It had been working in `silence` for so many seconds, unless the tally shows new entries.
+    """
+    peer = peers.get(db, peer_id)
+    tally = count(db, peer, before)
+    return peer, tally, _reason_to_end(db, peer, silence if tally == before else 0)
+
+
 def count(db: Connection, peer: Row, tally: Tally) -> Tally:
     """Return the tally with the entries that have been stored since."""
     if (session := placement.find_session(db, peer.tenant, peer.id)) is None:
@@ -47,8 +59,7 @@ def count(db: Connection, peer: Row, tally: Tally) -> Tally:
     return evolve(tally, entries=session.last_seq)
 
 
-def reason_to_end(db: Connection, peer: Row, silence: float) -> str | None:
-    """Return why the peer must end, if it must. It has been working in `silence` for so long."""
+def _reason_to_end(db: Connection, peer: Row, silence: float) -> str | None:
     parent = placement.find_session(db, peer.tenant, peer.parent_id)
     if not is_in_lifetime(parent, peer.parent_base):
         return peers.PARENT_ENDED

@@ -61,8 +61,12 @@ class StoreView:
         self.changes, self.run_blocking = store.changes, store.run_blocking
         self.failing = ()
         self.hung_until = 0
+        # If this is a list, each query is added to it, with its kind.
+        self.queries = None
 
     async def _query(self, kind, *args, **kwargs):
+        if self.queries is not None:
+            self.queries.append((kind, args[0]))
         if self.hung_until:
             await trio.sleep_until(self.hung_until)
         if kind.removesuffix("_later") in self.failing:

@@ -422,3 +422,16 @@ async def test_prune_keeps_a_live_peer_and_forgets_the_rest(tmp_path, monkeypatc
             await world.no_peer_is_left()
         await world.client.prune(0)
         assert await world.fleet.rows(schema.peers) == []
+
+
+async def test_peers_cost_no_query_until_one_works_and_then_one_for_each_poll(world):
+    async def count_queries():
+        await trio.sleep(2)
+        queries = world.first.store.queries = []
+        await trio.sleep(11)
+        return sum(each.__module__.endswith((".peers", ".watching")) for _, each in queries)
+
+    parent = await world.parent()
+    assert await count_queries() == 0
+    await world.peer(parent, "a")
+    assert await count_queries() <= 3 * 12
