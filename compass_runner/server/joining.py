@@ -25,8 +25,12 @@ async def end_peers(store: Store, root_id: str, scope: str | None, base: float =
     others now. Those of a lifetime after the one with this `base` are left alone.
     """
     with store.changes.watch(peers.topic(root_id)) as watch:
-        while await store.write(_end_all, root_id, scope, base):
+        live = await store.write(_end_all, root_id, base)
+        while any(scope in (None, each.scope) for each in live):
             await watch.wait()
+            live = await store.read(_live, root_id, base)
+            if any(each.state in peers.ACTIVE for each in live):  # A spawn was still on its way.
+                live = await store.write(_end_all, root_id, base)
 
 
 async def end_peers_for_client(store: Store, session: Row) -> None:
@@ -35,8 +39,11 @@ async def end_peers_for_client(store: Store, session: Row) -> None:
         await end_peers(store, session.id, None, session.base)
 
 
-def _end_all(db: Connection, root_id: str, scope: str | None, base: float) -> bool:
+def _live(db: Connection, root_id: str, base: float) -> list[Row]:
+    return [each for each in peers.live_under(db, root_id) if each.root_base <= base]
+
+
+def _end_all(db: Connection, root_id: str, base: float) -> list[Row]:
     scheduling.lock(db)
-    live = [each for each in peers.live_under(db, root_id) if each.root_base <= base]
-    peers.end(db, live, peers.PARENT_ENDED)
-    return any(scope in (None, each.scope) for each in live)
+    peers.end(db, live := _live(db, root_id, base), peers.PARENT_ENDED)
+    return live

@@ -435,3 +435,14 @@ async def test_peers_cost_no_query_until_one_works_and_then_one_for_each_poll(wo
     assert await count_queries() == 0
     await world.peer(parent, "a")
     assert await count_queries() <= 3 * 12
+
+
+async def test_a_stop_that_waits_for_a_peer_writes_its_end_once(world):
+    await world.peer(await world.parent(), "a")
+    [peer] = await world.fleet.rows(schema.peers)
+    world.away.hold("destroy")
+    queries = world.first.store.queries = []
+    with trio.move_on_after(3):
+        await world.client.stop(peer.root_id)
+    kinds = [kind for kind, each in queries if each.__module__.endswith(".joining")]
+    assert kinds.count("write") == 1 < len(kinds)
