@@ -26,6 +26,8 @@ from .work import Claim, ContainerLost, LimitExceeded
 
 # A runner that has just been paused may answer once before it sees that the turn has ended.
 _CONFIRMATIONS = 2
+# Output wakes nobody, so a turn's size and cost are read this often.
+_POLL = 0.5
 
 
 async def follow(
@@ -47,7 +49,6 @@ async def follow(
     time_left, silence, size = timeout, 0.0, 0
     # How often the runner has said, after the timeout, that the turn runs or that it has ended.
     confirmed = ended = 0
-    # Output does not wake this. The periodic read sees it soon enough.
     with store.changes.watch(f"end:{session_id}") as watch:
         progress = await store.write_later(_note_turn, claim, kind, session_id, turn)
         while progress.evidence is None and progress.size <= most and confirmed < _CONFIRMATIONS:
@@ -64,7 +65,7 @@ async def follow(
             if meter is not None:
                 await meter.poll(turn)
             wait = partial(watch.wait, math.inf)
-            waited = await timed_wait(wait, time_left if time_left > 0 else math.inf)
+            waited = await timed_wait(wait, min(time_left, _POLL) if time_left > 0 else _POLL)
             time_left, silence = time_left - waited, silence + waited
             if time_left <= 0:
                 working = await is_working(runners, progress.runner_id, session_id)
