@@ -16,9 +16,11 @@
 """
 
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import trio
 from attrs import Factory, define
@@ -27,7 +29,7 @@ from .._nursery import open_service_nursery
 from ..link.calls import new_id
 from ..protocol.errors import CompassError, as_refusal
 from ..protocol.plans import StepResult
-from ..server.duties import repeat
+from ..server.duties import TICK, repeat
 from ..store import claims, plans
 from ..store.removals import Removal
 from ..store.store import Store
@@ -89,6 +91,8 @@ class Supervisor:
         self._id = new_id()
         self._dispatching = trio.Lock()
         self._draining = False
+        # This is true if the last tick found that we lead, and that no plan is running.
+        self._idle = False
         self._workers: dict[str, _Worker] = {}
         # Maps each claim of another supervisor to its heartbeat count, and when we first saw that.
         self._beats: dict[str, tuple[int, float]] = {}
@@ -120,6 +124,10 @@ class Supervisor:
                 worker.step.cancel()
         return len(claimed)
 
+    def dispatch_interval(self) -> float:
+        """Return the seconds until a pass that nothing has announced, such as for a parked step."""
+        return math.inf if self._idle else TICK
+
     def _claims_steps(self) -> bool:
         return self._leads() and not self._draining
 
@@ -128,7 +136,7 @@ class Supervisor:
         self._nursery.start_soon(self._work, worker)
 
     async def _work(self, worker: _Worker) -> None:
-        """Be the task of one worker. No error leaves it, since that would cancel all the others."""
+        """Run one worker. No error leaves this, since that would cancel all the others."""
         removal = None
         try:
             with worker.whole:
@@ -200,11 +208,24 @@ class Supervisor:
     async def tick(self) -> None:
         """Renew our claims. As the leader, also enforce deadlines and take over stale claims."""
         await self._heartbeat()
-        if self._leads():
+        await self._check_idle()
+        if self._leads() and not self._idle:
             await self._count_down()
             await self._reap()
         else:  # What we saw as leader says nothing of the time since.
             self._beats, self._deadlines = {}, {}
+
+    async def _check_idle(self) -> None:
+        """Find out whether any plan is running, and start a pass if one has begun to.
+
+        This must poll. Nothing announces that we have taken over from another server, or on SQLite
+        that another process has submitted a plan.
+        """
+        may_be_idle = self._leads() and not self._workers
+        idle = may_be_idle and not await self._store.read(plans.running_in, self._scope)
+        if self._idle and not idle:
+            self._store.changes.wake([plans.WORK])
+        self._idle = idle
 
     async def sweep(self) -> None:
         """As the leader, begin the removals that were left over, and can now be done."""
@@ -289,7 +310,8 @@ async def open_supervisor(
     # count that against their steps. The store outlives it, so a worker's last write still lands.
     async with open_service_nursery(shield=False) as nursery:
         supervisor = Supervisor(store, begin, nursery, max_parallel, scope, place, remover, leads)
-        nursery.start_soon(repeat, store, supervisor.dispatch, plans.WORK, "runners")
+        dispatch = partial(repeat, store, interval=supervisor.dispatch_interval)
+        nursery.start_soon(dispatch, supervisor.dispatch, plans.WORK, "runners")
         nursery.start_soon(repeat, store, supervisor.tick, plans.CONTINUED)
         nursery.start_soon(repeat, store, supervisor.sweep, "runners")
         yield supervisor

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import trio
+
 from compass_runner.link.calls import Calls
 from compass_runner.store.database import Database
 
@@ -34,3 +36,19 @@ async def test_a_short_step_takes_three_round_trips_and_two_transactions(
             pass
         each = {kind: round(number / STEPS) for kind, number in counts.items()}
     assert +Counter(each) == {"begin": 1, "commit_transcript": 1, "remove": 1, "transaction": 2}
+
+
+async def test_an_idle_server_writes_nothing_and_finds_an_unannounced_plan(
+    tmp_path, autojump_clock, monkeypatch
+):
+    async with open_fleet(tmp_path) as (fleet, a, _):
+        await trio.sleep(2)
+        queries = a.store.queries = []
+        await trio.sleep(5)
+        assert {kind for kind, _ in queries} == {"read"}
+        await fleet.runner("r1", a)
+        await trio.sleep(2)
+        with monkeypatch.context() as patch:  # This is how another process writes to SQLite.
+            patch.setattr(fleet.store.changes, "deliver", lambda news: None)
+            plan = await a.submit("true")
+        assert await a.finish(plan) == ["r1"]
