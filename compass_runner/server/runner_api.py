@@ -1,12 +1,10 @@
 """What code that drives runners, such as a plan's supervisor, may ask of the server."""
 
 from collections.abc import Awaitable, Callable, Hashable
-from contextlib import suppress
 from functools import partial
 
 from ..link.calls import new_id
 from ..protocol import api, commands
-from ..protocol.errors import CompassError
 from ..protocol.fields import R, Request
 from ..store.runners import RunnerRecord
 from ..store.tokens import Identity
@@ -53,8 +51,7 @@ class RunnerApi:
 
     async def wait_for_start(self, request_id: str) -> None:
         """Wait until the `start_session` or `begin` with this id, if one is running, has ended."""
-        with suppress(CompassError):
-            await self._shared.join(request_id, None, _do_nothing)
+        await self._shared.wait(request_id)
 
     async def stop_session(self, who: Identity, session_id: str) -> None:
         """Return once the session is stopped. An unknown session counts as stopped."""
@@ -64,7 +61,3 @@ class RunnerApi:
     async def run_shared(self, key: Hashable, work: Callable[[], Awaitable[R]]) -> R:
         """Share one run of `work` among callers with this key. Cancelling leaves it running."""
         return await self._shared.join(key, None, work)
-
-
-async def _do_nothing() -> None:
-    """Return with no checkpoint, so that no real start can join this call."""

@@ -1,46 +1,45 @@
 """Runs work on behalf of callers who may go away, and only once for callers who repeat themselves.
 
 A client's request must run to its end even if the client's link breaks, or the store and the runner
-would be left in disagreement. So the work does not run in the caller's task. It is a command for a
-dispatcher that lasts as long as the server, whose connection is a memory channel. That also starts
-the work in the order of the calls. A ledger joins a repeated call to the first one.
+would be left in disagreement. So the work does not run in the caller's task, but in a nursery that
+lasts as long as the server. Every caller, first or repeated, only waits for its outcome.
 """
 
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, TypeVar
 
 import trio
-from attrs import Factory, define
+from attrs import Factory, define, frozen
 
-from ..core import Dispatcher, IdReused, Ledger
 from ..protocol.errors import Code, CompassError, as_refusal
 from ..protocol.limits import MAX_UNANSWERED
 
 T = TypeVar("T")
-# Every running call has room for one repeat.
-_MAX_CALLS = 2 * MAX_UNANSWERED
 
 
-@define(eq=False)
+@define
 class _SharedCall:
-    key: Hashable
     fingerprint: object
+    ended: trio.Event = Factory(trio.Event)
+    # This is a result or a `CompassError`.
+    outcome: Any = None
+
+
+@frozen
+class _Job:
+    key: Hashable
     work: Callable[[], Awaitable[object]]
     record_if: Callable[[object], bool]
-    answered: trio.Event = Factory(trio.Event)
-    # A result or a `CompassError`.
-    outcome: Any = None
-    # This is set while the call only waits for an earlier one, and so is safe to cancel.
-    repeat: trio.CancelScope | None = None
 
 
 class SharedCalls:
     """Callers with one key share one run of the work. Calls are served while `run` runs."""
 
     def __init__(self) -> None:
-        self._ledger = Ledger[object](MAX_UNANSWERED)
-        self._submit, self._submitted = trio.open_memory_channel[_SharedCall](_MAX_CALLS)
-        self._unanswered: set[_SharedCall] = set()
+        self._running: dict[Hashable, _SharedCall] = {}
+        self._recorded: OrderedDict[Hashable, _SharedCall] = OrderedDict()
+        self._submit, self._submitted = trio.open_memory_channel[_Job](MAX_UNANSWERED)
         self._closed = False
 
     async def join(
@@ -60,68 +59,58 @@ class SharedCalls:
         """
         if self._closed:
             raise _shutting_down()
-        if len(self._unanswered) >= _MAX_CALLS:
-            raise _too_busy()
-        call = _SharedCall(key, fingerprint, work, record_if)
-        self._unanswered.add(call)
-        self._submit.send_nowait(call)
-        try:
-            await call.answered.wait()
-        finally:
-            if call.repeat is not None:  # Otherwise each reconnect would leave more tasks waiting.
-                call.repeat.cancel()
+        if (call := self._running.get(key) or self._recorded.get(key)) is None:
+            if len(self._running) >= MAX_UNANSWERED:
+                raise CompassError(Code.RESOURCE_EXHAUSTED, "the server is too busy; retry later")
+            call = self._running[key] = _SharedCall(fingerprint)
+            self._submit.send_nowait(_Job(key, work, record_if))
+        elif call.fingerprint != fingerprint:
+            raise CompassError(Code.INVALID_ARGUMENT, "this id is in use for another request")
+        await call.ended.wait()
         if isinstance(call.outcome, CompassError):
             raise call.outcome.copy()
         result: T = call.outcome
         return result
 
+    async def wait(self, key: Hashable) -> None:
+        """Return once the work with this key, if any is running, has ended."""
+        if call := self._running.get(key):
+            await call.ended.wait()
+        else:
+            await trio.lowlevel.checkpoint()
+
     async def run(self) -> None:
         """Serve calls until cancelled. Unanswered and later calls then fail with `UNAVAILABLE`."""
+        arrived: deque[_Job] = deque()
         try:
-            dispatcher = Dispatcher[_SharedCall, None](self, max_commands=_MAX_CALLS)
-            await dispatcher.run(self._serve, on_error=self._refuse)
+            async with trio.open_nursery() as nursery:
+                async for job in self._submitted:
+                    arrived.append(job)
+                    nursery.start_soon(self._run_oldest, arrived)
         finally:
             self._closed = True
-            for call in list(self._unanswered):
-                self._answer(call, _shutting_down())
+            for key in list(self._running):
+                self._end(key, _shutting_down())
 
-    async def receive(self) -> list[_SharedCall]:
-        """Give the dispatcher the next call."""
-        return [await self._submitted.receive()]
+    async def _run_oldest(self, arrived: deque[_Job]) -> None:
+        # `arrival-order`: Trio runs new tasks in any order, so each takes the oldest job.
+        job = arrived.popleft()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        try:
+            outcome = await job.work()
+        except* Exception as errors:
+            outcome = as_refusal(errors, "a request")
+        call = self._end(job.key, outcome)
+        if job.record_if(outcome):
+            self._recorded[job.key] = call
+            if len(self._recorded) > MAX_UNANSWERED:
+                self._recorded.popitem(last=False)
 
-    async def send(self, results: Sequence[None]) -> None:
-        raise AssertionError("each call is answered by its own task, so there are no results")
-
-    async def _serve(self, call: _SharedCall) -> None:
-        async def execute() -> object:
-            call.repeat = None
-            if self._ledger.running > MAX_UNANSWERED:
-                return _too_busy()
-            try:
-                return await call.work()
-            except Exception as error:  # As a result, it is shared with the repeats.
-                return as_refusal(error, "a request")
-
-        outcome = None
-        with trio.CancelScope() as call.repeat:
-            outcome = await self._ledger.once(
-                call.key, call.fingerprint, execute, record_if=call.record_if
-            )
-        self._answer(call, outcome)
-
-    def _refuse(self, call: _SharedCall, error: Exception) -> None:
-        if isinstance(error, IdReused):
-            error = CompassError(Code.INVALID_ARGUMENT, "this id is in use for another request")
-        self._answer(call, as_refusal(error, "a request"))
-
-    def _answer(self, call: _SharedCall, outcome: object) -> None:
-        self._unanswered.remove(call)
+    def _end(self, key: Hashable, outcome: object) -> _SharedCall:
+        call = self._running.pop(key)
         call.outcome = outcome
-        call.answered.set()
-
-
-def _too_busy() -> CompassError:
-    return CompassError(Code.RESOURCE_EXHAUSTED, "the server is too busy; retry later")
+        call.ended.set()
+        return call
 
 
 def _shutting_down() -> CompassError:

@@ -73,3 +73,18 @@ async def test_calls_fail_at_shutdown_and_after_it(autojump_clock):
         callers.start_soon(call)
         await wait_all_tasks_blocked()
     await call()
+
+
+async def test_only_the_newest_results_are_recorded(shared, autojump_clock, monkeypatch):
+    monkeypatch.setattr(shared_calls, "MAX_UNANSWERED", 2)
+    work = partial(count, [])
+    results = [await shared.join(key, None, work, record_if=bool) for key in "abcba"]
+    assert results == [1, 2, 3, 2, 4]
+
+
+async def test_a_wait_ends_with_the_work_and_starts_none(shared, autojump_clock):
+    await shared.wait("key")
+    with trio.move_on_after(1):
+        await shared.join("key", None, partial(count, []))
+    await shared.wait("key")
+    assert trio.current_time() == 10
