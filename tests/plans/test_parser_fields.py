@@ -191,6 +191,7 @@ def test_no_bytes_crash_the_decoder(data):
         ("Lock: db", "lock", "db"),
         ("artifacts: ./dist/, *.whl", "artifacts", ("dist", "*.whl")),
         ("Artifacts:\n- `my docs`\n- out/**", "artifacts", ("my docs", "out/**")),
+        ("artifacts: `a,b`, c,d", "artifacts", ("a,b", "c", "d")),
         ("artifacts: [a, b]", "artifacts", ("a", "b")),
         ("approve: true", "approve", "start"),
         ("Approve: Land", "approve", "land"),
@@ -312,7 +313,7 @@ def test_a_list_goes_on_in_the_lines_indented_under_it(first, bullet):
     [
         *((f"env: {x}", "line of its own") for x in ("`A=1`, `B=2`", "`A=1` `B=2`", "A=1,B=2")),
         *((f"env: {x}", "in quotes") for x in ("A=1 # why", "A=`date`", "`A=1` (why)")),
-        *((f"artifacts: {x}", "braces") for x in ("dist/*.{whl,gz}", "dist, !dist/x")),
+        *((f"artifacts: {x}", "braces") for x in ("*.{a,b}", "`*.{a,b}`", "a, !a/x")),
     ],
 )
 def test_a_value_that_would_be_taken_too_literally_is_refused(body, words):

@@ -207,8 +207,8 @@ def _unquote(text: str, quotes: str) -> str:
 def _paths(value: str, line: int) -> tuple[str, ...]:
     if value.startswith("[") and value.endswith("]") and value.count("[") == 1:
         value = value[1:-1]
-    found = (match[match.lastindex or 0].split(",") for match in _PATH.finditer(value))
-    typed = [path.strip() for paths in found for path in paths if path.strip() not in ("", "and")]
+    found = (match[match.lastindex or 0].strip() for match in _PATH.finditer(value))
+    typed = [path for path in found if path not in ("", "and")]
     if not 0 < len(typed) <= _MAX_ARTIFACTS:
         fix = f'name 1 to {_MAX_ARTIFACTS} files or folders, as in "artifacts: dist"'
         raise PlanSyntaxError(line, f"this step has {len(typed)} artifacts", fix)
@@ -227,8 +227,9 @@ def _path(typed: str, line: int) -> str:
             f'"{one_line(typed)}" cannot be an artifact',
             'name a file or folder inside the workspace and outside .git, with "/" and no ".."',
         )
-    # A comma has split what was in braces.
-    if path.startswith("!") or path.count("{") != path.count("}"):
+    # Outside quotes, a comma has split what was in braces.
+    has_braces = path.count("{") != path.count("}") or re.search(r"{[^{},]*,", path)
+    if path.startswith("!") or has_braces:
         raise PlanSyntaxError(
             line,
             f'"{one_line(typed)}" cannot be an artifact, since braces and "!" are not patterns',
