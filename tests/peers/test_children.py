@@ -424,25 +424,32 @@ async def test_prune_keeps_a_live_peer_and_forgets_the_rest(tmp_path, monkeypatc
         assert await world.fleet.rows(schema.peers) == []
 
 
-async def test_peers_cost_no_query_until_one_works_and_then_one_for_each_poll(world):
-    async def count_queries():
-        await trio.sleep(2)
+async def test_peers_cost_no_query_until_one_works_and_then_one_for_each_poll(
+    tmp_path, monkeypatch, autojump_clock
+):
+    async with open_world(tmp_path, monkeypatch) as world:
+
+        async def count_queries():
+            await trio.sleep(2)
+            queries = world.first.store.queries = []
+            await trio.sleep(11)
+            return sum(each.__module__.endswith((".peers", ".watching")) for _, each in queries)
+
+        parent = await world.parent()
+        assert await count_queries() == 0
+        await world.peer(parent, "a")
+        assert await count_queries() <= 3 * 12
+
+
+async def test_a_stop_that_waits_for_a_peer_writes_its_end_once(
+    tmp_path, monkeypatch, autojump_clock
+):
+    async with open_world(tmp_path, monkeypatch) as world:
+        await world.peer(await world.parent(), "a")
+        [peer] = await world.fleet.rows(schema.peers)
+        world.away.hold("destroy")
         queries = world.first.store.queries = []
-        await trio.sleep(11)
-        return sum(each.__module__.endswith((".peers", ".watching")) for _, each in queries)
-
-    parent = await world.parent()
-    assert await count_queries() == 0
-    await world.peer(parent, "a")
-    assert await count_queries() <= 3 * 12
-
-
-async def test_a_stop_that_waits_for_a_peer_writes_its_end_once(world):
-    await world.peer(await world.parent(), "a")
-    [peer] = await world.fleet.rows(schema.peers)
-    world.away.hold("destroy")
-    queries = world.first.store.queries = []
-    with trio.move_on_after(3):
-        await world.client.stop(peer.root_id)
-    kinds = [kind for kind, each in queries if each.__module__.endswith(".joining")]
-    assert kinds.count("write") == 1 < len(kinds)
+        with trio.move_on_after(3):
+            await world.client.stop(peer.root_id)
+        kinds = [kind for kind, each in queries if each.__module__.endswith(".joining")]
+        assert kinds.count("write") == 1 < len(kinds)
