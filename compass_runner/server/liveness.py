@@ -73,14 +73,14 @@ class LivenessMonitor:
                 route.supersede(row.epoch, row.boot_id)
                 if row.server_id == self._id:  # Its link is about to be attached.
                     continue
-            elsewhere = route.peer is None and row.server_id not in (None, self._id)
+            elsewhere = route.connected is None and row.server_id not in (None, self._id)
             moved |= elsewhere and not route.elsewhere
             route.elsewhere = elsewhere
             if elsewhere:
                 route.down_since = trio.current_time()
-            elif (holder := self._id if route.peer else None) != row.server_id:
+            elif (holder := self._id if route.connected else None) != row.server_id:
                 wrong[row.id, row.epoch] = holder
-            if row.lost and route.peer is None:
+            if row.lost and route.connected is None:
                 route.calls.fail_all(CompassError(Code.UNAVAILABLE, f"runner {row.id} is lost"))
         if moved:
             self._store.changes.wake([relays.topic(self._id)])
@@ -94,8 +94,8 @@ class LivenessMonitor:
         """
         if self._others - others:
             for runner_id in await self._store.read(presence.holding_unwritten):
-                if (route := self._router.linked(runner_id)) and route.peer:
-                    route.peer.evict(1012, "another server has gone; enroll again")
+                if (route := self._router.linked(runner_id)) and route.connected:
+                    route.connected.evict(1012, "another server has gone; enroll again")
         self._others = others
 
     async def _beat(self, timing_runners: bool) -> None:
@@ -104,7 +104,9 @@ class LivenessMonitor:
         While a runner is away, the heartbeat shows that the store takes writes. If it did not, the
         runner could not enroll, and must not be lost for that.
         """
-        needed = timing_runners or self._relay.in_use or any(route.peer for route in self._router)
+        needed = (
+            timing_runners or self._relay.in_use or any(route.connected for route in self._router)
+        )
         if needed and trio.current_time() >= self._next_beat:
             await self._store.write(presence.beat, self._id)
             self._next_beat = trio.current_time() + _BEAT
@@ -128,7 +130,10 @@ class LivenessMonitor:
     def _fail_overdue(self) -> None:
         """Fail the commands that have waited too long for a link, even if the store is away."""
         for route in self._router:
-            if route.peer is None and trio.current_time() - route.down_since > self._lost_after:
+            if (
+                route.connected is None
+                and trio.current_time() - route.down_since > self._lost_after
+            ):
                 route.calls.fail_all(
                     CompassError(Code.UNAVAILABLE, f"runner {route.runner_id} is not connected")
                 )

@@ -59,7 +59,7 @@ class Relay:
 
     async def _take(self, nursery: trio.Nursery) -> None:
         """Begin to pass on the new commands that others have posted for our runners."""
-        if not any(route.peer for route in self._router):
+        if not any(route.connected for route in self._router):
             return
         rows = await self._store.read(relays.inbound, self._id, set(self._taken))
         # All are decided at once, or a link that attached midway would get the later ones first.
@@ -90,7 +90,7 @@ class Relay:
         stored = await self._store.read(relays.outbound, self._id) if self._posted else {}
         posts, waiting = [], {}
         for route in self._router:
-            for request_id, pending in route.calls.items() if route.peer is None else ():
+            for request_id, pending in route.calls.items() if route.connected is None else ():
                 if not (route.elsewhere or pending in self._posted):
                     continue
                 seq = self._posted.get(pending) or next(self._numbers)

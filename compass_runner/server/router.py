@@ -21,7 +21,7 @@ from ..protocol.errors import Code, CompassError
 from ..protocol.fields import R, Request
 from ..protocol.figures import Durations
 from ..store.placement import Lease
-from .peer import Peer
+from .connected_link import ConnectedLink
 from .policy import live_sessions
 
 # The answer to a repeated `begin` whose session is over. Its transcript tells if the turn ran.
@@ -34,7 +34,7 @@ class Route:
 
     runner_id: str
     calls: Calls
-    peer: Peer | None = None
+    connected: ConnectedLink | None = None
     features: tuple[str, ...] = ()
     # The newest enroll that we know of, here or at another server.
     epoch: int = 0
@@ -53,11 +53,11 @@ class Route:
     def supersede(self, epoch: int, boot_id: str) -> None:
         """Evict the current link, because the runner has enrolled again or has been fenced."""
         restarted = self.boot_id not in (None, boot_id)
-        if self.peer is not None:
+        if self.connected is not None:
             # If the old one is a live twin, this code tells it not to come back and evict in turn.
             why = f"another link has enrolled as {self.runner_id}"
-            self.peer.evict(CLOSE_REPLACED if restarted else 1012, why)
-            self.peer, self.down_since = None, trio.current_time()
+            self.connected.evict(CLOSE_REPLACED if restarted else 1012, why)
+            self.connected, self.down_since = None, trio.current_time()
         if restarted:  # Its ledger is gone, so a command sent again might run again.
             self.calls.fail_all(self.restarted())
         self.epoch, self.boot_id = epoch, boot_id
@@ -102,8 +102,8 @@ class Router:
 
     def _time_command(self, runner_id: str, kind: str, seconds: float) -> None:
         # A relayed command is counted by the server that has the link.
-        if (peer := self._routes[runner_id].peer) is not None:
-            times = self.command_times.setdefault(peer.identity.tenant, {})
+        if (connected := self._routes[runner_id].connected) is not None:
+            times = self.command_times.setdefault(connected.identity.tenant, {})
             times[kind] = (times.get(kind) or Durations.none()).plus(seconds)
 
     async def call(self, runner_id: str, body: Request[R], request_id: str | None = None) -> R:
@@ -118,14 +118,14 @@ class Router:
             await trio.lowlevel.checkpoint()
             return cast(R, started)
         pending = route.calls.submit(body, request_id)
-        if route.peer is None:
+        if route.connected is None:
             self._on_unlinked_call()
         return await pending.result()
 
     def linked(self, runner_id: str) -> Route | None:
         """Return a runner's route if its link is to this server, and otherwise `None`."""
         route = self._routes.get(runner_id)
-        return route if route is not None and route.peer is not None else None
+        return route if route is not None and route.connected is not None else None
 
     def linked_since(self, runner_id: str, enrolls: int) -> bool:
         """Return whether a runner still has the link that it had when `enrolls` was noted."""
@@ -140,7 +140,7 @@ class Router:
     def reachable(self, runner_id: str) -> bool:
         """Return whether a runner has a link to this server or to another."""
         route = self._routes.get(runner_id)
-        return route is not None and (route.peer is not None or route.elsewhere)
+        return route is not None and (route.connected is not None or route.elsewhere)
 
     def starting(self, runner_id: str) -> set[str]:
         """Return the new sessions whose `start` or `begin` this runner has not answered."""
@@ -152,27 +152,29 @@ class Router:
             if not (isinstance(each, Begin) and each.resume)
         }
 
-    def attach(self, peer: Peer, lease: Lease, hello: Enroll, features: tuple[str, ...]) -> None:
+    def attach(
+        self, connected: ConnectedLink, lease: Lease, hello: Enroll, features: tuple[str, ...]
+    ) -> None:
         """Give a route to a link that has enrolled, or evict the link if a newer one has.
 
         The link is sent every unanswered command, in the original order.
         """
         route = self.route(lease.runner_id)
         if route.epoch > lease.epoch:
-            peer.evict(1012, "a newer link has enrolled")
+            connected.evict(1012, "a newer link has enrolled")
             return
         route.supersede(lease.epoch, hello.boot_id)
-        route.peer, route.features, route.elsewhere = peer, features, False
+        route.connected, route.features, route.elsewhere = connected, features, False
         route.spooled = frozenset(hello.spooled or ())
         route.ended = route.spooled - live_sessions(hello)
         route.enrolled_at = self.enrolls = self.enrolls + 1
         for request_id, pending in route.calls.items():
             if started := route.already_started(pending.body):
                 route.calls.settle(request_id, started)
-        peer.link.adopt(route.calls)
+        connected.link.adopt(route.calls)
 
-    def detach(self, peer: Peer) -> None:
+    def detach(self, connected: ConnectedLink) -> None:
         """Note that a link has ended. This changes nothing if the link had been replaced."""
-        route = self._routes.get(peer.identity.runner_id or "")
-        if route is not None and route.peer is peer:
-            route.peer, route.down_since = None, trio.current_time()
+        route = self._routes.get(connected.identity.runner_id or "")
+        if route is not None and route.connected is connected:
+            route.connected, route.down_since = None, trio.current_time()

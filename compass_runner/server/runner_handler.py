@@ -15,8 +15,8 @@ from ..store import archive, placement, supplies, transcripts
 from ..store.placement import Lease
 from ..store.store import Store
 from . import artifacts, transactions
+from .connected_link import ConnectedLink
 from .metrics import Metrics
-from .peer import Peer
 from .router import Router
 from .scope import Scope
 from .signals import Signals
@@ -42,10 +42,10 @@ class RunnerHandler:
         server_id: str,
         scope: Scope,
         answer_gateway: PeerHandler,
-        peer: Peer,
+        connected: ConnectedLink,
     ) -> None:
         self._answer_gateway = answer_gateway
-        self._peer = peer
+        self._connected = connected
         self._store = store
         self._router = router
         self._signals = signals
@@ -66,7 +66,7 @@ class RunnerHandler:
             return await self._answer(lease, asked.body)
         except placement.Superseded as error:
             # If the later link died before evicting this one, the runner would retry for ever.
-            self._peer.evict(1012, error.message)
+            self._connected.evict(1012, error.message)
             raise
 
     async def _answer(self, lease: Lease, call: object) -> object:
@@ -90,7 +90,7 @@ class RunnerHandler:
         return Done()
 
     async def _enroll(self, asked: Asked, hello: calls.Enroll) -> None:
-        identity = self._peer.identity
+        identity = self._connected.identity
         if hello.runner_id != identity.runner_id:
             raise CompassError(
                 Code.PERMISSION_DENIED,
@@ -109,10 +109,10 @@ class RunnerHandler:
             self._enrolling = False
         features = tuple(each for each in FEATURES if each in hello.features)
         # The reply is queued first, so that no command reaches a runner that has not heard it.
-        self._peer.link.reply(asked, calls.Enrolled(known, features, disowned))
+        self._connected.link.reply(asked, calls.Enrolled(known, features, disowned))
         if "batch" in features:
-            self._peer.link.allow_batches()
-        self._router.attach(self._peer, self.lease, hello, features)
+            self._connected.link.allow_batches()
+        self._router.attach(self._connected, self.lease, hello, features)
         self._metrics.enrolled(self.lease, known)
         self._signals.catch_up(hello)
         self._store.changes.wake(["runners"])

@@ -39,12 +39,16 @@ class Signals:
 
     def _config(self, tenant: str, version: int) -> None:
         for route in self._router:
-            if route.peer and route.peer.identity.tenant == tenant and "config" in route.features:
-                route.peer.link.signal(ConfigVersion(version))
+            if (
+                route.connected
+                and route.connected.identity.tenant == tenant
+                and "config" in route.features
+            ):
+                route.connected.link.signal(ConfigVersion(version))
 
     def _secrets(self, runner_id: str, session_id: str) -> None:
         route = self._router.linked(runner_id)
-        if route and route.peer and "secrets" in route.features:
-            _, version = self._told.get(route.peer.identity.tenant, (0, 0))
+        if route and route.connected and "secrets" in route.features:
+            _, version = self._told.get(route.connected.identity.tenant, (0, 0))
             if version:
-                route.peer.link.signal(SecretsVersion(session_id, version))
+                route.connected.link.signal(SecretsVersion(session_id, version))

@@ -7,7 +7,7 @@ from ..link.link import Link
 from ..store.tokens import Identity
 
 
-class Peer:
+class ConnectedLink:
     """One link, and whose token opened it. Any task may evict it, at any time."""
 
     def __init__(self, identity: Identity, link: Link) -> None:
