@@ -26,7 +26,7 @@ class Kind(enum.StrEnum):
 
 
 @frozen
-class Entry:
+class ArchiveEntry:
     """One file, folder or link. A folder comes before its contents."""
 
     path: str = field(validator=instance_of(str))
@@ -58,7 +58,7 @@ class Entry:
         return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
     @classmethod
-    def parse(cls, line: bytes) -> "Entry":
+    def parse(cls, line: bytes) -> "ArchiveEntry":
         """Read a line. Raises `FAILED_PRECONDITION` unless it is an entry that is safe."""
         try:
             entry = cls(**json.loads(line))

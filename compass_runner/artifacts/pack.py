@@ -9,7 +9,7 @@ from attrs import Factory, define, evolve
 
 from ..protocol.limits import ARTIFACT_CHUNK_BYTES, MAX_ARTIFACT_BYTES, MAX_ARTIFACT_FILES, MiB
 from .folders import naming, open_folder
-from .format import END, Entry, Kind, compress, refusal, shown
+from .format import END, ArchiveEntry, Kind, compress, refusal, shown
 from .patterns import find
 
 # It is given a path and its pieces, which it passes on. It raises to refuse the file.
@@ -18,7 +18,7 @@ Inspect = Callable[[str, Iterator[bytes]], Iterator[bytes]]
 
 @define
 class Selection:
-    entries: list[Entry] = Factory(list)
+    entries: list[ArchiveEntry] = Factory(list)
     # The paths that matched and cannot be stored: special files, `.git`, and links that lead out.
     left_out: list[str] = Factory(list)
 
@@ -58,22 +58,22 @@ def _over(limit: str, path: str) -> Exception:
     )
 
 
-def _describe(root: Path, path: str, status: os.stat_result) -> Entry | None:
+def _describe(root: Path, path: str, status: os.stat_result) -> ArchiveEntry | None:
     if stat.S_ISDIR(status.st_mode):
-        return Entry(path, Kind.FOLDER)
+        return ArchiveEntry(path, Kind.FOLDER)
     if stat.S_ISREG(status.st_mode):
         executable = bool(status.st_mode & stat.S_IXUSR)
         mtime_ns = min(max(status.st_mtime_ns, 0), 2**63 - 1)
-        return Entry(path, Kind.FILE, status.st_size, executable, mtime_ns)
+        return ArchiveEntry(path, Kind.FILE, status.st_size, executable, mtime_ns)
     if stat.S_ISLNK(status.st_mode):
         parent, name = os.path.split(path)
         with naming("read", path), open_folder(root, parent) as folder:
-            return Entry(path, Kind.LINK, target=os.readlink(name, dir_fd=folder))
+            return ArchiveEntry(path, Kind.LINK, target=os.readlink(name, dir_fd=folder))
     return None
 
 
 def chunks(
-    root: Path, entries: Iterable[Entry], inspect: Inspect = lambda _, pieces: pieces
+    root: Path, entries: Iterable[ArchiveEntry], inspect: Inspect = lambda _, pieces: pieces
 ) -> Generator[tuple[bytes, bool], None, None]:
     """Yield each chunk of the archive, and whether it is the last."""
     pending = bytearray()
@@ -85,7 +85,7 @@ def chunks(
     yield compress(bytes(pending)), True
 
 
-def _stream(root: Path, entries: Iterable[Entry], inspect: Inspect) -> Iterator[bytes]:
+def _stream(root: Path, entries: Iterable[ArchiveEntry], inspect: Inspect) -> Iterator[bytes]:
     for entry in entries:
         yield from inspect(entry.path, iter([entry.line()]))
         if entry.kind == Kind.FILE:
@@ -93,7 +93,7 @@ def _stream(root: Path, entries: Iterable[Entry], inspect: Inspect) -> Iterator[
     yield END
 
 
-def _content(root: Path, entry: Entry) -> Iterator[bytes]:
+def _content(root: Path, entry: ArchiveEntry) -> Iterator[bytes]:
     parent, name = os.path.split(entry.path)
     changed = f"{shown(entry.path)} changed while it was being stored; stop what writes to it"
     with naming("read", entry.path):

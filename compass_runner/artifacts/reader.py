@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 
 from ..protocol.artifacts import Chunk, decode
 from ..protocol.limits import MAX_ARTIFACT_BYTES, MAX_ARTIFACT_FILES
-from .format import END, MAX_LINE, Entry, damaged, decompress
+from .format import END, MAX_LINE, ArchiveEntry, damaged, decompress
 
 # A part of the reading. It is sent the next piece of the stream whenever it yields.
 Reading = Generator[None, bytes, None]
@@ -35,7 +35,7 @@ class ArchiveReader(ABC):
         """Prepare for the entries, now that the first chunk has proved readable."""
 
     @abstractmethod
-    def _write(self, entry: Entry) -> Reading: ...
+    def _write(self, entry: ArchiveEntry) -> Reading: ...
 
     def _read_all(self) -> Reading:
         self._buffer += yield
@@ -48,7 +48,7 @@ class ArchiveReader(ABC):
             if (line := self._take(end)) == END:
                 self.has_ended = True
                 yield
-            yield from self._write(Entry.parse(line))
+            yield from self._write(ArchiveEntry.parse(line))
         raise damaged("they have too many files")
 
     def _take(self, size: int) -> bytes:

@@ -4,7 +4,7 @@ import tarfile
 
 from ..protocol.artifacts import Chunk
 from ..protocol.errors import Code, CompassError
-from .format import Entry, Kind
+from .format import ArchiveEntry, Kind
 from .reader import ArchiveReader, Reading
 
 _TRAILER = bytes(2 * tarfile.BLOCKSIZE)
@@ -26,7 +26,7 @@ class TarWriter(ArchiveReader):
         self.feed(chunk)
         return bytes(self._written) + (_TRAILER if self.has_ended else b"")
 
-    def _write(self, entry: Entry) -> Reading:
+    def _write(self, entry: ArchiveEntry) -> Reading:
         info = tarfile.TarInfo(entry.path)
         info.type, info.linkname = _TYPES[entry.kind], entry.target
         info.mtime = entry.mtime_ns // 10**9

@@ -14,7 +14,7 @@ from attrs import Factory, define, frozen
 
 from ..protocol.artifacts import Chunk
 from .folders import naming, open_folder
-from .format import Entry, Kind, refusal, shown
+from .format import ArchiveEntry, Kind, refusal, shown
 from .reader import ArchiveReader, Reading
 
 
@@ -26,7 +26,7 @@ class Tracked:
     # A submodule counts as a folder.
     folders: Set[str] = frozenset()
 
-    def is_in_the_way(self, entry: Entry) -> bool:
+    def is_in_the_way(self, entry: ArchiveEntry) -> bool:
         if not self.files.isdisjoint(accumulate(entry.path.split("/"), "{}/{}".format)):
             return True
         return entry.path in self.folders and entry.kind != Kind.FOLDER
@@ -74,7 +74,7 @@ class _Writer(ArchiveReader):
         with naming("make", str(self._root)):
             self._root.mkdir(parents=True, exist_ok=True)
 
-    def _write(self, entry: Entry) -> Reading:
+    def _write(self, entry: ArchiveEntry) -> Reading:
         if (tracked := self._tracked) and (entry.committed or tracked.is_in_the_way(entry)):
             if not entry.committed and entry.kind != Kind.FOLDER:
                 self.unpacked.skipped.append(entry.path)
@@ -92,7 +92,7 @@ class _Writer(ArchiveReader):
                     yield from self._write_file(at, draft, entry)
         self.unpacked.paths.append(entry.path)
 
-    def _write_file(self, folder: int, name: str, entry: Entry) -> Reading:
+    def _write_file(self, folder: int, name: str, entry: ArchiveEntry) -> Reading:
         flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if entry.executable else 0o666
         with open(os.open(name, flags, mode, dir_fd=folder), "wb") as file:
             yield from self._copy(entry.size, file.write)

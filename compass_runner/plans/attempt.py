@@ -62,7 +62,7 @@ class Attempts:
 
 
 class Attempt:
-    """The `Work` that does a step on a real runner."""
+    """The `StepWork` that does a step on a real runner."""
 
     def __init__(
         self, store: Store, runners: RunnerApi, claim: Claim, branch_lock: BranchLock

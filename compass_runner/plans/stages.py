@@ -47,7 +47,7 @@ class Wait(enum.StrEnum):
 
 
 @frozen
-class Answer:
+class AnsweredQuestion:
     question: str
     text: str
 
@@ -73,7 +73,7 @@ class Stage:
     feedback: tuple[str, ...] = ()
     # What its agent waits to have answered, and what it has been told so far, oldest first.
     question: Question | None = None
-    answers: tuple[Answer, ...] = ()
+    answers: tuple[AnsweredQuestion, ...] = ()
     # Since when providers have refused its turns.
     refused_since: float | None = None
     # Whether a person has approved this very work for landing.

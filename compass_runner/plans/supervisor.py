@@ -37,7 +37,7 @@ from .remover import Remover
 from .stages import Suspension
 from .states import Halt
 from .transactions import claiming, finishing, loading, parking, stopping
-from .work import Claim, Ending, Verdict, Work
+from .work import Claim, Ending, StepWork, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Supervisor:
     def __init__(
         self,
         store: Store,
-        begin: Callable[[Claim], Work],
+        begin: Callable[[Claim], StepWork],
         nursery: trio.Nursery,
         max_parallel: int,
         scope: str,
@@ -184,7 +184,7 @@ class Supervisor:
             finishing.finish, claim.token, self._id, verdict, removal, wake=False
         )
 
-    async def _perform(self, worker: _Worker, work: Work) -> Verdict | Suspension:
+    async def _perform(self, worker: _Worker, work: StepWork) -> Verdict | Suspension:
         """Return the work's verdict, or one that describes its error or its halt."""
         if worker.halt is None:
             with worker.step:
@@ -292,7 +292,7 @@ class Supervisor:
 @asynccontextmanager
 async def open_supervisor(
     store: Store,
-    begin: Callable[[Claim], Work],
+    begin: Callable[[Claim], StepWork],
     *,
     max_parallel: int,
     scope: str = "",

@@ -148,7 +148,7 @@ class WorkFailed(Exception):
         self.repairable = repairable
 
 
-class Work(Protocol):
+class StepWork(Protocol):
     """One worker's part of an attempt at a step."""
 
     async def perform(self) -> Verdict | Suspension:

@@ -31,7 +31,7 @@ from ..server.slow_work import SlowWork
 from ..store.store import Store
 from ..store.tokens import Identity
 from . import api, pages, streams
-from .calls import Call, Refusal, status_of
+from .calls import Call, HttpError, status_of
 from .connection import serve_request
 
 # One tenant may have this many requests and streams open on one server.
@@ -106,7 +106,7 @@ class Web:
         if who is not None and who.runner_id is None:
             return who
         fix = "make one with `compass-runner token create --client`"
-        return Refusal(401, Code.PERMISSION_DENIED, f"this needs a valid client token; {fix}")
+        return HttpError(401, Code.PERMISSION_DENIED, f"this needs a valid client token; {fix}")
 
     async def _until_signed_out(
         self, identify: Callable[[], Awaitable[Identity | CompassError]]
@@ -114,7 +114,7 @@ class Web:
         """Return once the token or the cookie has ended. A short request is left to finish."""
         await trio.sleep(1)
         with self._changes.watch("tokens") as watch:
-            while not isinstance(await identify(), Refusal):
+            while not isinstance(await identify(), HttpError):
                 await watch.wait(_RECHECK_SECONDS)
 
     async def _answer(
@@ -147,7 +147,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
             404: (Code.NOT_FOUND, "there is nothing at this address"),
             405: (Code.INVALID_ARGUMENT, f"this address takes only {headers.get('Allow')}"),
         }.get(error.status_code, (Code.INVALID_ARGUMENT, error.detail))
-        error = Refusal(error.status_code, code, message)
+        error = HttpError(error.status_code, code, message)
     elif not isinstance(error, CompassError):
         error = CompassError(Code.INTERNAL, "the server failed; its log has the cause")
     status = status_of(error)

@@ -30,7 +30,7 @@ STATUSES = {
 }
 
 
-class Refusal(CompassError):
+class HttpError(CompassError):
     """A refusal whose status does not follow from its code."""
 
     def __init__(self, status: int, code: Code, message: str) -> None:
@@ -41,7 +41,7 @@ class Refusal(CompassError):
 def status_of(error: CompassError) -> int:
     if isinstance(error, NoRunner):  # The server is well, so a proxy must not try another.
         return 409
-    return error.status if isinstance(error, Refusal) else STATUSES[error.code]
+    return error.status if isinstance(error, HttpError) else STATUSES[error.code]
 
 
 @frozen

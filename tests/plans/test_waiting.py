@@ -99,7 +99,7 @@ async def test_a_fallback_takes_over_only_while_the_first_agent_is_refused(world
 
 
 def test_agents_that_refuse_in_turn_do_not_keep_a_step_for_ever():
-    refusals = {"a": providers.Refusal(until=901), "b": providers.Refusal(until=500)}
+    refusals = {"a": providers.Backoff(until=901), "b": providers.Backoff(until=500)}
     assert not providers.gives_up(["a", "b"], refusals, now=899, since=0, patience=900)
     assert providers.gives_up(["a", "b"], refusals, now=900, since=0, patience=900)
     assert not providers.gives_up(["a", "b", "new"], refusals, now=900, since=0, patience=900)

@@ -17,21 +17,21 @@ _FORGOTTEN_AFTER = 600
 
 
 @frozen
-class Refusal:
+class Backoff:
     """An agent gets no turn before `until`. `tries` counts its waits in a row."""
 
     until: float
     tries: int = 1
 
 
-Refusals = Mapping[str, Refusal]
+Backoffs = Mapping[str, Backoff]
 
 
-def read_refusals(stored: Mapping[str, Sequence[float]] | None) -> dict[str, Refusal]:
-    return {agent: Refusal(until, int(tries)) for agent, (until, tries) in (stored or {}).items()}
+def read_refusals(stored: Mapping[str, Sequence[float]] | None) -> dict[str, Backoff]:
+    return {agent: Backoff(until, int(tries)) for agent, (until, tries) in (stored or {}).items()}
 
 
-def stored_refusals(refusals: Refusals) -> dict[str, list[float]]:
+def stored_refusals(refusals: Backoffs) -> dict[str, list[float]]:
     return {agent: [each.until, each.tries] for agent, each in refusals.items()}
 
 
@@ -43,31 +43,31 @@ def candidates(
     return [each for each in (agent, *fallbacks) if offered is None or each in offered] or [agent]
 
 
-def first_free(agents: Sequence[str], refusals: Refusals, now: float) -> str | None:
+def first_free(agents: Sequence[str], refusals: Backoffs, now: float) -> str | None:
     """Return the first agent that may be given a turn, or None if all must wait."""
     return next((a for a in agents if a not in refusals or refusals[a].until <= now), None)
 
 
 def after_refusal(
-    old: Refusal | None, now: float, retry_after: float | None, deadline: float
-) -> Refusal:
+    old: Backoff | None, now: float, retry_after: float | None, deadline: float
+) -> Backoff:
     """Return the agent's wait. A backoff of our own ends by the step's `deadline`."""
     if old is not None and now < old.until:  # This turn began before that refusal was known.
         return evolve(old, until=max(old.until, now + (retry_after or 0)))
     tries = old.tries + 1 if old and now - old.until < _FORGOTTEN_AFTER else 1
     if retry_after is None:
         retry_after = min(_FIRST_DELAY * 2 ** min(tries - 1, 10), _LONGEST_DELAY, deadline - now)
-        return Refusal(now + max(retry_after, _SHORTEST_DELAY), tries)
-    return Refusal(now + max(retry_after, _SHORTEST_DELAY), tries)
+        return Backoff(now + max(retry_after, _SHORTEST_DELAY), tries)
+    return Backoff(now + max(retry_after, _SHORTEST_DELAY), tries)
 
 
-def next_try(agents: Sequence[str], refusals: Refusals, now: float) -> float:
+def next_try(agents: Sequence[str], refusals: Backoffs, now: float) -> float:
     """Return when the first of these agents may be given a turn."""
     return max(now, min(refusals[a].until if a in refusals else now for a in agents))
 
 
 def gives_up(
-    agents: Sequence[str], refusals: Refusals, now: float, since: float, patience: float
+    agents: Sequence[str], refusals: Backoffs, now: float, since: float, patience: float
 ) -> bool:
     """Return whether a step that has been refused `since` then should pause its plan.
 

@@ -4,7 +4,7 @@ from attrs import evolve
 
 from ...protocol.plans import StepResult
 from ...protocol.steps import PlanStep
-from ..stages import Answer, Phase, Stage, Suspension, Wait
+from ..stages import AnsweredQuestion, Phase, Stage, Suspension, Wait
 from ..work import Ending
 
 # A prompt repeats only so many pieces of feedback, and so many answers.
@@ -37,7 +37,7 @@ def after_feedback(stage: Stage, text: str) -> Stage:
 def after_answer(stage: Stage, text: str) -> Stage:
     """Return the stage in which an agent that has asked a question goes on."""
     assert stage.question is not None
-    answers = (*stage.answers, Answer(stage.question.text, text))[-_ANSWERS:]
+    answers = (*stage.answers, AnsweredQuestion(stage.question.text, text))[-_ANSWERS:]
     return evolve(stage, question=None, answers=answers)
 
 
