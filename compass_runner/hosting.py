@@ -26,7 +26,7 @@ from .plans.attempt import Attempts
 from .plans.remover import Remover
 from .plans.supervisor import open_supervisor
 from .plans.transactions.stopping import interrupt_all
-from .plans.webhook import posting
+from .plans.webhook import open_webhook
 from .protocol.errors import Code, CompassError
 from .protocol.tokens import new_token
 from .server import transactions
@@ -106,7 +106,7 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
         with _writing_in(options.state_dir):
             await _make_first_tokens(store, options.state_dir)
         if options.webhook is not None:
-            await enter(posting(store, options.webhook, scope.name))
+            await enter(open_webhook(store, options.webhook, scope.name))
         server = await enter(
             open_server(
                 store,
@@ -126,12 +126,12 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
         # A server with no work is so brief that it would end while another command was using it.
         if scope != NO_WORK and options.advertised:
             await enter(
-                _advertising(options, url, certificate.fingerprint if certificate else None)
+                _publish_address(options, url, certificate.fingerprint if certificate else None)
             )
         if scope.runner_id:
-            await enter(_interrupting(store, scope))
+            await enter(_interrupt_plans(store, scope))
         if scope != NO_WORK:
-            await enter(_supervising(store, server, options))
+            await enter(_run_plans_and_peers(store, server, options))
         yield Hosted(url, server, endpoints, store)
 
 
@@ -156,7 +156,7 @@ def _web_on_first_use(server: Server, store: Store, scope: Scope) -> WebRoute:
 
 
 @asynccontextmanager
-async def _interrupting(store: Store, scope: Scope) -> AsyncIterator[None]:
+async def _interrupt_plans(store: Store, scope: Scope) -> AsyncIterator[None]:
     """Let no plan of a `run`'s scope be `running` before or after the block that runs them."""
     await store.write(interrupt_all, scope.name)
     try:
@@ -168,7 +168,9 @@ async def _interrupting(store: Store, scope: Scope) -> AsyncIterator[None]:
 
 
 @asynccontextmanager
-async def _supervising(store: Store, server: Server, options: ServerOptions) -> AsyncIterator[None]:
+async def _run_plans_and_peers(
+    store: Store, server: Server, options: ServerOptions
+) -> AsyncIterator[None]:
     async with (
         store.leadership(f"the plans of {options.scope.name or 'the fleet'}") as leadership,
         open_keeper(store, server.runners, options.scope.name, lambda: leadership.held),
@@ -188,7 +190,7 @@ async def _supervising(store: Store, server: Server, options: ServerOptions) -> 
 
 
 @asynccontextmanager
-async def _advertising(
+async def _publish_address(
     options: ServerOptions, url: str, fingerprint: str | None
 ) -> AsyncIterator[None]:
     with _writing_in(options.state_dir):

@@ -105,7 +105,7 @@ class PeerCalls:
         ids = queued, woken = derived_id(peer.id, call.key), derived_id(peer.id, call.key, "woken")
         if (turn_id := await store.read(turns.first_known, peer.id, ids)) is None:
             async with self._noting_cap():
-                await store.read(transactions.require_money, parent)
+                await store.read(transactions.check_spend_cap, parent)
             try:
                 await self._runners.call(peer.runner_id, Prompt(peer.id, call.text), queued)
                 turn_id = queued

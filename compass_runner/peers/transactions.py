@@ -64,7 +64,7 @@ def spawn(db: Connection, lease: Lease, scope: Scope, call: SpawnPeer) -> tuple[
             f"you already have a peer named {call.name}; use message_peer, or another name",
         )
     _require_room(db, parent, scope)
-    require_money(db, parent)
+    check_spend_cap(db, parent)
     who = Identity(lease.tenant, parent.session.account)
     begin = _first_command(parent, peer_id, agent, call)
     runner_id = _place(db, who, scope, parent, begin)
@@ -106,7 +106,7 @@ def _require_room(db: Connection, parent: Parent, scope: Scope) -> None:
         )
 
 
-def require_money(db: Connection, parent: Parent) -> None:
+def check_spend_cap(db: Connection, parent: Parent) -> None:
     """Raise `CapReached` if the plan's spend cap allows no further turn."""
     plan = parent.plan
     if plan and plan.spend_cap is not None and refusal(spending.total(db, plan.id), plan.spend_cap):

@@ -34,7 +34,7 @@ class CostMeter:
         if self._times_over >= _CONFIRMATIONS:
             raise self._passed(total)
 
-    async def require_no_cut(self) -> None:
+    async def check_peers_not_capped(self) -> None:
         """Raise `SpendCapPassed` if the cap has kept a peer of this step from its work."""
         store, claim = self._store, self._claim
         if (row := await store.read(claims.find, claim.token)) and row.capped:

@@ -47,7 +47,7 @@ class StepTurns:
     async def follow(self) -> Evidence:
         """Return once every accepted turn has ended, and the session has stopped.
 
-        Raises as `following.follow` and `CostMeter.require_no_cut` do.
+        Raises as `following.follow` and `CostMeter.check_peers_not_capped` do.
         """
         claim, container, found = self._claim, self._container, None
         stall, cap, meter = math.inf, claim.options.spend_cap, None
@@ -65,7 +65,7 @@ class StepTurns:
         assert found is not None
         self.evidence = found
         if cap is not None and claim.options.max_peers:
-            await CostMeter(self._store, claim, cap).require_no_cut()
+            await CostMeter(self._store, claim, cap).check_peers_not_capped()
         return found
 
     async def add_evidence(self, result: StepResult) -> StepResult:

@@ -132,7 +132,7 @@ class _Sender:
 
 
 @asynccontextmanager
-async def posting(store: Store, url: PostUrl, scope: str) -> AsyncIterator[None]:
+async def open_webhook(store: Store, url: PostUrl, scope: str) -> AsyncIterator[None]:
     """Post the events of the scope's plans while the block runs. A failure is only logged."""
     sender = _Sender(store, url, scope)
     await sender.subscribe()

@@ -15,7 +15,7 @@ from ..store.prepared import Row
 from ..store.store import Store
 
 # A client waits at most this many seconds, since a peer's runner may be away.
-_CLIENT_PATIENCE = 20
+_CLIENT_TIMEOUT = 20
 
 
 async def end_peers(store: Store, root_id: str, scope: str | None, base: float = math.inf) -> None:
@@ -35,7 +35,7 @@ async def end_peers(store: Store, root_id: str, scope: str | None, base: float =
 
 async def end_peers_for_client(store: Store, session: Row) -> None:
     """Do as `end_peers`, but give up soon. The session is stopped, whatever the store says."""
-    with trio.move_on_after(_CLIENT_PATIENCE), suppress(CompassError):
+    with trio.move_on_after(_CLIENT_TIMEOUT), suppress(CompassError):
         await end_peers(store, session.id, None, session.base)
 
 

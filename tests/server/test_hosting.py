@@ -45,7 +45,7 @@ async def test_a_stuck_address_file_does_not_hold_up_the_end(options, monkeypatc
         withdraw(self)
 
     monkeypatch.setattr(AddressFile, "withdraw", stick)
-    async with hosting._advertising(options, "ws://127.0.0.1:1", None):
+    async with hosting._publish_address(options, "ws://127.0.0.1:1", None):
         pass
     assert not released
     release.set()

@@ -48,7 +48,7 @@ class LiveViews:
         if (view := self._views.get(key)) is None:
             view = self._views[key] = _SharedView(self, load, render)
         view.followers += 1
-        view.hurry()  # A newcomer must not be sent an older version than it shows.
+        view.refresh_now()  # A newcomer must not be sent an older version than it shows.
         try:
             yield Follower(view)
         finally:
@@ -80,16 +80,16 @@ class _SharedView:
         self._watch: Watch | None = None
         # The topics may have changed between the last load and the start of the watch.
         self._watched_late = False
-        self._patience = trio.CancelScope()
+        self._delay_scope = trio.CancelScope()
         self.followers = 0
         self.watching = ExitStack()
         # This counts the loads. Most find no change, and leave `event` as it is.
         self.version = 0
         self.event = b""
 
-    def hurry(self) -> None:
+    def refresh_now(self) -> None:
         """Have the next load begin without waiting for a change, or for the budget."""
-        self._patience.cancel()
+        self._delay_scope.cancel()
 
     async def wait_until_after(self, version: int) -> None:
         if self.version == version:
@@ -99,18 +99,18 @@ class _SharedView:
                         await self._wait_until_due()
                         await self._refresh()
                     except BaseException:
-                        self.hurry()  # The next follower takes over.
+                        self.refresh_now()  # The next follower takes over.
                         raise
 
     async def _wait_until_due(self) -> None:
         await trio.sleep_until(self._not_before)
         try:
-            with self._patience:
+            with self._delay_scope:
                 if self._watch is not None and not self._watched_late:
                     await self._watch.wait(self._views.poll_seconds(self._cost))
                 await self._views.wait_for_turn(self._cost)
         finally:
-            self._patience = trio.CancelScope()
+            self._delay_scope = trio.CancelScope()
 
     async def _refresh(self) -> None:
         if self._watch is not None:
