@@ -6,6 +6,7 @@ Each takes the scheduling lock first, so the caps hold across servers, and each 
 from attrs import evolve
 from sqlalchemy import Connection
 
+from ..agents.interface import MODEL_VARIABLE
 from ..display.facts import money
 from ..plans.policy.spending import refusal
 from ..plans.transactions import spending
@@ -28,8 +29,6 @@ from ..store.tokens import Identity
 from . import parents
 from .parents import Parent
 from .watching import Tally
-
-_MODEL = "COMPASS_MODEL"
 
 
 class CapReached(CompassError):
@@ -122,7 +121,7 @@ def note_capped(db: Connection, root_id: str) -> None:
 def _first_command(parent: Parent, peer_id: str, agent: str, call: SpawnPeer) -> Begin:
     env = dict(parent.session.env)
     if agent != parent.session.agent:  # Another agent would not know the model.
-        env.pop(_MODEL, None)
+        env.pop(MODEL_VARIABLE, None)
     begin = Begin(
         container_name=PEER_CONTAINER + peer_id.removeprefix("s-"),
         session_id=peer_id,

@@ -11,6 +11,7 @@ from ..protocol import plans as asks
 from ..protocol.errors import Code, CompassError
 from ..protocol.fields import Done, Request
 from ..protocol.limits import MAX_PROMPT_BYTES, KiB
+from ..protocol.plans import PlanState
 from ..protocol.steps import Plan
 from ..server.polling import long_poll
 from ..server.slow_work import SlowWork
@@ -19,7 +20,6 @@ from ..store.sessions import derived_id
 from ..store.store import Store
 from ..store.tokens import Identity
 from . import describing, overview, parser
-from .states import PlanState
 from .transactions import deciding, stopping, submitting
 
 # Besides a step's text and context, its prompt needs room for a failure's output and a few lines.

@@ -5,13 +5,13 @@ from collections.abc import Container, Sequence
 
 from sqlalchemy import Connection
 
-from ..protocol.plans import FOR_A_PERSON, Question, StepInfo, StepPage
+from ..protocol.plans import FOR_A_PERSON, PlanState, Question, StepInfo, StepPage
 from ..protocol.text import span
 from ..store import claims, peers, plans, steps
 from ..store.prepared import Row
 from .policy import providers
 from .stages import TO_START, Wait, read_stage
-from .states import PlanState, StepState
+from .states import StepState
 
 _PAGE = 200
 

@@ -14,6 +14,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from attrs import frozen
 
+from ..protocol.plans import PlanState
+
 _State = TypeVar("_State")
 _Change = TypeVar("_Change", bound=enum.Enum)
 
@@ -144,15 +146,6 @@ HALT = TransitionTable[Halt | None, HaltChange](
         },
     }
 )
-
-
-class PlanState(enum.StrEnum):
-    RUNNING = "running"
-    DONE = "done"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    PAUSED = "paused"
-    INTERRUPTED = "interrupted"
 
 
 class PlanStatus(NamedTuple):

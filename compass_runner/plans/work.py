@@ -5,6 +5,7 @@ from typing import Protocol
 
 from attrs import Factory, frozen
 
+from ..agents.interface import MODEL_VARIABLE
 from ..protocol.plans import STEP_CONTAINER, PlanOptions, StepResult
 from ..protocol.steps import PlanStep
 from ..store.removals import Removal
@@ -107,7 +108,7 @@ class Claim:
     def env(self) -> dict[str, str]:
         """The variables of its turn and its check."""
         model = None if self.stage.fallback else self.step.model  # Another agent would not know it.
-        return self.options.env | self.step.env | ({"COMPASS_MODEL": model} if model else {})
+        return self.options.env | self.step.env | ({MODEL_VARIABLE: model} if model else {})
 
 
 class ContainerLost(Exception):

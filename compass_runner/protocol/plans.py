@@ -1,5 +1,6 @@
 """What a client asks of a supervisor."""
 
+import enum
 from typing import Annotated
 
 from attrs import Factory, field, frozen
@@ -24,12 +25,20 @@ from .peers import MaxPeers, PeerDepth, PeerInfo
 from .workspaces import Diffstat, Workspace
 
 DIALECTS = ("auto", "compass", "speckit", "numbered", "sections", "sequential", "ralph")
-PLAN_STATES = ("running", "done", "failed", "cancelled", "paused", "interrupted")
 # The name of each attempt's container begins with this.
 STEP_CONTAINER = "step-"
 # A step that waits for one of these needs a person.
 FOR_A_PERSON = ("approval", "answer")
 MAX_QUESTION_BYTES, MAX_OPTION_BYTES, MAX_OPTIONS = 1000, 90, 10
+
+
+class PlanState(enum.StrEnum):
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    PAUSED = "paused"
+    INTERRUPTED = "interrupted"
 
 
 @frozen(kw_only=True)
@@ -301,8 +310,8 @@ class ListPlans(Request[PlanList]):
     state: Name | None = None
 
     def __attrs_post_init__(self) -> None:
-        if self.state not in (None, *PLAN_STATES):
-            raise ValueError(f"state must be one of {', '.join(PLAN_STATES)}")
+        if self.state not in (None, *PlanState):
+            raise ValueError(f"state must be one of {', '.join(PlanState)}")
 
 
 @frozen

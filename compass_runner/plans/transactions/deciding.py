@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from ...protocol import codec
 from ...protocol.errors import Code, CompassError
-from ...protocol.plans import Landing, Requeued, StepResult
+from ...protocol.plans import Landing, PlanState, Requeued, StepResult
 from ...protocol.text import abbreviate
 from ...store import artifacts, claims, events, plans, steps
 from ...store.changes import announce
@@ -24,7 +24,6 @@ from ..states import (
     STEP,
     HaltChange,
     PlanChange,
-    PlanState,
     StepChange,
     StepState,
     read_status,

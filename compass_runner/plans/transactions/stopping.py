@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection
 
 from ...protocol.errors import Code, CompassError
-from ...protocol.plans import FOR_A_PERSON
+from ...protocol.plans import FOR_A_PERSON, PlanState
 from ...store import claims, events, leftovers, plans, removals, steps
 from ...store.changes import announce
 from ...store.events import event
@@ -20,7 +20,6 @@ from ..states import (
     Halt,
     HaltChange,
     PlanChange,
-    PlanState,
     PlanStatus,
     StepChange,
     StepState,

@@ -15,6 +15,7 @@ from ...protocol.plans import (
     Continuation,
     PlanInfo,
     PlanOptions,
+    PlanState,
     ReadContinuation,
     SubmitPlan,
 )
@@ -28,7 +29,7 @@ from ...store.tokens import Identity
 from ..policy import continuation
 from ..policy.scheduling import back_of_queue
 from ..stages import Phase, Stage, Wait, read_stage, stored_stage
-from ..states import ACTIVE, PLAN, PlanChange, PlanState, StepState, read_halt, read_status
+from ..states import ACTIVE, PLAN, PlanChange, StepState, read_halt, read_status
 from .graph import lay_out, stored_plan, withdraw_approvals
 from .stopping import end_if_over
 

@@ -12,6 +12,7 @@ from ...display import facts, text
 from ...display.events import in_words, names_a_turn
 from ...protocol.diffs import PAGE_LINES
 from ...protocol.overview import MOST_NOTABLE, PAGE_STEPS
+from ...protocol.plans import FOR_A_PERSON
 from ...protocol.text import without_credentials
 from ..calls import Call
 from .view import Context
@@ -50,6 +51,7 @@ _environment = jinja2.Environment(
 )
 _environment.globals |= {
     "facts": facts,
+    "for_a_person": FOR_A_PERSON,
     "page_lines": PAGE_LINES,
     "page_steps": PAGE_STEPS,
     "most_notable": MOST_NOTABLE,
