@@ -26,7 +26,7 @@ class Parent:
 
     @property
     def depth(self) -> int:
-        """How far below the root it is."""
+        """Return how far below the root it is."""
         return self.prefix.count("/")
 
 
@@ -70,7 +70,7 @@ def named(db: Connection, parent: Parent, name: str) -> Row:
 
 
 def with_id(db: Connection, parent: Parent, peer_id: str) -> Row:
-    """Do as `named`, given the id of the peer's session."""
+    """Return the parent's descendant that has this session id. Raises `NOT_FOUND`."""
     return _require_descendant(db, parent, peers.find(db, peer_id))
 
 

@@ -155,7 +155,7 @@ class Attempt:
 
     @property
     def _can_go_on(self) -> bool:
-        """Whether the agent can be given a further turn in this container."""
+        """Return whether the agent can be given a further turn in this container."""
         return self._claim.agent != "shell" and all(map(self._container.runner_has, FOR_REPAIR))
 
     async def _wait_or_end(self, found: Evidence) -> Verdict | Suspension:

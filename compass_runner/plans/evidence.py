@@ -44,7 +44,7 @@ class Evidence:
 
     @property
     def is_empty(self) -> bool:
-        """Whether the agent has said nothing and used no tool."""
+        """Return whether the agent has said nothing and used no tool."""
         return not (self.output.strip() or self.types & {"tool_call", _EARLIER})
 
     def after(self, earlier: "Evidence | None") -> "Evidence":
@@ -104,7 +104,7 @@ def read_progress(db: Connection, tenant: str, session_id: str, turn_id: str) ->
 
 
 def progress_in(db: Connection, session: Row | None, turn_id: str) -> Progress:
-    """Do as `read_progress`, given the session's row."""
+    """Return what is stored of a turn, given its session's row. With none, it has ended."""
     if session is None:
         return Progress(False, 0, False)
     turn = turns.find(db, session.id, turn_id)

@@ -52,7 +52,7 @@ class StepContainer:
 
     @property
     def is_reachable(self) -> bool:
-        """Whether the container's runner has a link to some server."""
+        """Return whether the container's runner has a link to some server."""
         return self._claim.runner is not None and self._runners.is_reachable(self._claim.runner.id)
 
     async def report_wait(self, error: CompassError) -> None:
@@ -239,7 +239,7 @@ class StepContainer:
         stall: float = math.inf,
         meter: CostMeter | None = None,
     ) -> Progress:
-        """Do as `following.follow`."""
+        """Wait for the turn to end, within the step's limits. Raises as `following.follow` does."""
         progress = await following.follow(
             self._store, self._runners, self._claim, kind, session_id, turn, stall, meter
         )
@@ -269,7 +269,7 @@ class StepContainer:
         return progress.next_turn
 
     async def end_peers(self) -> None:
-        """Do as `joining.end_peers`, once the step's session has stopped."""
+        """End the peers of the step's stopped session, and return once their cost is counted."""
         if self._claim.options.max_peers:
             plan = await self._store.read(plans.get, self._claim.plan_id)
             await joining.end_peers(self._store, self._claim.session_id, plan.scope)

@@ -86,12 +86,12 @@ class Claim:
 
     @property
     def container(self) -> str:
-        """The name of the attempt's container."""
+        """Return the name of the attempt's container."""
         return f"{STEP_CONTAINER}{self.token[:16]}"
 
     @property
     def request_id(self) -> str:
-        """The id from which that of this round's turn is made."""
+        """Return the id from which the id of this round's turn is made."""
         return f"{self.token}-{self.stage.round}" if self.stage.round else self.token
 
     @property
@@ -101,12 +101,12 @@ class Claim:
 
     @property
     def features(self) -> tuple[str, ...]:
-        """The features that its runner must have."""
+        """Return the features that its runner must have."""
         return features.required(self.step, self.options, restores=self.restores)
 
     @property
     def env(self) -> dict[str, str]:
-        """The variables of its turn and its check."""
+        """Return the variables of its turn and its check."""
         model = None if self.stage.fallback else self.step.model  # Another agent would not know it.
         return self.options.env | self.step.env | ({MODEL_VARIABLE: model} if model else {})
 

@@ -34,7 +34,7 @@ async def end_peers(store: Store, root_id: str, scope: str | None, base: float =
 
 
 async def end_peers_for_client(store: Store, session: Row) -> None:
-    """Do as `end_peers`, but give up soon. The session is stopped, whatever the store says."""
+    """End a stopped session's peers, and wait briefly for them. A store error is ignored."""
     with trio.move_on_after(_CLIENT_TIMEOUT), suppress(CompassError):
         await end_peers(store, session.id, None, session.base)
 

@@ -40,7 +40,7 @@ class Relay:
 
     @property
     def in_use(self) -> bool:
-        """Whether this server has posted a command that is unanswered."""
+        """Return whether this server has posted a command that is unanswered."""
         return bool(self._posted)
 
     async def run(self) -> None:

@@ -45,7 +45,7 @@ class RunnerApi:
     async def begin(
         self, who: Identity, begin: commands.Begin, turn_id: str, placed_on: RunnerRecord | None
     ) -> commands.Begun:
-        """Do as `Sessions.begin`. Cancelling leaves it running, as for `start_session`."""
+        """Provision a container, start a session and prompt it. Cancelling leaves that running."""
         send = partial(self._sessions.begin, who, begin, turn_id, placed_on)
         return await self._shared.join(turn_id, None, send)
 

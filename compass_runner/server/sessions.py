@@ -66,7 +66,7 @@ class Sessions:
     async def begin(
         self, who: Identity, begin: commands.Begin, turn_id: str, placed_on: RunnerRecord | None
     ) -> commands.Begun:
-        """Do as `start`, with the command that also provisions and prompts.
+        """Have a runner provision a container, start a session and prompt it, in one command.
 
         If the session's row has just been written, `placed_on` is its runner as it was then.
         """
@@ -337,7 +337,7 @@ class Sessions:
 def _create_in_container(
     db: Connection, who: Identity, session_id: str, new: api.NewSession
 ) -> Row:
-    """Do as `sessions.create`, but refuse even a retry once the container's runner is lost.
+    """Write a session's row, but refuse even a retry once the container's runner is lost.
 
     That loss does not end a session which an earlier enroll had released before it began.
     """

@@ -29,7 +29,7 @@ def place(db: Connection, who: Identity, name: str, needs: Needs) -> str:
 
 
 def place_new(db: Connection, who: Identity, name: str, needs: Needs) -> RunnerRecord:
-    """Do as `place` for a name that is surely new. The caller holds the scheduling lock."""
+    """Place a container whose name is surely new. The caller holds the scheduling lock."""
     fit = policy.fitting_runners(runners.of_tenant(db, who.tenant, needs.runner_id), needs)
     chosen = fit[0]
     if len(fit) > 1 or chosen.max_sessions is not None:  # Otherwise no count could matter.

@@ -140,7 +140,7 @@ class Database:
     def write_group(
         self, queries: Sequence[Callable[[Connection], Any]]
     ) -> tuple[list["outcome.Outcome[Any]"], News]:
-        """Like `write`, but return each query's value or error. One that raises leaves nothing.
+        """Commit the queries together, and return each outcome. One that raises leaves nothing.
 
         Raises, and stores nothing, if the failure is the database's and not one query's.
         """

@@ -91,7 +91,7 @@ def authorize(
 
 
 def authorize_placed(db: Connection, lease: Lease, container_name: str, session_id: str) -> Row:
-    """Do as `authorize`, for a read. The session must also be placed in this container."""
+    """Return a session that the runner may read. It must be placed in this container."""
     session = authorize(db, lease, container_name, session_id)
     if (session.runner_id, session.container_name) != (lease.runner_id, container_name):
         raise denied()
@@ -125,7 +125,7 @@ def place_containers(
     runner_id: str,
     labels: tuple[str, ...] = (),
 ) -> None:
-    """Do as `place_container` for several. This is the only code that adds a container's row."""
+    """Record that a runner has these containers. No other code adds a container's row."""
     row = {"tenant": who.tenant, "account": who.account, "runner_id": runner_id, "labels": labels}
     _ADD_CONTAINER.run_each(db, [{"name": name, **row} for name in names])
 

@@ -169,7 +169,7 @@ def holds(db: Connection, plan_id: str) -> tuple[str, ...]:
 
 
 def holds_in(db: Connection, plan: Row) -> tuple[str, ...]:
-    """Do as `holds`, given the plan's row."""
+    """Return the commits that hold the work of the finished steps, given the plan's row."""
     if plan.holds is not None:
         return tuple(plan.holds)
     done = select(step_rows.c.result).where(

@@ -69,7 +69,7 @@ def add(
     runner_id: str,
     labels: Sequence[str],
 ) -> None:
-    """Do as `create`, given the owner, the runner and the labels of the session's container."""
+    """Write a new session's row, given the owner, the runner and the labels of its container."""
     _ADD.run(
         db,
         id=session_id,

@@ -36,7 +36,7 @@ def identify(db: Connection, kind: Kind, secret: str) -> tokens.Identity | None:
 
 
 def take(db: Connection, kind: Kind, secret: str) -> tokens.Identity | None:
-    """Do as `identify`, and delete the secret. Of two that do so at once, only one gets it."""
+    """Delete a valid secret and return its owner. Of two callers at once, only one gets it."""
     identity = identify(db, kind, secret)
     this = delete(sign_ins).where(sign_ins.c.digest == tokens.digest(secret))
     if identity is None or not db.execute(this).rowcount:

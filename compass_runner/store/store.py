@@ -107,7 +107,7 @@ class Store:
     async def write_later(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Do as `write`, but wait a moment for the next `write`, and share its transaction."""
+        """Commit the query, after waiting a moment to share the transaction of the next `write`."""
         return await self._write(lambda db: query(db, *args, **kwargs), urgent=False)
 
     async def _write(self, query: Callable[[Connection], T], *, urgent: bool) -> T:

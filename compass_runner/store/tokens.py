@@ -75,7 +75,7 @@ def identify(db: Connection, token: str) -> Identity | None:
 
 
 def owner_of(db: Connection, token_id: str) -> Identity | None:
-    """Do as `identify`, given the token's id."""
+    """Return the owner of the token with this id, or `None` if there is no such token."""
     return _owner(db, tokens.c.id == token_id)
 
 

@@ -37,12 +37,12 @@ class Contender:
 
     @property
     def waits(self) -> bool:
-        """Whether this pass has found a step of it that no runner can take."""
+        """Return whether this pass has found a step of it that no runner can take."""
         return bool(self.unplaced or self.unmet)
 
     @property
     def look_ahead(self) -> int:
-        """How many of its ready steps `next_step` needs to see."""
+        """Return how many of its ready steps `next_step` needs to see."""
         return _LOOK_AHEAD if self.unplaced or self.held_back else 1
 
 

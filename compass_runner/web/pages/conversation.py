@@ -37,7 +37,7 @@ class Part:
 
 
 def arrange(excerpt: Excerpt, turn_id: str | None) -> Part:
-    """With a `turn_id`, the entries of other turns are left out."""
+    """Turn entries into the items of a page. With a `turn_id`, other turns are left out."""
     items: list[Item] = []
     tools: dict[str, tuple[Item, dict[str, Any]]] = {}
     for entry in excerpt.entries:

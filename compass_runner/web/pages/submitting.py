@@ -51,7 +51,7 @@ async def submit(request: Request) -> Response:
 
 
 async def _read_form(request: Request) -> plans.SubmitPlan:
-    """The form is flat. Whatever is not the plan's name or text, or its workspace, is an option."""
+    """Read the flat form. Every field but the plan's name, text and workspace is an option."""
     options = await decoding.json_object(request)
     name, markdown = options.pop("name", "plan.md"), options.pop("markdown", "")
     workspace = {key: options.pop(key) for key in _WORKSPACE if key in options}
@@ -70,7 +70,7 @@ async def _read_form(request: Request) -> plans.SubmitPlan:
 
 
 def _describe(plan: Plan) -> Context:
-    """This takes a while for a long plan, of which only the first steps are shown."""
+    """Return the preview's context, with only the first steps. This is slow for a long plan."""
     shown = plan.steps[: overview.PAGE_STEPS]
     after = {step.id: () if step.ticked else step.after for step in shown}
     is_whole = len(shown) == len(plan.steps)
