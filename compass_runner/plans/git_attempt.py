@@ -4,10 +4,10 @@
 runner refuses it if the branch lacks their work.
 """
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
-import trio
 from attrs import evolve
 
 from ..protocol.errors import Code, CompassError
@@ -135,7 +135,7 @@ class GitAttempt:
         Returns its result, and the commits that it required. If it is the repository that is
         unavailable, this raises `BranchUnavailable`, for the attempt to go on later from `phase`.
         """
-        for pause in retrying.backoff():
+        for failures in itertools.count(1):
             try:
                 holds = await self._store.read(plans.holds, self._claim.plan_id)
                 return await self._container.call(command(holds)), holds
@@ -145,5 +145,5 @@ class GitAttempt:
                 if error.code == Code.UNAVAILABLE and self._container.is_reachable:
                     raise BranchUnavailable(error.message, phase) from None
                 await self._container.report_wait(error)
-            await trio.sleep(pause)
+            await retrying.pause_before_retry(failures)
         raise AssertionError("unreachable")

@@ -1,11 +1,12 @@
 """Repeats a call to a runner after a transient error."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import trio
 
+from .._clock import backoff
 from ..protocol.errors import CompassError
 
 T = TypeVar("T")
@@ -21,16 +22,9 @@ def cause_of(message: str) -> str:
     return re.sub(r"\d+|tmp_\S+", "", message)
 
 
-async def pause_before_retry() -> None:
-    await trio.sleep(RETRY_DELAY)
-
-
-def backoff() -> Iterator[float]:
-    """Yield the seconds to wait after each of a run of transient errors, without end."""
-    delay: float = RETRY_DELAY
-    while True:
-        yield delay
-        delay = min(2 * delay, _LONGEST_DELAY)
+async def pause_before_retry(failures: int = 1) -> None:
+    """Wait after this many transient errors in a row."""
+    await trio.sleep(backoff(failures, RETRY_DELAY, _LONGEST_DELAY))
 
 
 async def retry_transient(ask: Callable[[], Awaitable[T]]) -> T:

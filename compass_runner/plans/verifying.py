@@ -6,7 +6,6 @@ approves it if the step asks for that. Only then does it land.
 
 from collections.abc import Awaitable, Callable
 
-import trio
 from attrs import evolve
 
 from ..link.calls import new_id
@@ -19,7 +18,7 @@ from ..store.store import Store
 from . import texts
 from .git_attempt import BranchUnavailable, GitAttempt
 from .landing import BranchLock, land_in_turn
-from .retrying import backoff
+from .retrying import pause_before_retry
 from .stages import TO_LAND, Phase, Suspension, Wait
 from .step_container import StepContainer, turn_id
 from .work import Claim, ContainerLost, LimitExceeded, WorkFailed
@@ -133,7 +132,7 @@ class Verifier:
 
     async def _save_artifacts(self) -> None:
         """Have the artifacts stored, once. Only that is repeated after a transient error."""
-        container, pauses = self._container, backoff()
+        container, failures = self._container, 0
         while await self.lacks_artifacts():
             await container.stop_sessions()
             try:
@@ -149,7 +148,8 @@ class Verifier:
                 if not error.code.transient:
                     raise
                 await container.report_wait(error)
-            await trio.sleep(next(pauses))
+            failures += 1
+            await pause_before_retry(failures)
 
     async def _check(self) -> None:
         if self._step.check is None:

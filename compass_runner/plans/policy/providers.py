@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from attrs import evolve, frozen
 
+from ..._clock import backoff
 from ...protocol.plans import PlanOptions
 
 _FIRST_DELAY, _LONGEST_DELAY = 5, 300
@@ -56,7 +57,7 @@ def after_refusal(
         return evolve(old, until=max(old.until, now + (retry_after or 0)))
     tries = old.tries + 1 if old and now - old.until < _FORGOTTEN_AFTER else 1
     if retry_after is None:
-        retry_after = min(_FIRST_DELAY * 2 ** min(tries - 1, 10), _LONGEST_DELAY, deadline - now)
+        retry_after = min(backoff(tries, _FIRST_DELAY, _LONGEST_DELAY), deadline - now)
         return Backoff(now + max(retry_after, _SHORTEST_DELAY), tries)
     return Backoff(now + max(retry_after, _SHORTEST_DELAY), tries)
 

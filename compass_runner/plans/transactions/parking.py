@@ -3,6 +3,7 @@
 from attrs import evolve
 from sqlalchemy import Connection
 
+from ..._clock import backoff
 from ...protocol import codec
 from ...protocol.text import span
 from ...store import artifacts, claims, events, plans, steps
@@ -37,7 +38,7 @@ def park(db: Connection, claim: Claim, owner: str, suspension: Suspension, now: 
         case Wait.PROVIDER:
             reason, wake_at = _wait_for_provider(db, claim, stage, suspension, now)
         case Wait.BRANCH:
-            wake_at = now + min(2 ** min(stage.branch_tries - 1, 10), _LONGEST_BRANCH_WAIT)
+            wake_at = now + backoff(stage.branch_tries, 1, _LONGEST_BRANCH_WAIT)
             if stage.branch_tries == 1 or cause_of(reason) != cause_of(held.reason or ""):
                 events.add(
                     db, claim.plan_id, event("step.waiting", step.id, reason, waits_for="branch")
