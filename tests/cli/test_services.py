@@ -49,6 +49,17 @@ def test_status_and_stop_answer_while_twenty_provisions_are_blocked(processes, t
 
 
 @pytest.mark.slow
+def test_a_forced_remove_aborts_a_provision_that_hangs(processes, tmp_path):
+    processes.serve()
+    runner = processes.connect("--setup", f"touch {tmp_path}/begun; sleep 600")
+    until(lambda: "enrolled" in runner.errors)
+    provision = processes.spawn("provision", "web")
+    until((tmp_path / "begun").exists)
+    processes.run("remove", "web", "--force")
+    assert provision.wait(PATIENCE) == 1
+
+
+@pytest.mark.slow
 def test_once_tells_a_clean_close_from_a_broken_link(processes):
     for how, code in [(signal.SIGTERM, 0), (signal.SIGKILL, 1)]:
         server = processes.serve()

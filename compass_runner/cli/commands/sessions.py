@@ -129,12 +129,13 @@ def resume(target: Target, session: str, container: str | None) -> None:
 
 @click.command()
 @options.container
+@click.option("--force", is_flag=True, help="Abort a provision of it, instead of waiting for that.")
 @options.target
-def remove(target: Target, container: str) -> None:
+def remove(target: Target, container: str, force: bool) -> None:
     """Stop the session in CONTAINER, and delete it with its files. Transcripts stay.
 
     \b
     Example:
       compass-runner remove web
     """
-    target.ask(lambda client: client.remove(container))
+    target.ask(lambda client: client.remove(container, force=force))
