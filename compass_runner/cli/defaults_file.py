@@ -21,6 +21,7 @@ from click import BadParameter
 from ..agents.definitions import Definition
 from ..agents.interface import MODEL_VARIABLE
 from ..plans import parser
+from ..protocol.durations import MAX_SECONDS
 from ..protocol.errors import CompassError
 from ..protocol.limits import MAX_RETRIES, MAX_SECRET_BYTES, KiB
 from . import values
@@ -227,7 +228,7 @@ def _whole_number(value: Any, low: int, high: int) -> int:
 def _seconds(value: Any) -> float:
     if isinstance(value, str):
         return values.positive_seconds(value.lower())
-    if type(value) not in (int, float) or not 0 < value <= values.MAX_SECONDS:
+    if type(value) not in (int, float) or not 0 < value <= MAX_SECONDS:
         raise BadParameter('expected seconds, or a time in quotes, such as 600 or "10m"')
     return float(value)
 

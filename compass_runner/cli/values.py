@@ -1,6 +1,5 @@
 """Parsers for what users type. Each is a click `type`, and raises `click.BadParameter`."""
 
-import math
 import os
 import re
 import sys
@@ -12,12 +11,11 @@ from typing import get_args
 import click
 from attrs import field, frozen
 
+from ..protocol.durations import parse_duration
 from ..protocol.fields import LABEL, MODEL, NAME, VARIABLE
 from ..protocol.limits import MAX_SECRET_BYTES
 from ..protocol.workspaces import Branch, Revision
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-MAX_SECONDS = 1e12
 _MAX_PIDS = 2**22  # This is Linux's own maximum.
 
 
@@ -184,12 +182,10 @@ class Assignment:
 
 
 def seconds(value: str) -> float:
-    """Turn a time such as `90`, `1.5s`, `10m`, `12h`, `30d` or `2w` into seconds."""
+    """Turn a time such as `90`, `1.5s`, `1h30m` or `2w` into seconds."""
     if re.match(r"\s*-\.?\d", value):
         raise click.BadParameter(f"{value!r} is negative; give a time such as 90s, 10m or 30d")
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([smhdw]?)", value.strip())
-    total = float(found[1]) * _UNITS[found[2] or "s"] if found else math.inf
-    if total > MAX_SECONDS:
+    if (total := parse_duration(value)) is None:
         raise click.BadParameter(f"{value!r} is not a length of time, such as 90s, 10m or 30d")
     return total
 
@@ -202,7 +198,7 @@ def positive_seconds(value: str) -> float:
 
 def age(value: str) -> float:
     """Parse a time that must have a unit, because someone who types 30 may mean days."""
-    if (total := seconds(value)) and value.strip()[-1] not in _UNITS:
+    if (total := seconds(value)) and not value.strip()[-1].isalpha():
         raise click.BadParameter(f"{value!r} needs a unit: s, m, h, d or w, as in 30d")
     return total
 

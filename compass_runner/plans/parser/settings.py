@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...protocol.durations import parse_duration
 from ...protocol.fields import MODEL, VARIABLE
 from ...protocol.limits import MAX_RETRIES, MAX_SECRET_BYTES
 from .labels import BULLET, Label, read_label
@@ -18,12 +19,6 @@ _NOTHING = ("none", "nothing", "-")
 _LISTS = ("after", "needs", "artifacts", "env")
 _MARKUP = " `*\"'"
 
-_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([a-z]*)\s*")
-_UNITS = {
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
-    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
-}
 _APPROVALS = {
     **dict.fromkeys(("start", "true", "yes"), "start"),
     **dict.fromkeys(("false", "no", "none"), None),
@@ -143,14 +138,8 @@ def _retries(value: str, line: int) -> int:
 
 
 def _seconds(value: str, line: int) -> float:
-    parts = _DURATION.findall(value.lower()) if len(value) < 100 else []
-    if parts and not _DURATION.sub("", value.lower()):
-        if len(parts) == 1 and not parts[0][1]:
-            parts = [(parts[0][0], "s")]
-        if all(unit in _UNITS for _, unit in parts) and (
-            seconds := sum(float(amount) * _UNITS[unit] for amount, unit in parts)
-        ):
-            return seconds
+    if seconds := parse_duration(value.lower()):
+        return seconds
     raise PlanSyntaxError(
         line, f'"{one_line(value)}" is not a timeout', "give a time such as 90s, 10m or 1h30m"
     )
