@@ -6,9 +6,9 @@ test as long as nothing that it waits for runs on that test's event loop.
 
 import itertools
 import os
+import re
 import signal
 import subprocess
-import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,10 +17,11 @@ import trio
 
 from compass_runner.client import open_client
 
+from .forking import PROGRAM, Process
 from .waiting import eventually
 
-PROGRAM = (sys.executable, "-m", "compass_runner")
 PATIENCE = 60
+_READ_AT_START = re.compile("PYTHON|LC_|LANG")
 _LOG_NUMBERS = itertools.count()
 
 
@@ -36,7 +37,7 @@ def is_running(pid):
         return False
 
 
-class Child(subprocess.Popen):
+class Child(Process):
     """A process whose stdout is a text pipe and whose stderr goes to a file."""
 
     def __init__(self, argv, log, **options):
@@ -96,25 +97,28 @@ class Processes:
             **(extra or {}),
         }
 
-    def spawn(self, *args, env=None, **options):
+    def _options(self, env=None, **options):
+        """Fork, unless this is a benchmark, or the test is about how Python starts."""
+        is_special = "preexec_fn" in options or any(map(_READ_AT_START.match, env or ()))
+        fork = self._program == PROGRAM and "PYTEST_CURRENT_TEST" in os.environ and not is_special
+        return {"cwd": self.cwd, "env": self._environment(env), "fork": fork, **options}
+
+    def spawn(self, *args, **options):
         log = self.folder / f"stderr-{next(_LOG_NUMBERS)}.log"
-        options.setdefault("cwd", self.cwd)
-        child = Child([*self._program, *args], log, env=self._environment(env), **options)
+        child = Child([*self._program, *args], log, **self._options(**options))
         self._children.append(child)
         return child
 
-    def run(self, *args, code=0, env=None, input="", **options):
+    def run(self, *args, code=0, input="", **options):
         """Run a command to its end and check its exit code. Returns the `CompletedProcess`."""
-        options.setdefault("cwd", self.cwd)
-        done = subprocess.run(
-            [*self._program, *args],
-            env=self._environment(env),
-            input=input,
-            capture_output=True,
-            encoding="utf-8",
-            timeout=PATIENCE,
-            **options,
-        )
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        argv = [*self._program, *args]
+        with Process(argv, encoding="utf-8", **pipes, **self._options(**options)) as process:
+            try:
+                printed = process.communicate(input, PATIENCE)
+            finally:
+                process.kill()
+        done = subprocess.CompletedProcess(argv, process.returncode, *printed)
         assert done.returncode == code, done.stderr
         assert "Traceback" not in done.stderr, done.stderr
         return done

@@ -42,6 +42,13 @@ def test_on_windows_the_program_says_where_it_does_run(monkeypatch):
         main(["status"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("command", program.list_commands(None))
+def test_each_command_starts_in_a_new_interpreter(processes, command):
+    done = processes.run(command, "--help", env={"PYTHONWARNINGS": "error"})
+    assert (done.stdout.startswith(f"Usage: compass-runner {command}"), done.stderr) == (True, "")
+
+
 def test_the_main_help_imports_nothing_heavy(processes):
     done = processes.run("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = set(re.findall(r"(?m)\| +(\w+)", done.stderr))
