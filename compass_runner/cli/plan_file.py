@@ -7,7 +7,7 @@ from pathlib import Path
 from attrs import frozen
 
 from ..git.paths import readable
-from ..plans import parser
+from ..plans import parser, texts
 from ..protocol.limits import MiB
 from ..protocol.plans import Continuation, PlanOptions
 from ..protocol.steps import Plan
@@ -72,6 +72,9 @@ def show_dry_run(work: PlanInput, last: Continuation | None, *, as_json: bool) -
     """Print how the plan was read. The warnings come last, where a long plan cannot hide them."""
     write(STDOUT, preview(work.name, work.plan, as_json=as_json, last=last))
     _warn(work.plan)
+    if last is not None:
+        for step in last.edited:
+            log.warning("%s: %s", step, texts.edited(last.plan.plan_id, step))
 
 
 def _warn(plan: Plan) -> None:

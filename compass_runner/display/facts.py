@@ -78,7 +78,7 @@ def denials(step: StepInfo) -> list[str]:
 
 
 def notes(step: StepInfo) -> list[str]:
-    """Return the sentences that name what a step and its peers made, and has not landed."""
+    """Return the sentences that name what the landed work of a step and its peers lacks."""
     dropped = [
         f"the peer {peer.name} ended before its result was read, so any changes of its are gone"
         for peer in step.peers

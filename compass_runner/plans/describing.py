@@ -3,13 +3,15 @@
 import time
 from collections.abc import Container, Sequence
 
+from attrs import evolve
 from sqlalchemy import Connection
 
-from ..protocol.plans import FOR_A_PERSON, PlanState, Question, StepInfo, StepPage
+from ..protocol.plans import FOR_A_PERSON, PlanState, Question, StepInfo, StepPage, StepResult
 from ..protocol.text import span
 from ..store import claims, peers, plans, steps
 from ..store.prepared import Row
-from .policy import providers
+from . import texts
+from .policy import continuation, providers
 from .stages import TO_START, Wait, read_stage
 from .states import StepState
 
@@ -38,6 +40,7 @@ def describe(
     for row in rows:
         claim = claim_of.get(row.position) if row.state == StepState.RUNNING else None
         wait, message = _wait_of(plan, row, claim, locks) or (None, None)
+        check = (row.result or {}).get("ran", {}).get("check", row.definition["check"])
         infos.append(
             StepInfo(
                 row.id,
@@ -47,16 +50,26 @@ def describe(
                 row.session_id,
                 row.started_at,
                 row.ended_at,
-                steps.result(row),
+                _result(row),
                 waits_for=wait and wait.value,
                 wait_message=message,
                 agent=row.agent or row.definition["agent"],
-                check=row.definition["check"] and row.definition["check"][:2000],
+                check=check and check[:2000],
                 question=_question(db, claim) if claim and wait == Wait.ANSWER else None,
                 peers=tuple(spawned.get(row.id, ())),
             )
         )
     return tuple(infos)
+
+
+def _result(row: Row) -> StepResult | None:
+    """Return a step's result, with notes on what has changed since it finished."""
+    if (result := steps.result(row)) is None:
+        return None
+    notes = list(result.notes)
+    if continuation.edit_is_ignored(row.result.get("ran", ()), ticked=row.definition["ticked"]):
+        notes.append(texts.edited(row.plan_id, row.id))
+    return evolve(result, notes=tuple(notes))
 
 
 def _question(db: Connection, claim: Row) -> Question | None:

@@ -1,4 +1,4 @@
-"""Writes the texts of a step: its agent's prompt, its commit message and its kept branch's name."""
+"""Writes the texts of a step: its prompt, its commit message, its kept branch's name and notes."""
 
 import re
 from collections.abc import Iterator
@@ -79,6 +79,14 @@ def asks(question: Question) -> str:
     options = f" ({' / '.join(question.options)})" if question.options else ""
     printable = "".join(each if each.isprintable() else " " for each in question.text + options)
     return f"it asks: {' '.join(printable.split())}"
+
+
+def edited(plan_id: str, step_id: str) -> str:
+    """Return the note on a step that was edited after it finished."""
+    return (
+        "it was edited after it finished, and the new version has not run; to run it, use"
+        f" `plan redo {step_id} --plan {plan_id}`"
+    )
 
 
 def how_it_starts(claim: Claim) -> str | None:

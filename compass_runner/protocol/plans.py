@@ -156,7 +156,7 @@ class StepResult:
     usage: dict[str, float] = Factory(dict)
     # These are the things that its agent asked to do and was refused.
     denied: tuple[str, ...] = ()
-    # These sentences name what it made and its commit does not hold, such as ignored files.
+    # These sentences name what its commit does not hold, such as ignored files or a later edit.
     notes: tuple[str, ...] = ()
     # This is what its agent said last. A command has only `output`.
     final_message: str | None = None
@@ -270,6 +270,8 @@ class Continuation:
     check_only: tuple[str, ...] = ()
     # These were running or waiting when the plan was interrupted, or still are.
     under_way: tuple[str, ...] = ()
+    # These are among the `finished`, and their text is not the one that they ran with.
+    edited: tuple[str, ...] = ()
 
 
 @frozen(kw_only=True)

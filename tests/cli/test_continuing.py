@@ -128,7 +128,13 @@ def test_the_dry_run_shows_what_is_left_and_changes_nothing(here, tmp_path):
     assert "b: Step b\n  now      only its check runs" in text
     assert "Finished, so not run again:\n  a: Step a\n" in text
     assert everything() == before
-    here(*AGAIN, cwd="repo")
+    plan = repo / "plan.md"
+    plan.write_text(plan.read_text().replace(first, step("a", "echo a > a", "1.", check="unrun")))
+    warning = "a: it was edited after it finished, and the new version has not run; to run it, use"
+    assert f"{warning} `plan redo a " in here(*AGAIN, "--dry-run", cwd="repo").err
+    assert warning in here(*AGAIN, cwd="repo").out
+    report = here("plan", "report").out
+    assert "edited after it finished" in report and "unrun" not in report
     assert "0 steps in 0 waves, 4 already done" in here(*AGAIN, "--dry-run", cwd="repo").out
 
 

@@ -178,3 +178,24 @@ async def test_an_edit_that_changes_the_dialect_needs_the_flag(world, autojump_c
             await world.submit(text, continued=True)
         await world.submit(text, continued=True, dialect="speckit")
         assert (world.live, (await world.info(plan)).dialect) == (["T002"], "speckit")
+
+
+@pytest.mark.parametrize("check", [None, "old"])
+async def test_a_finished_step_is_described_as_it_ran(world, autojump_clock, check):
+    async def after_continuing(text, **options):
+        await world.submit(text, continued=True, **options)
+        step = await world.step(plan, "a")
+        return step.check, [f"`plan redo a --plan {plan}`" in each for each in step.result.notes]
+
+    first = bullets("a", check=check) if check else bullets("a")
+    async with world.supervisor():
+        plan = await world.submit(first)
+        await world.end("a", checked=bool(check))
+        for _ in range(2):
+            assert await after_continuing(bullets("a", check="new")) == (check, [True])
+        assert await after_continuing(first, check="default") == (check, [])
+        assert await after_continuing("- [x] a\n  check: new\n") == (check, [])
+        await after_continuing(bullets("a", check="new"))
+        await world.ask(asks.RedoStep(plan, "a"))
+        step = await world.step(plan, "a")
+        assert (step.check, step.result.checked, step.result.notes) == ("new", False, ())

@@ -14,6 +14,7 @@ _IN_JSON = (
     *("id", "title", "line", "run", "check", "agent", "retries", "timeout", "ticked", "after"),
     *("env", "model", "lock", "artifacts", "approve", "text"),
 )
+_CONTINUES = ("finished", "check_only", "under_way", "edited")
 _SHOWN = 12
 
 
@@ -56,7 +57,7 @@ def preview(name: str, plan: Plan, *, as_json: bool, last: Continuation | None =
         if last is not None:
             described["continues"] = {
                 "plan": attrs.asdict(last.plan),
-                **{key: getattr(last, key) for key in ("finished", "check_only", "under_way")},
+                **{key: getattr(last, key) for key in _CONTINUES},
             }
         return json.dumps(described) + "\n"
     waits_for = parser.waits_for(plan)

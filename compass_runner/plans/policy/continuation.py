@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
 
 from attrs import evolve, frozen
 
@@ -127,9 +128,18 @@ def _traits(plan: Sequence[PlanStep], repeated: Container[str]) -> Iterator[dict
         }
 
 
-def edit_is_ignored(new: PlanStep, old: PlanStep, record: StepRecord) -> bool:
-    """Return whether the user should be told that a step was edited, but will not run again."""
-    return record.finished and new.text != old.text and not new.ticked
+def as_it_ran(new: PlanStep, old: PlanStep, result: Mapping[str, Any]) -> dict[str, str | None]:
+    """Return the `text` and `check` that a finished step ran with, where `new` has others.
+
+    Its stored result keeps this under `ran`, until the step is sent back.
+    """
+    ran = {"text": old.text, "check": old.check, **result.get("ran", {})}
+    return {name: value for name, value in ran.items() if value != getattr(new, name)}
+
+
+def edit_is_ignored(ran: Container[str], *, ticked: bool) -> bool:
+    """Return whether to say that a step was edited after it finished. `ran` is from `as_it_ran`."""
+    return "text" in ran and not ticked
 
 
 def resumes(record: StepRecord, old_scope: str, new_scope: str) -> bool:

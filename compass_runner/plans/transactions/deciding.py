@@ -198,6 +198,10 @@ def _reset(db: Connection, step: Row, opening: Stage) -> None:
     if result is not None and result.commit is not None:
         earlier = (*result.earlier, Landing(result.commit, result.diffstat))
         result = evolve(result, commit=None, diffstat=None, earlier=earlier)
+    if result is not None and "check" in step.result.get(
+        "ran", ()
+    ):  # The new check has not passed.
+        result = evolve(result, checked=False)
     if result is not None and opening.kept_branch is None:  # Or `--continue` would offer that work.
         result = evolve(result, kept_branch=None)
     steps.change(

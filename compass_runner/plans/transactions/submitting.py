@@ -26,6 +26,7 @@ from ...store.changes import announce
 from ...store.events import event
 from ...store.prepared import Row
 from ...store.tokens import Identity
+from .. import texts
 from ..policy import continuation
 from ..policy.scheduling import back_of_queue
 from ..stages import Phase, Stage, Wait, read_stage, stored_stage
@@ -160,7 +161,7 @@ def read_continuation(
     if (old := _find(db, who, asked.plan_id, asked.origins)) is None:
         raise CompassError(Code.NOT_FOUND, f"{asked.name} has not run here")
     options = plans.options(old)
-    finished, check_only, under_way = [], [], []
+    finished, check_only, under_way, edited = [], [], [], []
     if plan is not None:
         continuation.check_dialect(asked, options.dialect, plan.dialect)
         rows = steps.all_of(db, old.id)
@@ -173,6 +174,9 @@ def read_continuation(
             record = _record(rows[at])
             if record.finished:
                 finished.append(step.id)
+                ran = continuation.as_it_ran(step, old_steps[at], rows[at].result)
+                if continuation.edit_is_ignored(ran, ticked=step.ticked):
+                    edited.append(step.id)
             elif step.ticked:
                 continue
             elif record.state == StepState.RUNNING:
@@ -186,6 +190,7 @@ def read_continuation(
         tuple(finished),
         tuple(check_only),
         tuple(under_way),
+        tuple(edited),
     )
 
 
@@ -231,8 +236,11 @@ def _carry_over(
         if (at := matches.get(step.id)) is None:
             continue
         record = earlier[step.id] = _edited(rows[at], step, old_steps[at], opening)
-        if continuation.edit_is_ignored(step, old_steps[at], record):
-            notices.append(event("plan.notice", step.id, "edited, but done: it is not run again"))
+        if record.finished:
+            ran = continuation.as_it_ran(step, old_steps[at], rows[at].result)
+            earlier[step.id] = evolve(record, result=rows[at].result | {"ran": ran})
+            if continuation.edit_is_ignored(ran, ticked=step.ticked):
+                notices.append(event("plan.notice", step.id, texts.edited(old.id, step.id)))
         elif continuation.resumes(record, old.scope, scope):
             claim = held.pop(rows[at].position)
             notices += _resume(db, claim, position, step, old_steps[at])
