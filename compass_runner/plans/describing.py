@@ -69,6 +69,8 @@ def _result(row: Row) -> StepResult | None:
     notes = list(result.notes)
     if continuation.edit_is_ignored(row.result.get("ran", ()), ticked=row.definition["ticked"]):
         notes.append(texts.edited(row.plan_id, row.id))
+    if sent_back := row.result.get("outdated_by"):
+        notes.append(texts.outdated(sent_back))
     return evolve(result, notes=tuple(notes))
 
 

@@ -1,10 +1,11 @@
 """Writes the texts of a step: its prompt, its commit message, its kept branch's name and notes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..protocol.limits import MAX_PROMPT_BYTES, KiB
 from ..protocol.plans import Question
+from ..protocol.text import abbreviate
 from ..protocol.workspaces import Reopened
 from .stages import Phase, Stage
 from .work import Claim, Inputs
@@ -20,7 +21,7 @@ _CONFLICTS = (
     "Other work has landed meanwhile, and is in your workspace too. Resolve the conflicts in these"
     " files, keeping what both sides meant, and leave no conflict markers:"
 )
-_MOST_CONFLICTS = 100
+_MOST_CONFLICTS, _MOST_NAMES = 100, 10
 _REFUSED = (
     "The last turn was cut short by an error of the model's provider. Whatever it did is in your"
     " workspace, so go on from there."
@@ -86,6 +87,24 @@ def edited(plan_id: str, step_id: str) -> str:
     return (
         "it was edited after it finished, and the new version has not run; to run it, use"
         f" `plan redo {step_id} --plan {plan_id}`"
+    )
+
+
+def outdated(sent_back: Sequence[str]) -> str:
+    """Return the note on a finished step, given the steps before it that were sent back since."""
+    return (
+        f"it finished before the new work of {abbreviate(sent_back, _MOST_NAMES)}, and has not run"
+        " on that; to run it again, use `plan redo`"
+    )
+
+
+def left_behind(plan_id: str, step_id: str, later: Sequence[str], first: Sequence[str]) -> str:
+    """Return the warning that the `later` steps do not run again. Redoing the `first` runs all."""
+    commands = [f"`plan redo {each} --dependents --plan {plan_id}`" for each in first]
+    return (
+        f"the steps after {step_id} that used its earlier work do not run again, and keep their"
+        f" results and artifacts: {abbreviate(later, _MOST_NAMES)}; to run them again, use"
+        f" {abbreviate(commands, _MOST_NAMES)}"
     )
 
 

@@ -412,6 +412,8 @@ class Requeued:
     steps: tuple[str, ...]
     # If this is false, the request is only recorded, and continuing the plan carries it out.
     running: bool
+    # These name the later steps that used the earlier work and do not run again.
+    warnings: tuple[str, ...] = ()
 
 
 @frozen

@@ -93,7 +93,9 @@ async def test_a_revision_holds_back_what_has_not_begun_and_keeps_the_totals(wor
         plan = await world.submit(CHAIN)
         await world.end("a", commit="1" * 40, usage={"cost": 1})
         first = world.agent("a").claim
-        assert await world.ask(asks.ReviseStep(plan, "a", "shorter")) == asks.Requeued(("a",), True)
+        sent = await world.ask(asks.ReviseStep(plan, "a", "shorter"))
+        assert (sent.steps, sent.running) == (("a",), True)
+        assert "artifacts: b;" in sent.warnings[0]
         second = world.agent("a").claim
         assert second.key != first.key and second.stage.feedback == ("shorter",)
         await world.end("b")
@@ -271,3 +273,27 @@ async def test_a_step_that_changes_while_it_is_read_is_described_truly(
                 patch.setattr(module, name, lambda *_, rows=rows: patch.undo() or rows)
             [step] = (await world.ask(request)).steps
         assert step.waits_for is None or (step.state == "running" and step.result), step
+
+
+@pytest.mark.parametrize("revises", [True, False])
+async def test_finished_dependents_are_named_until_they_are_redone(world, autojump_clock, revises):
+    async def noted():
+        return [name for name in "abc" if (await world.step(plan, name)).result.notes]
+
+    async with world.supervisor():
+        plan = await world.submit(CHAIN)
+        for name in "abc":
+            await world.end(name)
+        sent = await world.ask(
+            asks.ReviseStep(plan, "a", "shorter") if revises else asks.RedoStep(plan, "a")
+        )
+        [warning] = sent.warnings
+        assert warning.endswith(
+            f": b, c; to run them again, use `plan redo b --dependents --plan {plan}`"
+        )
+        assert await world.events(plan, "plan.notice") == [("a", warning)]
+        await world.end("a")
+        await world.submit(CHAIN, continued=True)
+        assert await noted() == ["b", "c"]
+        assert (await world.ask(asks.RedoStep(plan, "b", dependents=True))).warnings == ()
+        assert await noted() == []

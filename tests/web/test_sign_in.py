@@ -97,7 +97,7 @@ def test_ui_serves_a_state_folder_and_records_a_decision(processes):
         [plan] = set(re.findall(r"plans/(p-\w+)", http.get("/ui/").text))
         assert "more" in http.get(f"/ui/plans/{plan}/steps/a/changes").text
         redone = http.post(f"/ui/plans/{plan}/steps/a/redo", headers=OURS).json()
-        assert redone == {"steps": ["a"], "running": False}
+        assert redone == {"steps": ["a"], "running": False, "warnings": []}
         assert f"run --continue --plan {plan} plan.md" in http.get(f"/ui/plans/{plan}").text
         for path in ("plans", f"plans/{plan}/continue"):
             form = {"markdown": "- run: true"} if path == "plans" else {}

@@ -1,9 +1,11 @@
 """The `plan` commands with which a person decides about a step."""
 
 import json
+import logging
 from collections.abc import Awaitable, Callable
 
 import click
+from attrs import evolve
 
 from ...client import Client
 from ...protocol.errors import Code, CompassError
@@ -19,6 +21,8 @@ from ..views.hints import Hints
 from . import plan_choice
 from .plan_choice import find_plan, find_step, plan_where
 from .plan_liveness import missing_process
+
+log = logging.getLogger(__name__)
 
 _WAITING_PLAN = "the plan in which STEP waits for you"
 # For each verb, what the step must be waiting for if that is to choose the plan.
@@ -152,14 +156,16 @@ def _decide(
     info, sent = target.ask(request, embed=True)
     # The server that has answered may belong to another `run` than the plan does.
     gone = run_command(lambda _: missing_process(target, info.plan_id))
-    sent = Requeued(sent.steps, sent.running and not gone)
+    sent = evolve(sent, running=sent.running and not gone)
     if as_json:
         found = {"plan_id": info.plan_id, "step": step, "steps": sent.steps}
-        print_line(json.dumps({**found, "running": sent.running}))
+        print_line(json.dumps({**found, "running": sent.running, "warnings": sent.warnings}))
         return
     hints, which = Hints.for_plan(info.plan_id), abbreviate(sent.steps, _MAX_NAMES)
     done = _DONE.get(verb, "sent back")
     print_line(f"{done} {which} in {info.name} ({info.plan_id})")
+    for warning in sent.warnings:
+        log.warning("%s", warning)
     if not sent.running:
         how = "start `serve` again" if gone == "serve" else hints.run_continue(info.name)
         print_line(f"This is only recorded. To carry it out: {how}")

@@ -16,6 +16,7 @@ from ...store.changes import announce
 from ...store.events import event
 from ...store.prepared import Row
 from ...store.tokens import Identity
+from .. import texts
 from ..policy import rounds
 from ..stages import Stage, Wait, read_stage, stored_stage
 from ..states import (
@@ -253,12 +254,30 @@ def _run_again(db: Connection, plan_id: str, scope: str | None) -> bool:
 
 
 def _requeued(db: Connection, plan_id: str, again: Sequence[Row], running: bool) -> Requeued:
-    graph.withdraw_approvals(db, graph.dependents(db, again[0]))
+    later = graph.dependents(db, again[0])
+    graph.withdraw_approvals(db, later)
     graph.recount(db, plan_id)
     if steps.get(db, plan_id, again[0].position).state == StepState.SKIPPED:
         raise _refusal(f"step {again[0].id} depends on a step that has not been done; redo that")
     announce(db, plans.WORK)
-    return Requeued(tuple(each.id for each in again), running)
+    return Requeued(tuple(each.id for each in again), running, _mark_outdated(db, again[0], later))
+
+
+def _mark_outdated(db: Connection, step: Row, later: Sequence[Row]) -> tuple[str, ...]:
+    """Warn of the `later` steps that are done or running, and so miss this step's new work.
+
+    A finished one keeps that in its stored result, under `outdated_by`, until it is sent back.
+    """
+    done = [each for each in later if each.state == StepState.DONE and each.result]
+    if not (stale := done + [each for each in later if each.state == StepState.RUNNING]):
+        return ()
+    for each in done:
+        by = sorted({*each.result.get("outdated_by", ()), step.id})
+        steps.change(db, step.plan_id, each.position, result=each.result | {"outdated_by": by})
+    first = [each.id for each in graph.topmost(db, step.plan_id, stale)]
+    warning = texts.left_behind(step.plan_id, step.id, [each.id for each in stale], first)
+    events.add(db, step.plan_id, event("plan.notice", step.id, warning))
+    return (warning,)
 
 
 def _refusal(message: str) -> CompassError:

@@ -190,6 +190,14 @@ def dependents(db: Connection, step: Row) -> list[Row]:
     return [row for row in steps.all_of(db, step.plan_id) if row.position in found]
 
 
+def topmost(db: Connection, plan_id: str, rows: Sequence[Row]) -> list[Row]:
+    """Return those of the steps that depend on none of the others."""
+    among, root = {row.position for row in rows}, -1
+    edges = [(root if a in among else a, b) for a, b in steps.edges(db, plan_id)]
+    below = ordering.below(edges, root)
+    return [row for row in rows if row.position not in below]
+
+
 def recount(db: Connection, plan_id: str) -> None:
     """Work out anew what each step waits for, now that some that had ended are to run again."""
     rows = {row.position: row for row in steps.counters(db, plan_id)}

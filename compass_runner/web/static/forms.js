@@ -64,7 +64,9 @@ async function submit(form, url, values) {
       location.reload();
     } else {
       const isRecorded = answer.running === false;
-      toast(isRecorded ? "This is recorded. Continue the plan to carry it out." : form.dataset.done);
+      const done = isRecorded ? "This is recorded. Continue the plan to carry it out." : form.dataset.done;
+      const warnings = answer.warnings ?? [];
+      toast([done, ...warnings].join(" Warning: "), warnings.length > 0);
       form.reset();
       form.closest("details")?.removeAttribute("open");
       form.dispatchEvent(new Event("sent", { bubbles: true }));
