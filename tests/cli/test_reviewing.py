@@ -211,3 +211,17 @@ def test_a_plan_whose_server_is_down_is_not_waited_for(processes):
     for command, code in (("wait", 1), ("show", 0)):
         assert "--continue" not in processes.run("plan", command, code=code).stdout
     assert "start `serve` again" in processes.run("plan", "approve", "a").stdout
+
+
+@pytest.mark.slow
+def test_a_redo_in_a_running_plan_says_what_it_leaves_as_it_was(processes, here):
+    steps = (step("a", "true", "1."), step("b", "true", "2."))
+    write_plan(processes.cwd, *steps, step("c", "true", "3.", approve="start"))
+    run = processes.spawn("run", "plan.md")
+    until(lambda: "needs approval" in run.errors)
+    printed = here("plan", "redo", "a", "--state-dir", processes.state_dir)
+    assert re.search(r"If you have edited plan.md since: .* cancel .* --continue", printed.out)
+    assert "`plan redo b --dependents" in printed.err
+    until(lambda: "`plan redo b --dependents" in run.errors)
+    run.end()
+    assert "it finished before the new work of a" in run.stdout.read()

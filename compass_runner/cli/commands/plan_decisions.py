@@ -170,4 +170,9 @@ def _decide(
         how = "start `serve` again" if gone == "serve" else hints.run_continue(info.name)
         print_line(f"This is only recorded. To carry it out: {how}")
     elif verb in ("revise", "redo"):
+        if info.name != "prompts":
+            print_line(
+                f"It runs as it was when the plan was started or continued. If you have edited"
+                f" {info.name} since: {hints.plan('cancel')}, then {hints.run_continue(info.name)}"
+            )
         print_line(f"Follow it: {hints.plan('wait')}")
