@@ -103,6 +103,8 @@ def test_ui_serves_a_state_folder_and_records_a_decision(processes):
             form = {"markdown": "- run: true"} if path == "plans" else {}
             refused = http.post(f"/ui/{path}", json=form, headers=OURS)
             assert (refused.status_code, "serve" in refused.text) == (409, True)
+        with closing(open_link(processes.run("ui", "--no-browser").stdout.strip())) as second:
+            assert (second.base_url, plan in second.get("/ui/").text) == (http.base_url, True)
     assert ui.end() == 0
     processes.run("run", "--continue", "plan.md")
     assert processes.run("plan", "diff").stdout.count("+more") == 2

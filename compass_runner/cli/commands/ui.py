@@ -4,7 +4,8 @@ import logging
 import os
 import sys
 import webbrowser
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# The address of a `ui` is kept apart, since its server runs nothing and is of no use to the rest.
+_OWN_FOLDER = "ui"
+
 
 @click.command()
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
@@ -37,8 +41,8 @@ log = logging.getLogger(__name__)
 def ui(target: Target, no_browser: bool) -> None:
     """Print and open a link that signs one browser in to the web page, within five minutes.
 
-    If no server is running, this serves the state folder itself until Ctrl-C. At a terminal, it
-    also stays beside a running `run`, and takes its page over when that ends.
+    If no server or other `ui` is running, this serves the state folder itself until Ctrl-C. At a
+    terminal, it also stays beside a running `run`, and takes its page over when that ends.
 
     \b
     Example:
@@ -54,7 +58,14 @@ def ui(target: Target, no_browser: bool) -> None:
     async def service(signals: ShutdownSignals) -> None:
         running = partial(trio.to_thread.run_sync, discovery.running_servers, target.state_dir)
         if not (url := target.url or next(iter(await running()), None)):
-            await _serve_folder(target, 0, announce)
+            others = await trio.to_thread.run_sync(
+                discovery.running_servers, target.state_dir / _OWN_FOLDER
+            )
+            if target.db or not others:
+                await _serve_folder(target, 0, announce)
+            async with open_client(others[0], await _token(target)) as client:
+                await announce(client, others[0])
+            return
         async with evolve(target, url=url).open() as client:
             await announce(client, url)
         if target.url or await target.is_serving() or not os.isatty(STDOUT):
@@ -72,7 +83,11 @@ def ui(target: Target, no_browser: bool) -> None:
 async def _serve_folder(
     target: Target, port: int, announce: Callable[[Client, str], Awaitable[None]] | None = None
 ) -> NoReturn:
-    async with target.host_folder(port) as hosted, open_service_nursery() as nursery:
+    async with (
+        target.host_folder(port) as hosted,
+        _advertised(target, hosted.url),
+        open_service_nursery() as nursery,
+    ):
         log.warning("serving %s until Ctrl-C", target.state_dir)
         if target.db is None:  # Another database's plans belong to another state folder.
             nursery.start_soon(_watch_for_killed_runs, hosted.store, target.state_dir)
@@ -80,6 +95,22 @@ async def _serve_folder(
             async with open_client(hosted.url, await _token(target)) as client:
                 await announce(client, hosted.url)
         await trio.sleep_forever()
+
+
+@asynccontextmanager
+async def _advertised(target: Target, url: str) -> AsyncIterator[None]:
+    """Let a later `ui` find this one, if it shows the state folder's own database."""
+    if target.db:
+        yield
+        return
+    folder = target.state_dir / _OWN_FOLDER
+    await trio.Path(folder).mkdir(mode=0o700, exist_ok=True)
+    file = await trio.to_thread.run_sync(partial(discovery.AddressFile, folder, url, is_local=True))
+    try:
+        yield
+    finally:
+        with trio.move_on_after(5, shield=True):
+            await trio.to_thread.run_sync(file.withdraw)
 
 
 async def _watch_for_killed_runs(store: "Store", state_dir: Path) -> None:
