@@ -306,3 +306,14 @@ def test_behind_nginx_it_catches_up_after_a_restart_and_ends_with_its_token(page
 
         site.processes.run("token", "revoke", tokens.digest(token)[:12])
         page.get_by_label("Client token").wait_for()
+
+
+def test_an_opened_form_takes_the_typing_and_shows_a_warning(site, page):
+    plan = site.submit("1. Add\n   $ true\n2. Use\n   run: true", agent="coder")
+    site.await_plan(plan)
+    sign_in(page, site.url, site.token, f"plans/{plan}/steps/add")
+    click(page, "Revise")
+    page.keyboard.type("Do it again.")
+    assert page.get_by_label("What should the agent change?").input_value() == "Do it again."
+    page.keyboard.press("Control+Enter")
+    page.locator("#toast", has_text="plan redo use --dependents").wait_for()

@@ -13,6 +13,15 @@ export function handleForms() {
     const url = event.submitter?.getAttribute("formaction") ?? form.getAttribute("action");
     if (!form.ariaBusy) submit(form, url, valuesOf(form));
   });
+  // If the focus stayed on the button, the first space that is typed would close the form.
+  document.addEventListener("click", (event) => {
+    const asking = event.target.closest(".asking:not([open]) > summary")?.parentElement;
+    const field = asking?.querySelector("textarea, input:not([type=checkbox], [hidden])");
+    if (!field) return;
+    event.preventDefault();
+    asking.open = true;
+    field.focus();
+  });
   document.addEventListener("keydown", (event) => {
     const asking = event.target.closest?.(".asking");
     if (event.key === "Escape" && asking) {
