@@ -89,6 +89,11 @@ def test_show_and_report_put_the_failure_first(night, here):
     assert re.search(rf"OWNER +REPOSITORY.*\n.* {night.cwd} ", here("plan", "list", *night.at).out)
 
 
+def test_a_plan_that_has_ended_is_not_stopped_and_needs_no_server_to_say_so(night, here):
+    assert "has ended (failed)" in here("plan", "cancel", *night.at, code=1).err
+    assert "no step 'c' is running" in here("plan", "kill", "c", *night.at, code=1).err
+
+
 def test_wait_on_an_ended_plan_exits_as_run_did_and_can_replay_its_output(night, here):
     printed = here("plan", "wait", "--stream", *night.at, code=1)
     assert re.search(r"(?m)^\[a\] wrote a\n\[a check\] a is ok\n", printed.out)
@@ -121,7 +126,7 @@ def test_each_of_two_runs_gets_its_decision_and_wait_outlives_them(processes, tm
 
 
 @pytest.mark.slow
-def test_wait_ends_when_the_run_is_killed_and_a_decision_is_then_only_recorded(processes):
+def test_wait_ends_when_the_run_is_killed_and_a_decision_is_then_only_recorded(processes, here):
     write_plan(processes.cwd, step("a", "true", approve="start"))
     write_plan(processes.cwd, step("z", "true", approve="start"), name="other.md")
     other = processes.spawn("run", "other.md")
@@ -133,6 +138,10 @@ def test_wait_ends_when_the_run_is_killed_and_a_decision_is_then_only_recorded(p
     run.end(signal.SIGKILL)
     assert waiting.line().endswith("interrupted (its `run` is not running)")
     assert waiting.wait(PATIENCE) == 1
+    at = ("--state-dir", processes.state_dir)
+    listed = json.loads(here("plan", "list", "--json", *at).out)
+    assert [each["state"] for each in listed] == ["running", "interrupted"]
+    assert "is interrupted: its `run`" in here("plan", "cancel", *at, code=1).err
     said = processes.run("plan", "approve", "a").stdout
     assert "only recorded" in said
     shown = processes.run("plan", "show").stdout

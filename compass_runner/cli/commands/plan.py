@@ -15,6 +15,7 @@ from ..views import tables
 from . import plan_choice
 from .plan_choice import find_plan, plan_where
 from .plan_decisions import answer, approve, redo, reject, revise
+from .plan_liveness import as_it_is
 from .plan_review import diff, logs, read_review, report
 from .plan_wait import wait
 
@@ -39,8 +40,12 @@ def list_(target: Target, as_json: bool) -> None:
     Example:
       compass-runner plan list
     """
+
+    async def request(client: Client) -> list[PlanInfo]:
+        return [await as_it_is(target, each) for each in await client.list_plans()]
+
     target.require_history()
-    found = target.ask(lambda client: client.list_plans(), embed=True)
+    found = target.ask(request, embed=True)
     print_line(tables.as_json(found) if as_json else tables.plans(found))
 
 
@@ -78,12 +83,12 @@ def cancel(target: Target, plan_id: str | None, as_json: bool) -> None:
                 "the server is too old to say which plans are yours; if you mean its newest,"
                 f" {info.name}, use `plan cancel {info.plan_id}`"
             )
-        if info.state != "running":
-            raise Failed(f"plan {info.plan_id} is not running but {info.state}; see `plan list`")
+        await _require_running(target, info)
         await client.cancel_plan(info.plan_id)
         return info
 
-    info = target.ask(request)
+    target.require_history()
+    info = target.ask(request, embed=True)
     message = f"cancelling {info.name} ({info.plan_id})"
     print_line(json.dumps({"plan_id": info.plan_id}) if as_json else message)
 
@@ -103,10 +108,12 @@ def kill(target: Target, step: str, plan_id: str | None, as_json: bool) -> None:
 
     async def request(client: Client) -> str:
         chosen = plan_id or await _plan_running(client, step)
+        await _require_running(target, await find_plan(client, chosen))
         await client.kill_step(chosen, step)
         return chosen
 
-    chosen = target.ask(request)
+    target.require_history()
+    chosen = target.ask(request, embed=True)
     message = f"killing {step} in plan {chosen}"
     print_line(json.dumps({"plan_id": chosen, "step": step}) if as_json else message)
 
@@ -137,6 +144,13 @@ def artifacts(target: Target, step: str, folder: Path, plan_id: str | None, as_j
     else:
         files = "1 file" if len(paths) == 1 else f"{len(paths)} files"
         print_line(f"wrote {files} of {step} in plan {chosen} to {folder}")
+
+
+async def _require_running(target: Target, stored: PlanInfo) -> None:
+    if stored.state != "running":
+        raise Failed(f"plan {stored.plan_id} has ended ({stored.state}); see `plan list`")
+    if (info := await as_it_is(target, stored)).state != "running":
+        raise Failed(f"plan {info.plan_id} is {info.state}: {info.reason}")
 
 
 async def _plan_running(client: Client, step: str) -> str:

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Literal
 import trio
 
 from ...protocol.errors import Code, CompassError
+from ...protocol.plans import PlanInfo
 from ..target import Target
 from ..this_process import importing
+from ..views.summary import interrupted
 
 if TYPE_CHECKING:
     from ...store.store import Store
@@ -50,6 +52,12 @@ async def missing_process(target: Target, plan_id: str) -> Literal["run", "serve
         if error.code not in (Code.NOT_FOUND, Code.ALREADY_RUNNING):
             raise
         return None
+
+
+async def as_it_is(target: Target, info: PlanInfo) -> PlanInfo:
+    """Return the plan, as interrupted if it is stored as running and its process has died."""
+    gone = await missing_process(target, info.plan_id) if info.state == "running" else None
+    return interrupted(info, gone) if gone else info
 
 
 async def interrupt_orphans(store: "Store", state_dir: Path) -> None:

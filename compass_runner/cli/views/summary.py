@@ -23,6 +23,12 @@ _MAX_NOTES = 40
 _STUCK = ("provider", "runner", "branch")
 
 
+def interrupted(info: PlanInfo, command: str) -> PlanInfo:
+    """Return a copy of a running plan that says that its `run` or `serve` has ended."""
+    reason = f"its `{command}` is not running" + "; start that again" * (command == "serve")
+    return attrs.evolve(info, state="interrupted", reason=reason)
+
+
 @frozen
 class PlanSummary:
     """A plan and its steps, as the server last reported them."""
@@ -40,8 +46,7 @@ class PlanSummary:
 
     def without_process(self, command: str) -> "PlanSummary":
         """Return a copy that says that the plan's `run` or `serve` has ended before the plan."""
-        reason = f"its `{command}` is not running" + "; start that again" * (command == "serve")
-        info = attrs.evolve(self.info, state="interrupted", reason=reason)
+        info = interrupted(self.info, command)
         steps = [
             step
             if facts.needs_a_person(step)
