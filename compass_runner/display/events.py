@@ -16,12 +16,16 @@ _WORDS = {
 }
 
 
+def by_account(account: str) -> str:
+    """Say who has acted. "Approved by default" would mean something else."""
+    return "by the default account" if account == "default" else f"by {account}"
+
+
 def in_words(event: PlanEvent) -> str:
     """Return what happened and who did it, on one line and without the step's id."""
     what = event.kind.removeprefix("step.").replace(".", " ").replace("_", " ")
     message = " ".join((event.message or "").split())
-    # "Approved by default" would mean something else.
-    by = {None: "", "default": " by the default account"}.get(event.by, f" by {event.by}")
+    by = f" {by_account(event.by)}" if event.by else ""
     match event.kind:
         case "plan.notice":
             return message

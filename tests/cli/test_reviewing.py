@@ -94,6 +94,10 @@ def test_a_plan_that_has_ended_is_not_stopped_and_needs_no_server_to_say_so(nigh
     assert "no step 'c' is running" in here("plan", "kill", "c", *night.at, code=1).err
 
 
+def test_retry_points_to_redo(here):
+    assert "Did you mean 'redo'?" in here("plan", "retry", "a", code=2).err
+
+
 def test_wait_on_an_ended_plan_exits_as_run_did_and_can_replay_its_output(night, here):
     printed = here("plan", "wait", "--stream", *night.at, code=1)
     assert re.search(r"(?m)^\[a\] wrote a\n\[a check\] a is ok\n", printed.out)

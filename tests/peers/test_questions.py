@@ -74,7 +74,7 @@ async def test_only_an_open_question_takes_an_answer(tmp_path, monkeypatch, auto
             pass
         [step] = await client.plan_steps(world.plan)
         assert (step.state, step.question) == ("failed", None)
-        assert step.result.message == "it was rejected by default: no idea"
+        assert step.result.message == "it was rejected by the default account: no idea"
 
 
 async def test_an_answer_outlasts_the_loss_of_the_container(tmp_path, monkeypatch, autojump_clock):

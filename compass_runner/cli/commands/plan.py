@@ -20,7 +20,16 @@ from .plan_review import diff, logs, read_review, report
 from .plan_wait import wait
 
 
-@click.group(commands=[approve, reject, answer, revise, redo, wait, logs, diff, report])
+class _Group(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] in ("retry", "rerun") and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. Did you mean 'redo'?")
+        return super().resolve_command(ctx, args)
+
+
+@click.group(cls=_Group, commands=[approve, reject, answer, revise, redo, wait, logs, diff, report])
 def plan() -> None:
     """Follow, review and stop plans, and approve their steps, answer them or send them back.
 

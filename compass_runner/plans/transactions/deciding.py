@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from attrs import evolve
 from sqlalchemy import Connection
 
+from ...display.events import by_account
 from ...protocol import codec
 from ...protocol.errors import Code, CompassError
 from ...protocol.plans import Landing, PlanState, Requeued, StepResult
@@ -81,7 +82,9 @@ def reject(db: Connection, who: Identity, plan_id: str, step_id: str, reason: st
     step = find_step(db, who.tenant, plan_id, step_id)
     claim = _waiting_for_answer(db, step) or _asking_for_approval(db, step)
     events.add(db, plan_id, event("step.rejected", step_id, reason or None, by=who.account))
-    message = f"it was rejected by {who.account}" + (f": {reason[:2000]}" if reason else "")
+    message = f"it was rejected {by_account(who.account)}" + (
+        f": {reason[:2000]}" if reason else ""
+    )
     if (before := steps.result(step)) and before.earlier:
         message += "; what it landed before stays, and to go on with that, tick it in the plan"
     if claim is not None:
