@@ -20,7 +20,7 @@ from .link.errors import LinkError, TokenRefused
 from .link.link import Link
 from .link.redial import Dial, redial
 from .link.transport import Transport
-from .protocol import api, artifacts, bundle, commands, fleet, plans
+from .protocol import api, artifacts, bundle, codec, commands, fleet, plans
 from .protocol.errors import Code, CompassError
 from .protocol.fields import R, Request
 from .protocol.frames import CLIENT_PATH
@@ -178,7 +178,11 @@ class Client:
 
         Returns how many sessions that was.
         """
-        return (await self._ask(api.Prune(int(older_than)))).sessions
+        return (await self.prune_counts(older_than))["sessions"]
+
+    async def prune_counts(self, older_than: float) -> dict[str, int]:
+        """Do as `prune`, and count the `sessions` and, unless the server is too old, `plans`."""
+        return dict(codec.unstructure(await self._ask(api.Prune(int(older_than)))))
 
     async def push_config(self, folder: str | os.PathLike[str]) -> int:
         """Make a folder the config bundle, and return its version. Live sessions are reloaded."""

@@ -155,6 +155,8 @@ class WaitTurn(Request[TurnState]):
 @frozen
 class Pruned:
     sessions: int
+    # An older server does not count these.
+    plans: int | None = None
 
 
 @frozen

@@ -49,15 +49,15 @@ class Tenancy:
 
     async def prune(self, tenant: str, older_than: float) -> api.Pruned:
         """Delete the sessions and plans that have been over for this many seconds."""
-        before, total = time.time() - older_than, 0
+        before, total, plan_count = time.time() - older_than, 0, 0
         try:
             while deleted := await self._store.write(sessions.prune_some, tenant, before):
                 total += deleted
             while await self._store.write(plans.prune_one, tenant, before):
-                pass
+                plan_count += 1
             await self._store.write(peers.forget_unlisted)
             await delete_discarded(self._store)
         except CompassError as error:
-            partly = f"pruning is incomplete (sessions deleted so far: {total}), so prune again"
+            partly = f"prune again to finish (so far, sessions: {total}, plans: {plan_count})"
             raise CompassError(error.code, f"{error.message}; {partly}") from None
-        return api.Pruned(total)
+        return api.Pruned(total, plan_count)

@@ -115,8 +115,9 @@ def test_prune_deletes_only_what_is_over_and_old_enough(site, on_site):
     on_site("stop", over)
     await_entries(site, over, "lifetime_end")
     assert "needs a unit" in on_site("prune", "--older-than", "30", code=2).err
-    assert on_site("prune", "--older-than", "1h").out.startswith("sessions deleted: 0\nplans ")
-    assert json.loads(on_site("prune", "--older-than", "0s", "--json").out) == {"sessions": 1}
+    assert on_site("prune", "--older-than", "1h").out == "sessions deleted: 0\nplans deleted: 0\n"
+    counts = json.loads(on_site("prune", "--older-than", "0s", "--json").out)
+    assert counts == {"sessions": 1, "plans": 0}
     assert f"no session {over}" in on_site("logs", over, code=1).err
     assert f"no session {over}" in on_site("resume", over, code=1).err
     assert say(site, live, "echo alive") == "alive\n"

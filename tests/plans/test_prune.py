@@ -20,7 +20,7 @@ async def test_prune_deletes_all_of_an_ended_plan_and_no_other(world, autojump_c
         assert not await world.store.write(plans.prune_one, "default", time.time() - 60)
         assert not await world.store.write(plans.prune_one, "another", time.time() + 60)
     await world.store.write(stopping.interrupt_all, "")
-    await Tenancy(world.store, None).prune("default", 0)
+    assert (await Tenancy(world.store, None).prune("default", 0)).plans == 1
     assert [each.plan_id for each in (await world.ask(asks.ListPlans())).plans] == [unfinished]
     assert {row[0] for table in await world.rows() for row in table} == {unfinished}
 
@@ -30,7 +30,7 @@ async def test_a_prune_that_is_cut_short_says_so(world, monkeypatch):
         raise CompassError(Code.UNAVAILABLE, "the disk is full")
 
     monkeypatch.setattr(plans, "prune_one", refuse)
-    with pytest.raises(CompassError, match=r"the disk is full; .* so far: 0.* prune again"):
+    with pytest.raises(CompassError, match=r"the disk is full; prune again .* plans: 0"):
         await Tenancy(world.store, None).prune("default", 0)
 
 

@@ -29,6 +29,9 @@ from ..this_process import importing
 def prune(target: Target, older_than: float, interrupted: bool, as_json: bool) -> None:
     """Delete old sessions, their transcripts, and old plans. What is live is never touched.
 
+    It deletes plans that are done, failed, cancelled or paused, with any redo or revision that
+    waits for --continue, and interrupted plans that had no step under way.
+
     Without --server or --db, it first frees what earlier runs left in the state folder: containers
     that no plan can continue, whose work is kept on a branch, and unused copies of repositories.
 
@@ -48,6 +51,7 @@ def prune(target: Target, older_than: float, interrupted: bool, as_json: bool) -
 
         after = older_than if interrupted else None
         run_command(lambda _: free_leftovers(target.state_dir, pruning=True, give_up_after=after))
-    count = target.ask(lambda client: client.prune(older_than), embed=True)
-    said = f"sessions deleted: {count}\nplans that had been over for that long are deleted too"
-    print_line(json.dumps({"sessions": count}) if as_json else said)
+    counts = target.ask(lambda client: client.prune_counts(older_than), embed=True)
+    plans = counts.get("plans", "unknown, since the server is too old to count them")
+    said = f"sessions deleted: {counts['sessions']}\nplans deleted: {plans}"
+    print_line(json.dumps(counts) if as_json else said)
