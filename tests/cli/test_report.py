@@ -125,3 +125,12 @@ async def test_a_log_counts_repairs_shows_a_turn_once_and_says_what_is_pruned():
         *("[its session has been pruned]", "1: waiting: busy", "1: resumed", "1: retrying: bad"),
         "2: resumed",
     ]
+
+
+@pytest.mark.parametrize("first_event", [1, 9])
+def test_the_attempts_of_a_continued_plan_are_labelled(first_event):
+    review = review_of("a")
+    info = evolve(INFO, first_event=first_event)
+    review = evolve(review, summary=evolve(review.summary, info=info))
+    for text in (review.as_text(), as_markdown(review)):
+        assert ("earlier runs" in text) == (first_event > 1)

@@ -86,6 +86,8 @@ class _Writer:
             lines.append(f"Time: {duration(info.ended_at - info.created_at)}")
         if info.spent:
             lines.append(f"Cost: {self._plain(facts.money(info.spent, info.currency))}")
+        if self._review.was_continued:
+            lines.append("It was continued, so the counts of attempts may omit earlier runs")
         lines.append(f"Plan id: {quote(info.plan_id)}")
         return f"## Plan {quote(info.name)}: {self._plain(info.state)}\n\n{_bullets(lines)}"
 

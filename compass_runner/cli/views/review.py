@@ -22,6 +22,11 @@ class PlanReview:
     summary: PlanSummary
     decisions: Mapping[str, Sequence[PlanEvent]]
 
+    @property
+    def was_continued(self) -> bool:
+        """Whether the plan has had several runs. Each counts an unfinished step's attempts anew."""
+        return self.summary.info.first_event > 1
+
     def as_json(self, **more: object) -> str:
         renamed = [evolve(each, step=id_) for id_, its in self.decisions.items() for each in its]
         decisions = [asdict(each) for each in sorted(renamed, key=lambda each: each.seq)]
@@ -31,6 +36,8 @@ class PlanReview:
         """Return what needs attention, a table of the steps, and then each of them. This blocks."""
         summary = self.summary
         parts = ["\n".join(summary.opening()), tables.steps(summary.steps)]
+        if self.was_continued:
+            parts.append("ATTEMPTS may omit those of earlier runs; `plan logs STEP` has all.")
         for step in summary.steps:
             if step.attempts or step.id in self.decisions:
                 parts.append("\n".join([f"{step.id}: {step.title}", *self._details(step)]))
