@@ -71,6 +71,7 @@ def step_history(db: Connection, tenant: str, asked: overview.ReadStep) -> overv
         text=row.definition["text"],
         events=found[-_MAX_EVENTS:],
         complete=len(found) <= _MAX_EVENTS,
+        artifacts=steps.definition(row).artifacts,
     )
 
 

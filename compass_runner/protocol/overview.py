@@ -70,6 +70,8 @@ class StepHistory:
     events: tuple[PlanEvent, ...]
     # This is false if it has older events too.
     complete: bool
+    # These are the paths that it declares as its artifacts.
+    artifacts: tuple[str, ...] = ()
 
 
 @frozen

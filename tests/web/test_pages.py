@@ -23,12 +23,19 @@ def text_of(site, path, status=200):
 def test_each_attempt_has_its_own_turn_and_check(site, tmp_path):
     count = f"echo x >> {tmp_path}/n; echo turn-$(wc -l < {tmp_path}/n)"
     plan = site.submit(
-        step("é", count, check=f"echo check-$(wc -l < {tmp_path}/n); false", retries=1)
+        step(
+            "é",
+            count,
+            check=f"echo check-$(wc -l < {tmp_path}/n); false",
+            retries=1,
+            artifacts="<out>",
+        )
     )
     site.await_plan(plan, "failed")
     for query, number in (("", "2"), ("?attempt=1", "1")):
         shown = text_of(site, f"plans/{plan}/steps/é{query}")
         assert set(re.findall(r"(turn|check)-(\d)", shown)) == {("turn", number), ("check", number)}
+    assert "Declared artifacts<out>" in shown
     assert "does not work in git" in text_of(site, f"plans/{plan}/steps/é/changes")
     for path in (
         "plans/p-0",
