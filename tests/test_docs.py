@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -23,6 +24,7 @@ CLI = (DOCS / "cli.md").read_text()
 PYTHON = (DOCS / "python.md").read_text()
 
 
+@cache
 def parse(page):
     return MarkdownIt("commonmark").enable("table").parse(page.read_text())
 

@@ -248,6 +248,7 @@ WRONG = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRONG)
 def test_a_wrong_answer_breaks_the_rule_of_its_stage(grading, edited, name):
     stage, rule, words, *edits = WRONG[name]
@@ -392,6 +393,7 @@ def run_pytest(cwd, *args):
     return done.returncode, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_the_command_stops_at_the_first_stage_that_fails(checkout):
     code, output = run_pytest(checkout, "examples/lab")
     assert code == 1 and "1 failed, 7 skipped" in output and "0 of 8 stages" in output, output

@@ -469,6 +469,7 @@ def test_the_solution_passes_and_the_untouched_exercise_fails(number, check):
     assert sum(wrong[0] == number for wrong in WRONG.values()) >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRONG)
 def test_a_wrong_answer_gets_the_problem_the_order_and_a_hint(name, check):
     number, source, problem = WRONG[name]
@@ -477,6 +478,7 @@ def test_a_wrong_answer_gets_the_problem_the_order_and_a_hint(name, check):
     assert re.search(rf"{re.escape(problem)}.* It happens in this order: 1\. .* Hint: \w", text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RIGHT)
 def test_another_right_answer_passes(name, check):
     number, source = RIGHT[name]
@@ -519,6 +521,7 @@ def test_an_endless_loop_gets_a_verdict(tmp_path):
     assert "mine.py, line 3: while True: pass" in done.stdout
 
 
+@pytest.mark.slow
 def test_check_runs_as_a_script_and_names_a_missing_file():
     done = run_as_script(FOLDER / "check.py", "1")
     assert (done.returncode, done.stderr, done.stdout[:6]) == (1, "", "FAILED")

@@ -43,6 +43,7 @@ def all_arguments():
     return found
 
 
+@pytest.mark.slow
 def test_a_push_reloads_a_session_once_its_turn_is_over(site, on_site, tmp_path):
     folder, gate = tmp_path / "config", tmp_path / "gate"
     (folder / "bin").mkdir(parents=True)

@@ -116,6 +116,7 @@ def test_no_step_begins_past_the_spend_cap(here, tmp_path):
     assert len(list(tmp_path.glob("made-*"))) == 2
 
 
+@pytest.mark.slow
 def test_a_silent_agent_is_stopped(here):
     assert "silent for 0.2 s" in here(*RUN, "-p", "Hang", "--stall-timeout", "0.2", code=1).err
 

@@ -91,6 +91,7 @@ async def ask_and_cancel(client):
     return plan
 
 
+@pytest.mark.slow
 def test_events_outlast_an_outage_and_a_restart_and_no_secret_is_logged(processes, receiver):
     url = receiver.url.replace("//", "//me:hush%21@") + "/hush/é?key=hush"
     receiver.status = 503

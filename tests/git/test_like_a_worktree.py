@@ -191,12 +191,6 @@ def check(case):
 
 
 # This one does not shrink a failure, since that takes minutes.
-@settings(max_examples=10, phases=[Phase.generate])
-@given(cases())
-def test_a_few_random_steps_are_like_a_worktree(case):
-    check(case)
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(600 + 3 * EXAMPLES)
 @settings(max_examples=EXAMPLES, phases=[Phase.generate, Phase.shrink], report_multiple_bugs=False)

@@ -99,6 +99,7 @@ async def test_a_plan_that_may_not_push_pauses_once_and_uses_no_retry(repo, url,
     assert steps[0].result.kept_container and "failed" not in {each.state for each in steps}
 
 
+@pytest.mark.slow
 async def test_an_outage_makes_the_landing_wait_and_repeats_no_check(repo, url, tmp_path):
     plan = f"- Go\n  run: `touch new`\n  check: `echo >> {tmp_path}/checks; touch {tmp_path}/down`"
     async with open_stack(tmp_path) as stack:
@@ -110,6 +111,7 @@ async def test_an_outage_makes_the_landing_wait_and_repeats_no_check(repo, url, 
     assert (step.state, (tmp_path / "checks").read_text()) == ("done", "\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [

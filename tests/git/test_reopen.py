@@ -116,6 +116,7 @@ UNMARKED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", UNMARKED)
 @pytest.mark.parametrize("resolve", ["git add", "touch -h"])
 async def test_lands_what_passed_a_conflict_with_no_markers_needs_a_decision(
@@ -210,6 +211,7 @@ async def test_a_file_that_another_step_has_put_under_a_filter_goes_through_it(s
     assert shown(repo, "key") == "zvar"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("merges", [False, True])
 async def test_the_next_keep_makes_a_new_commit(site, repo, merges):
     await site.work("a", "touch one")
@@ -225,6 +227,7 @@ async def test_the_next_keep_makes_a_new_commit(site, repo, merges):
     assert sh(repo, "git branch --list 'kept*'") == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
 async def test_kept_work_comes_back_in_a_new_container(repo, tmp_path, url, remote):
     async with open_site(repo, tmp_path / "state", setup="echo 1 | tee lock other") as site:
@@ -256,6 +259,7 @@ async def test_commits_that_the_user_added_to_kept_work_come_with_it(site, repo)
     assert sh(repo, "git log -1 --format=%s kept") == "Mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
 @pytest.mark.parametrize("how", ["-m Mine", "--amend --no-edit"])
 async def test_work_that_is_changed_on_its_kept_branch_lands_only_with_that_change(
@@ -283,6 +287,7 @@ async def test_lands_what_passed_kept_conflicts_are_still_conflicts(site):
     assert (await site.merge("c"))["conflicts"] == ["src/a", "é"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "left"),
     [("echo both > src/a", []), ("echo more >> src/a", ["src/a"]), ("mv src/a b", ["b"])],

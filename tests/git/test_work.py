@@ -136,6 +136,7 @@ async def test_an_ignored_path_that_is_too_long_to_open_is_only_named(site):
     assert await notes(site, f"mkdir x.log; cd x.log; {nest}") == {"new files": "x.log/"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script",
     [
@@ -154,6 +155,7 @@ async def test_done_stays_done_a_step_that_leaves_the_branch_undoes_nothing(site
     assert (await site.keep("b"))["branch"] == "kept"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script",
     [

@@ -145,6 +145,7 @@ async def test_bad_arguments_are_tool_errors_that_name_the_fix(tmp_path):
         assert (await site.finish()).peers == ()
 
 
+@pytest.mark.slow
 async def test_the_commands_in_the_notes_follow_a_peer_that_changes_its_mind(tmp_path):
     async with open_site(tmp_path) as site:
         parent = await lead(site)

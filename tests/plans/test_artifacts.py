@@ -346,6 +346,7 @@ async def test_work_that_has_landed_is_not_done_without_its_artifacts(
         assert await parts.client.fetch_artifacts(parts.id, "go", tmp_path / "got") == ["a.log"]
 
 
+@pytest.mark.slow
 async def test_an_outage_of_the_store_delays_a_restore(tmp_path, monkeypatch):
     transfer, outages = Uplink.transfer, [CompassError(Code.UNAVAILABLE, "the database is away")]
 

@@ -83,6 +83,7 @@ async def test_an_agent_that_cannot_start_pauses_the_plan(tmp_path):
     assert "step.paused" in [each.kind for each in stack.events]
 
 
+@pytest.mark.slow
 async def test_a_silent_agent_is_stopped_and_a_silent_command_is_not(tmp_path):
     plan = "- Think\n- Wait\n  run: `until [ -e go ]; do sleep 0.02; done`"
     async with open_stack(tmp_path, Actor(goes_silent)) as stack:

@@ -45,6 +45,7 @@ async def run(stack, plan, workspace, continued=False):
     return [step.state for step in await stack.finish()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 async def test_done_stays_done_no_step_starts_without_the_finished_work(tmp_path, repo, loss):
     plan = three_steps(f"echo >> {tmp_path}/runs; test -e {tmp_path}/fixed; touch b")
@@ -93,6 +94,7 @@ async def test_done_stays_done_for_a_step_whose_landing_was_heard_of_late(
     assert len(holds) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -112,6 +114,7 @@ async def test_the_user_may_add_to_the_branch_or_rebase_it(tmp_path, repo, chang
         )
 
 
+@pytest.mark.slow
 async def test_work_that_landed_unheard_is_found_however_much_has_landed_since(tmp_path, repo):
     plan = f"""# 1
 - A
@@ -137,6 +140,7 @@ async def test_work_that_landed_unheard_is_found_however_much_has_landed_since(t
         assert (await stack.client.plan_steps(stack.id))[2].result.commit == b
 
 
+@pytest.mark.slow
 async def test_a_landing_waits_while_the_branch_is_checked_out(tmp_path, repo, monkeypatch):
     monkeypatch.setattr(retrying, "RETRY_DELAY", 0.01)
     look = as_user(repo, f"git switch -q {BRANCH}")

@@ -79,6 +79,7 @@ async def test_a_redo_begins_without_the_kept_work(tmp_path, repo):
     assert "bad" in files(repo, failed.result.kept_branch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decision", ["approve", "revise", "reject"])
 async def test_a_commit_added_to_work_that_waits_is_part_of_it(tmp_path, repo, decision):
     plan = f"- a\n  approve: land\n  check: `ls >> {tmp_path}/checked`\n"

@@ -42,6 +42,7 @@ async def test_a_turn_that_ends_with_the_link_down(tmp_path, autojump_clock, eit
     assert step.result.message == ("it ran past its timeout of 3 s" if late else None)
 
 
+@pytest.mark.slow
 async def test_a_turn_that_ended_in_time_and_was_stored_late(tmp_path, monkeypatch, either_runner):
     async with open_stack(tmp_path) as stack:
         heard, asked, call = hold_transcripts(monkeypatch), [], stack.server.runners.call
@@ -60,6 +61,7 @@ async def test_a_turn_that_ended_in_time_and_was_stored_late(tmp_path, monkeypat
     assert "still being stored" in notice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["run: `{}`", "run: `true`\n  check: `{}`"])
 @pytest.mark.parametrize("script", ["yes", "yes | head -c 2000000"])
 async def test_a_step_that_writes_too_much_fails_by_name(tmp_path, field, script):

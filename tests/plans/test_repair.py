@@ -151,6 +151,7 @@ async def test_continuing_offers_an_agent_its_kept_work(tmp_path, repo):
     assert kept_branches(repo) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["check", "text too", "branch deleted", "in place"])
 async def test_continuing_runs_only_the_check_if_only_that_has_changed(tmp_path, repo, change):
     plan = (
@@ -170,6 +171,7 @@ async def test_continuing_runs_only_the_check_if_only_that_has_changed(tmp_path,
     assert where is None or "f" in files(repo)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("either_runner")
 @pytest.mark.parametrize(("end", "state"), [("true", "done"), ("false", "failed")])
 async def test_a_step_waits_for_a_turn_that_steers_it(tmp_path, repo, end, state):

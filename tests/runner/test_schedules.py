@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 import trio
 from attrs import evolve
 from hypothesis import given, settings
@@ -175,6 +176,7 @@ MOVES = st.builds(
 )
 
 
+@pytest.mark.slow
 @given(schedules(commands() | MOVES))
 @settings(max_examples=50)
 def test_sessions_that_move_between_containers_keep_the_invariants(schedule):

@@ -88,6 +88,7 @@ database.Database(pathlib.Path(sys.argv[1])).write(lambda db: tokens.add_tenant(
 """
 
 
+@pytest.mark.slow
 def test_two_processes_can_make_one_database_at_once(tmp_path):
     (tmp_path / "client.token").touch()  # Even so, neither may take it for a damaged one.
     command = [sys.executable, "-c", MAKE, tmp_path / "compass.db"]

@@ -92,6 +92,7 @@ def test_an_empty_file_that_was_never_used_is_a_new_database(path, name):
     assert tenants(empty) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", ["sqlite.Sqlite.prepare", "migrate.upgrade", "sqlite.Sqlite.ready"])
 def test_a_process_that_is_killed_while_it_makes_one_does_no_damage(path, at):
     run_and_kill(path, f"{at} = die")

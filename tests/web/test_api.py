@@ -224,6 +224,7 @@ def test_every_operation_needs_a_client_token(site):
             assert http.get("/v1/openapi.json").json()["openapi"] == "3.1.0"
 
 
+@pytest.mark.slow
 def test_a_run_imports_none_of_it(processes):
     ran = processes.run(
         "run", "--agent", "shell", "-p", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}
