@@ -15,7 +15,7 @@ from ..views import tables
 from . import plan_choice
 from .plan_choice import find_plan, plan_where
 from .plan_decisions import answer, approve, redo, reject, revise
-from .plan_liveness import as_it_is
+from .plan_liveness import with_real_state
 from .plan_review import diff, logs, read_review, report
 from .plan_wait import wait
 
@@ -51,7 +51,7 @@ def list_(target: Target, as_json: bool) -> None:
     """
 
     async def request(client: Client) -> list[PlanInfo]:
-        return [await as_it_is(target, each) for each in await client.list_plans()]
+        return [await with_real_state(target, each) for each in await client.list_plans()]
 
     target.require_history()
     found = target.ask(request, embed=True)
@@ -158,7 +158,7 @@ def artifacts(target: Target, step: str, folder: Path, plan_id: str | None, as_j
 async def _require_running(target: Target, stored: PlanInfo) -> None:
     if stored.state != "running":
         raise Failed(f"plan {stored.plan_id} has ended ({stored.state}); see `plan list`")
-    if (info := await as_it_is(target, stored)).state != "running":
+    if (info := await with_real_state(target, stored)).state != "running":
         raise Failed(f"plan {info.plan_id} is {info.state}: {info.reason}")
 
 

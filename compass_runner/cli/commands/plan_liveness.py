@@ -54,7 +54,7 @@ async def missing_process(target: Target, plan_id: str) -> Literal["run", "serve
         return None
 
 
-async def as_it_is(target: Target, info: PlanInfo) -> PlanInfo:
+async def with_real_state(target: Target, info: PlanInfo) -> PlanInfo:
     """Return the plan, as interrupted if it is stored as running and its process has died."""
     gone = await missing_process(target, info.plan_id) if info.state == "running" else None
     return interrupted(info, gone) if gone else info
