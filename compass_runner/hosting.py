@@ -104,7 +104,7 @@ async def host_server(options: ServerOptions) -> AsyncIterator[Hosted]:
         enter = stack.enter_async_context
         store = await enter(open_store(options.database))
         with _writing_in(options.state_dir):
-            await _make_first_tokens(store, options.state_dir)
+            await _make_first_tokens(store, options.state_dir, replace=scope != NO_WORK)
         if options.webhook is not None:
             await enter(open_webhook(store, options.webhook, scope.name))
         server = await enter(
@@ -248,11 +248,16 @@ async def _listen(
     return secure, f"wss://{authority}"
 
 
-async def _make_first_tokens(store: Store, state_dir: Path) -> None:
-    """Make each token file anew unless the database knows the token in it."""
+async def _make_first_tokens(store: Store, state_dir: Path, *, replace: bool) -> None:
+    """Make each token file that is missing. With `replace`, also one that the database lacks.
+
+    A command that only looks at the folder replaces none: they may be for another database.
+    """
 
     def is_known(db: Connection, path: Path) -> bool:
-        return path.exists() and tokens.identify(db, discovery.read_token(path)) is not None
+        if not path.exists():
+            return False
+        return not replace or tokens.identify(db, discovery.read_token(path)) is not None
 
     async with _lock_folder(state_dir):  # Two servers may be starting in one folder.
         for name, identity in _FIRST_TOKENS.items():

@@ -129,6 +129,14 @@ def test_prune_makes_no_database_beside_a_server_that_has_another(processes):
     assert not (processes.state_dir / "compass.db").exists()
 
 
+def test_a_command_leaves_the_tokens_of_a_stopped_server_with_another_database(processes):
+    processes.serve("--db", f"sqlite:///{processes.folder}/other.db").end()
+    before = {path: path.read_text() for path in processes.state_dir.glob("*.token")}
+    processes.run("plan", "cancel", "p-0", code=1)
+    assert len(before) == 2
+    assert {path: path.read_text() for path in before} == before
+
+
 def test_a_live_run_is_left_alone(site, tmp_path):
     gate = tmp_path / "gate"
     live = site.processes.spawn(*PROMPT, f"touch work; echo in; {wait_for(gate)}")
