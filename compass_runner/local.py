@@ -76,7 +76,7 @@ async def open_local(
         preferred = await _last_scope(settings.database, origin, plan) if origin or plan else None
         folder = await _claim_any(stack, state_dir, preferred)
         async with open_local_in(
-            folder, settings, options, engine, agents, in_memory=in_memory
+            folder, settings, options or RunnerOptions(), engine, agents, in_memory=in_memory
         ) as local:
             yield local
 
@@ -114,7 +114,8 @@ async def open_local_in(
             open_client(hosted.url, hosted.endpoints.invite(Identity())) as client,
         ):
             yield Local(client, hosted, runner, runner_id)
-            await runner.finish()
+            # With no options it only cleans up, which must not hang on the disk that it frees.
+            await runner.finish(wait_for_space=options is not None)
             with suppress(CompassError):  # The next `run` or `prune` removes them.
                 await wait_until_removed(hosted.store, runner_id)
 

@@ -220,7 +220,7 @@ class Runner:
                     if self._uplink.connected:
                         await self._spool.drained(session_id)
 
-    async def finish(self) -> None:
+    async def finish(self, *, wait_for_space: bool = True) -> None:
         """Refuse new work, stop every session, and upload while the server keeps storing entries.
 
         This is for a runner whose server ends with it. A long upload logs its progress.
@@ -228,7 +228,8 @@ class Runner:
         self._host.draining = True
         with trio.move_on_after(self._options.stop_grace + _LAST_UPLOAD):
             await self._stop_all()
-        await self.wait_until_written()
+        if wait_for_space:
+            await self.wait_until_written()
         left, stored_at = self._spool.unsent, trio.current_time()
         while trio.current_time() - stored_at < _STALLED_AFTER:
             with trio.move_on_after(_REPORT_EVERY):

@@ -1,6 +1,7 @@
 """A signal that comes while the disk is full loses no output without saying so."""
 
 import resource
+import shutil
 import signal
 
 import pytest
@@ -36,6 +37,21 @@ def test_run_waits_for_space_after_the_first_signal(processes, tmp_path):
     limit_files(run, resource.RLIM_INFINITY)
     run.communicate(timeout=PATIENCE)
     assert LINES in processes.run("plan", "logs", "1").stdout
+
+
+def test_an_error_that_space_cannot_fix_is_reported_and_not_waited_for(processes, tmp_path):
+    processes.serve()
+    runner = processes.connect("--drain-timeout", "0", "--stop-grace", "0")
+    until(lambda: "enrolled" in runner.errors)
+    session = processes.ask(start_one)
+    processes.ask(lambda client: client.prompt(session, script(tmp_path)))
+    until((tmp_path / "began").exists)
+    shutil.rmtree(processes.state_dir / "runners/local/spool")
+    (processes.state_dir / "runners/local/spool").touch()
+    (tmp_path / "go").touch()
+    until(lambda: "agents are paused" in runner.errors)
+    runner.end(signal.SIGTERM)
+    assert f"transcript entries of {session} are lost" in runner.errors
 
 
 @pytest.mark.parametrize("freed", [True, False])

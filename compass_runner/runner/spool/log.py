@@ -193,11 +193,9 @@ class LifetimeLog:
         while self._backlog.unwritten and self not in self._spool.write_errors:
             await self._progress.park()
 
-    async def wait_until_written(self) -> None:
-        """Wait until all that was added is on disk, however often the disk refuses it."""
-        await trio.lowlevel.checkpoint_if_cancelled()
-        while self._backlog.unwritten:
-            await self._progress.park()
+    async def changed(self) -> None:
+        """Wait until a write has ended, in success or failure, or entries are acknowledged."""
+        await self._progress.park()
 
     async def worth_sending(self) -> None:
         """Wait while there is little to send, and nothing that a reader would be waiting for."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import trio
 
-from ...protocol.errors import CompassError
+from ...protocol.errors import Code, CompassError
 from . import segments
 from .backlog import Backlog
 from .disk import Disk
@@ -38,11 +38,6 @@ class Spool:
     def unsent(self) -> int:
         """How many entries are on disk and not acknowledged."""
         return sum(log.written - log.acked for logs in self.logs.values() for log in logs)
-
-    @property
-    def refused(self) -> int:
-        """How many entries are only in memory, because the disk has refused them."""
-        return sum(log.unwritten for log in self.write_errors)
 
     async def recover(self) -> list[Header]:
         """Take over an earlier runner's files. Returns the lifetimes that died with it."""
@@ -117,15 +112,19 @@ class Spool:
             await logs[-1].retired.wait()
 
     async def wait_until_written(self) -> None:
-        """Wait for as long as the disk refuses entries, which would be lost if the runner ended."""
-        if self.write_errors:
+        """Wait for as long as the disk has no space for entries, which an exit would lose."""
+        if full := self._short_of_space():
             logger.error(
                 "%d transcript entries cannot be written; waiting until there is space for them."
-                " Another signal stops at once, and loses them",
-                self.refused,
+                " A second signal stops at once, and loses them",
+                sum(log.unwritten for log in full),
             )
-        while self.write_errors:
-            await next(iter(self.write_errors)).wait_until_written()
+        while full := self._short_of_space():
+            await full[0].changed()
+
+    def _short_of_space(self) -> list[LifetimeLog]:
+        errors = self.write_errors.items()
+        return [log for log, error in errors if error.code == Code.RESOURCE_EXHAUSTED]
 
     async def write_last(self) -> None:
         """Write what cancelled writers left in memory. Call it after the nursery has closed."""
