@@ -20,7 +20,7 @@ from ...server.client_handler import answer
 from .. import streams
 from ..calls import Call, call_of
 from . import decoding, openapi
-from .table import DECISIONS, OPERATIONS, Entry, Operation, Shape, Transcript
+from .table import OPERATIONS, Entry, Operation, Shape, Transcript
 
 Ask = Callable[[Request[Any]], Awaitable[Any]]
 
@@ -85,8 +85,10 @@ async def _serve(by_method: dict[str, Operation], http: HttpRequest) -> Response
     result = await ask(request)
     if operation.shape is Shape.ONLY_ITEM:
         [result] = result.plans if isinstance(result, plans.PlanList) else result.statuses
-    # The answer to a decision, such as a `stop`, is short and must not wait behind long ones.
-    body = _dumps(result) if operation in DECISIONS else await call.in_thread(_dumps, result)
+    # A short answer, such as that to a `stop` or a `prompt`, must not wait behind long ones.
+    only_reads = operation.method == "GET" or operation.path in ("/previews", "/continuations")
+    is_long = only_reads and operation.shape is not Shape.ONLY_ITEM
+    body = await call.in_thread(_dumps, result) if is_long else _dumps(result)
     return _json_response(body, operation.status)
 
 
