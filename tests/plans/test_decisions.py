@@ -289,7 +289,8 @@ async def test_finished_dependents_are_named_until_they_are_redone(world, autoju
         )
         [warning] = sent.warnings
         assert warning.endswith(
-            f": b, c; to run them again, use `plan redo b --dependents --plan {plan}`"
+            f": b, c; to run them again once they have ended,"
+            f" use `plan redo b --dependents --plan {plan}`"
         )
         assert await world.events(plan, "plan.notice") == [("a", warning)]
         await world.end("a")

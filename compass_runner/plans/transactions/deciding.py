@@ -202,9 +202,8 @@ def _reset(db: Connection, step: Row, opening: Stage) -> None:
     if result is not None and result.commit is not None:
         earlier = (*result.earlier, Landing(result.commit, result.diffstat))
         result = evolve(result, commit=None, diffstat=None, earlier=earlier)
-    if result is not None and "check" in step.result.get(
-        "ran", ()
-    ):  # The new check has not passed.
+    # If its check was edited after it finished, the new one has not passed.
+    if result is not None and "check" in step.result.get("ran", ()):
         result = evolve(result, checked=False)
     if result is not None and opening.kept_branch is None:  # Or `--continue` would offer that work.
         result = evolve(result, kept_branch=None)
@@ -271,7 +270,7 @@ def _mark_outdated(db: Connection, step: Row, later: Sequence[Row]) -> tuple[str
 
     A finished one keeps that in its stored result, under `outdated_by`, until it is sent back.
     """
-    done = [each for each in later if each.state == StepState.DONE and each.result]
+    done = [it for it in later if it.state == StepState.DONE and it.result and not it.ticked]
     if not (stale := done + [each for each in later if each.state == StepState.RUNNING]):
         return ()
     for each in done:
