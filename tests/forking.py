@@ -15,8 +15,9 @@ from multiprocessing.reduction import DupFd
 from pathlib import Path
 
 PROGRAM = (sys.executable, "-m", "compass_runner")
+# The mutation check shares this fork server, and needs Hypothesis to be imported in it.
 _PRELOADED = """
-    pytest sqlalchemy.dialects.sqlite tests.forking
+    hypothesis pytest sqlalchemy.dialects.sqlite tests.forking
     compass_runner.cli.commands.run compass_runner.cli.commands.plan
     compass_runner.cli.commands.connect compass_runner.cli.local_runner
 """

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from attrs import frozen
 
+from ..display.text import edited_note
 from ..git.paths import readable
-from ..plans import parser, texts
+from ..plans import parser
 from ..protocol.limits import MiB
 from ..protocol.plans import Continuation, PlanOptions
 from ..protocol.steps import Plan
@@ -74,7 +75,7 @@ def show_dry_run(work: PlanInput, last: Continuation | None, *, as_json: bool) -
     _warn(work.plan)
     if last is not None:
         for step in last.edited:
-            log.warning("%s: %s", step, texts.edited(last.plan.plan_id, step))
+            log.warning("%s: %s", step, edited_note(last.plan.plan_id, step))
 
 
 def _warn(plan: Plan) -> None:

@@ -28,3 +28,11 @@ def duration(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60}h{minutes % 60:02}m"
     return f"{minutes}m{whole:02}s" if minutes else f"{seconds:.1f}s"
+
+
+def edited_note(plan_id: str, step_id: str) -> str:
+    """Return the note on a step that was edited after it finished."""
+    return (
+        "it was edited after it finished, and the new version has not run; to run it, use"
+        f" `plan redo {step_id} --plan {plan_id}`"
+    )

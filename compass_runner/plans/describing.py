@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from attrs import evolve
 from sqlalchemy import Connection
 
+from ..display.text import edited_note
 from ..protocol.plans import FOR_A_PERSON, PlanState, Question, StepInfo, StepPage, StepResult
 from ..protocol.text import span
 from ..store import claims, peers, plans, steps
@@ -68,7 +69,7 @@ def _result(row: Row) -> StepResult | None:
         return None
     notes = list(result.notes)
     if continuation.edit_is_ignored(row.result.get("ran", ()), ticked=row.definition["ticked"]):
-        notes.append(texts.edited(row.plan_id, row.id))
+        notes.append(edited_note(row.plan_id, row.id))
     if sent_back := row.result.get("outdated_by"):
         notes.append(texts.outdated(sent_back))
     return evolve(result, notes=tuple(notes))

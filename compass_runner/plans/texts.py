@@ -82,14 +82,6 @@ def asks(question: Question) -> str:
     return f"it asks: {' '.join(printable.split())}"
 
 
-def edited(plan_id: str, step_id: str) -> str:
-    """Return the note on a step that was edited after it finished."""
-    return (
-        "it was edited after it finished, and the new version has not run; to run it, use"
-        f" `plan redo {step_id} --plan {plan_id}`"
-    )
-
-
 def outdated(sent_back: Sequence[str]) -> str:
     """Return the note on a finished step, given the steps before it that were sent back since."""
     return (
@@ -103,8 +95,8 @@ def left_behind(plan_id: str, step_id: str, later: Sequence[str], first: Sequenc
     commands = [f"`plan redo {each} --dependents --plan {plan_id}`" for each in first]
     return (
         f"the steps after {step_id} that used its earlier work do not run again, and keep their"
-        f" results and artifacts: {abbreviate(later, _MOST_NAMES)}; to run them again, use"
-        f" {abbreviate(commands, _MOST_NAMES)}"
+        f" results and artifacts: {abbreviate(later, _MOST_NAMES)}; to run them again once they"
+        f" have ended, use {abbreviate(commands, _MOST_NAMES)}"
     )
 
 

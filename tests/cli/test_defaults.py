@@ -285,3 +285,4 @@ def test_with_no_file_its_reader_is_not_imported(processes):
     imports = processes.run(*line, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "cli.defaults\n" in imports
     assert "defaults_file" not in imports
+    assert "sqlalchemy" not in imports

@@ -29,7 +29,8 @@ _TOPIC = (
     r"|verification(?: plan| steps| checklist| commands)?|validation (?:commands|checklist)"
     r"|test(?:ing)? strategy|rollback(?: plan| strategy)?|post completion|estimated? \w+|timeline)"
 )
-_CONTEXT = re.compile(rf"(?:{_QUALIFIER} ){{0,2}}{_TOPIC}")
+# It is slow to compile, so `re` does that only when a plan first has a heading.
+_CONTEXT = rf"(?:{_QUALIFIER} ){{0,2}}{_TOPIC}"
 _EXCLUDED = re.compile(
     r"\b(?:(?:out of|not in) scope|won t|wontfix|not doing|non goals?|deferred|future)\b"
 )
@@ -57,8 +58,8 @@ def is_context(title: str) -> bool:
     """Return whether a title is one such as "Files to modify" or "3. Risks & mitigations"."""
     first, *others = re.split(r" (?:and|or) ", _words(title))
     # The second half may be a bare verb, as in "Files to create or modify".
-    return bool(_CONTEXT.fullmatch(first)) and all(
-        _CONTEXT.fullmatch(each) or _CONTEXT.fullmatch(f"files {each}") for each in others
+    return bool(re.fullmatch(_CONTEXT, first)) and all(
+        re.fullmatch(_CONTEXT, each) or re.fullmatch(_CONTEXT, f"files {each}") for each in others
     )
 
 

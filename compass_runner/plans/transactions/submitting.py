@@ -7,6 +7,7 @@ from typing import Any
 from attrs import evolve
 from sqlalchemy import Connection
 
+from ...display.text import edited_note
 from ...protocol import codec
 from ...protocol.errors import Code, CompassError
 from ...protocol.overview import ContinuePlan
@@ -26,7 +27,6 @@ from ...store.changes import announce
 from ...store.events import event
 from ...store.prepared import Row
 from ...store.tokens import Identity
-from .. import texts
 from ..policy import continuation
 from ..policy.scheduling import back_of_queue
 from ..stages import Phase, Stage, Wait, read_stage, stored_stage
@@ -240,7 +240,7 @@ def _carry_over(
             ran = continuation.as_it_ran(step, old_steps[at], rows[at].result)
             earlier[step.id] = evolve(record, result=rows[at].result | {"ran": ran})
             if continuation.edit_is_ignored(ran, ticked=step.ticked):
-                notices.append(event("plan.notice", step.id, texts.edited(old.id, step.id)))
+                notices.append(event("plan.notice", step.id, edited_note(old.id, step.id)))
         elif continuation.resumes(record, old.scope, scope):
             claim = held.pop(rows[at].position)
             notices += _resume(db, claim, position, step, old_steps[at])
