@@ -10,7 +10,7 @@ from ..processes import PATIENCE, until
 from .support import await_entries, start_one, transcript, values_of, wait_for
 
 pytestmark = pytest.mark.slow
-LINES = "".join(f"{number}\n" for number in range(1, 5001))
+LINES = "".join(f"{number}\n" for number in range(1, 20001))
 
 
 def limit_files(process, size):
@@ -20,13 +20,13 @@ def limit_files(process, size):
 
 def print_on_a_full_disk(process, folder):
     until((folder / "began").exists)
-    limit_files(process, 4096)
+    limit_files(process, 40_000)  # SQLite needs 32 KiB for its index even to read.
     (folder / "go").touch()
     until(lambda: "agents are paused" in process.errors and (folder / "printed").exists())
 
 
 def script(folder):
-    return f"touch {folder}/began; {wait_for(folder / 'go')}; seq 5000; touch {folder}/printed"
+    return f"touch {folder}/began; {wait_for(folder / 'go')}; seq 20000; touch {folder}/printed"
 
 
 def test_run_waits_for_space_after_the_first_signal(processes, tmp_path):

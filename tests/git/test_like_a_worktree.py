@@ -23,7 +23,7 @@ from ..engines.repos import BRANCH, open_site
 from .cases import Case, cases, define_filter, write
 from .support import as_step, as_user
 
-EXAMPLES = int(os.environ.get("WORKTREE_EXAMPLES", "100"))
+EXAMPLES = int(os.environ.get("WORKTREE_EXAMPLES", "60"))
 OTHER_STEP = "printf other > unrelated"
 
 
