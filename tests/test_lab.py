@@ -324,6 +324,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_gets_a_short_report_with_its_line(grading, edited, monkeypatch, name):
     stage, words, line, *edits = MISTAKES[name]

@@ -95,6 +95,7 @@ def test_the_real_scenario_fails_in_no_order(number, scenarios):
     assert explored.orders > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(1, 11))
 def test_the_asyncio_program_prints_what_its_page_shows(number):
     program = IN_ASYNCIO[number - 1]
@@ -459,6 +460,7 @@ class Supervisor:
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(1, 11))
 def test_the_solution_passes_and_the_untouched_exercise_fails(number, check):
     code, text = check(number, "--solution")

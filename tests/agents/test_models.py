@@ -20,6 +20,7 @@ def defined(tmp_path, table):
     return DefinedAgent(definitions.load(file)["mine"], {}, allow_commands=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "models"), [("resume", "option"), ("load", "list"), ("", "groups")]
 )

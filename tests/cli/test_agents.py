@@ -82,6 +82,7 @@ def test_setup_may_install_the_program_and_if_not_the_plan_pauses(here, tmp_path
     assert set(states(here(*run, "--continue", "--setup", setup).out).values()) == {"done"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["revoked-key", "spent-key"])
 def test_a_refused_key_pauses_the_plan_until_it_is_continued(here, tmp_path, monkeypatch, key):
     plan = write_plan(tmp_path, "- One\n- Two\n- Three\n")

@@ -106,6 +106,7 @@ def test_the_defaults_file_is_read_anew_under_remembered_flags(here, tmp_path):
     assert "this one has no timeout from compass.toml" in printed.err
 
 
+@pytest.mark.slow
 def test_the_dry_run_shows_what_is_left_and_changes_nothing(here, tmp_path):
     repo = make_repository(tmp_path / "repo")
     first, last = step("a", "echo a > a", "1."), step("c", "true", "1.")
@@ -168,6 +169,7 @@ def test_bad_input_makes_no_state_folder(here, tmp_path, flags, said):
     assert not (tmp_path / "state").exists()
 
 
+@pytest.mark.slow
 def test_a_plan_on_a_server_is_found_from_another_clone(site, here, tmp_path):
     repo, go = make_repository(tmp_path / "repo"), tmp_path / "go"
     write_plan(repo, step("a", f"echo a >> {tmp_path}/ran", "1."), step("b", f"test -e {go}", "2."))

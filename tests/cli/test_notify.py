@@ -17,6 +17,7 @@ def heard(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_the_command_hears_of_an_approval_and_the_end_even_after_ctrl_c(processes, tmp_path):
     plan = write_plan(processes.cwd, step("a", "true", approve="start"))
     log, go = tmp_path / "heard", tmp_path / "go"

@@ -38,6 +38,7 @@ def night(tmp_path_factory):
         yield night
 
 
+@pytest.mark.slow
 def test_a_failure_points_to_logs_with_every_attempt_in_order(night, here):
     [hint] = re.findall(r"logs: .*", night.ran.stdout)
     shown = here(*typed(hint), *night.at).out

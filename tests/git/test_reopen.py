@@ -87,6 +87,7 @@ async def test_a_step_that_changed_nothing_can_make_its_changes_afterwards(site,
     assert files(repo) == [".gitignore", "lines", "new", "other", "src/a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "path"),
     [("true", "src/a"), ("git commit -qam Done", "src/a"), ("mv src/a src/b", "src/b")],
@@ -386,6 +387,7 @@ async def test_a_merge_says_how_much_its_commit_changes(site, script):
     assert await site.merge("a") == {"outcome": "landed", "commit": commit, "diffstat": diffstat}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "stays", "is_noted"),
     [

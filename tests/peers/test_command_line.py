@@ -37,6 +37,7 @@ def containers(processes):
     return sorted(path.name for path in processes.folder.glob("**/containers/peer-*"))
 
 
+@pytest.mark.slow
 def test_a_peers_work_lands_and_every_view_has_it_with_its_cost(processes):
     repo = make_repository(processes.cwd)
     plan = write_step(
@@ -82,6 +83,7 @@ def test_a_terminal_shows_a_peer_that_works(processes):
     assert any(b"helper" in line and b"shell on run-1" in line for line in shown.splitlines())
 
 
+@pytest.mark.slow
 def test_a_question_is_answered_with_no_server_and_the_flags_are_remembered(processes):
     repo, asked = make_repository(processes.cwd), processes.folder / "asked"
     ask = call("ask_person", question="Which colour?", options=["red", "blue"])

@@ -271,6 +271,7 @@ async def test_a_step_that_is_stopped_too_late_has_its_artifacts(tmp_path, repo)
         assert await stack.client.fetch_artifacts(stack.id, "go", tmp_path / "got") == ["a.log"]
 
 
+@pytest.mark.slow
 async def test_the_artifacts_of_an_attempt_that_fails_later_reach_nobody(tmp_path, repo):
     plan = f"""
 - Other

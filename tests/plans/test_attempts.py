@@ -57,6 +57,7 @@ async def test_a_retry_is_told_what_the_check_wrote_and_usage_adds_up(tmp_path):
     assert stack.plan.spent == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["auth", "billing", "quota", "outage"])
 async def test_a_refusal_by_the_provider_pauses_the_plan(tmp_path, cause):
     async def act(say, workspace):

@@ -60,6 +60,7 @@ async def test_done_stays_done_no_step_starts_without_the_finished_work(tmp_path
     assert {"a", "b", "c"} < set(files(repo))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", ["touch b", "true"])
 @pytest.mark.parametrize("during", ["turn", "check"])
 async def test_done_stays_done_no_step_lands_without_it(tmp_path, repo, during, changes):

@@ -56,6 +56,7 @@ async def test_a_new_check_alone_keeps_an_interrupted_attempt(world, autojump_cl
         assert (last.token, last.stage.phase, last.step.check) == (first.token, "check", "make")
 
 
+@pytest.mark.slow
 async def test_feedback_gets_its_turn_though_the_check_has_changed_too(tmp_path, repo):
     actor = scripted("echo one > f", "echo two >> f")
     async with open_stack(tmp_path, actor) as stack:

@@ -152,6 +152,7 @@ class QuickNight(Night):
         await self.check_cap()
 
 
+@pytest.mark.slow
 @settings(max_examples=EXAMPLES, deadline=None, derandomize=True)
 @given(plan=overnight.plans(), day=overnight.days(40))
 def test_overnight_on_a_virtual_clock(empty_database, plan, day):

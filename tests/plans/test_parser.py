@@ -193,6 +193,7 @@ def test_the_parser_loads_no_database():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the example reads the git history")
 def test_the_example_passes_its_checks_only_once_it_has_run(tmp_path):
     plan = parse(decode((ROOT / "examples/plan.md").read_bytes(), "p"), "p")

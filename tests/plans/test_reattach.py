@@ -65,6 +65,7 @@ async def test_claim_once_a_supervisor_stops_just_after_a_command(
     assert (tmp_path / "checks").read_text() == "\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase", ["turn", "check"])
 async def test_claim_once_a_supervisor_stops_in_the_middle(parts, tmp_path, repo, phase):
     async with parts.booted(), parts.linked():

@@ -145,6 +145,7 @@ def test_it_is_a_valid_schema():
     Draft202012Validator.check_schema(SCHEMA)
 
 
+@pytest.mark.slow
 def test_every_frame_of_a_real_conversation_validates(conversation):
     for role, sender in (frames.RUNNER, FROM_SERVER), (frames.SERVER, FROM_RUNNER):
         sent = [frame for reader, frame in conversation if reader is role]

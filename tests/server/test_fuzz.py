@@ -1,5 +1,6 @@
 """Damaged frames, sent to a whole server and a whole runner: each is answered, and both live on."""
 
+import gc
 import json
 import random
 
@@ -33,6 +34,7 @@ def damaged(value, dice):
 
 @pytest.fixture(autouse=True)
 def no_traceback(caplog):
+    gc.collect()  # Or a finalizer of an earlier test may run while deep JSON has filled the stack.
     yield
     assert [each.getMessage() for each in caplog.get_records("call") if each.exc_info] == []
 
