@@ -34,7 +34,7 @@ def coder(processes):
 
 
 def containers(processes):
-    return sorted(path.name for path in processes.folder.glob("**/containers/peer-*"))
+    return sorted(path.name for path in processes.state_dir.glob("runners/*/containers/peer-*"))
 
 
 @pytest.mark.slow
