@@ -76,7 +76,7 @@ async def open_local(
         preferred = await _last_scope(settings.database, origin, plan) if origin or plan else None
         folder = await _claim_any(stack, state_dir, preferred)
         async with open_local_in(
-            folder, settings, options or RunnerOptions(), engine, agents, in_memory=in_memory
+            folder, settings, options, engine, agents, in_memory=in_memory
         ) as local:
             yield local
 
@@ -90,8 +90,12 @@ async def open_local_in(
     agents: Mapping[str, Agent] | None,
     *,
     in_memory: bool = False,
+    wait_for_space: bool = True,
 ) -> AsyncIterator[Local]:
-    """Do as `open_local` does, in a runner's folder that the caller has locked."""
+    """Run a server, a runner and a client in a runner's folder that the caller has locked.
+
+    It ends as `open_local` does. Without `wait_for_space`, a full disk does not delay that.
+    """
     runner_id = folder.name
     async with (
         host_server(evolve(settings, scope=Scope.of_run(runner_id))) as hosted,
@@ -114,8 +118,7 @@ async def open_local_in(
             open_client(hosted.url, hosted.endpoints.invite(Identity())) as client,
         ):
             yield Local(client, hosted, runner, runner_id)
-            # With no options it only cleans up, which must not hang on the disk that it frees.
-            await runner.finish(wait_for_space=options is not None)
+            await runner.finish(wait_for_space=wait_for_space)
             with suppress(CompassError):  # The next `run` or `prune` removes them.
                 await wait_until_removed(hosted.store, runner_id)
 

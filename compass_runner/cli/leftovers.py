@@ -139,7 +139,10 @@ async def _free_folder(
 ) -> None:
     async with claim_folder(settings.state_dir, folder.name):
         engine = _podman if await trio.Path(folder, USED_PODMAN).exists() else ProcessEngine
-        async with open_local_in(folder, settings, None, engine, None) as local:
+        # Cleaning up must not wait for space on the disk that it is meant to free.
+        async with open_local_in(
+            folder, settings, None, engine, None, wait_for_space=False
+        ) as local:
             store, scope = local.hosted.store, local.runner_id
             abandoned = await store.read(stopping.to_abandon, scope, give_up_after)
             for plan_id, why in abandoned.items():
