@@ -110,7 +110,7 @@ async def _advertised(target: Target, url: str) -> AsyncIterator[None]:
         yield
     finally:
         with trio.move_on_after(5, shield=True):
-            await trio.to_thread.run_sync(file.withdraw)
+            await trio.to_thread.run_sync(file.withdraw, abandon_on_cancel=True)
 
 
 async def _watch_for_killed_runs(store: "Store", state_dir: Path) -> None:
